@@ -1,0 +1,47 @@
+-- Format 1. These tables are storage; query the views in views.sql.
+CREATE TABLE IF NOT EXISTS tc_format AS SELECT 1 AS version;
+
+CREATE TABLE IF NOT EXISTS tc_stored_runs (
+    run VARCHAR, run_id INTEGER, options JSON, version VARCHAR, created_at TIMESTAMP
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_groups (
+    run VARCHAR, group_id BIGINT, method VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON,
+    closed VARCHAR
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_cutoffs (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, method VARCHAR, direction VARCHAR,
+    c_L DOUBLE, c_H DOUBLE, T_L DOUBLE, T_H DOUBLE, flags VARCHAR
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_performance (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
+    c_L DOUBLE, c_H DOUBLE, n BIGINT, n_excluded BIGINT,
+    sensitivity DOUBLE, specificity DOUBLE, ppv DOUBLE, npv DOUBLE, accuracy DOUBLE,
+    rule_out_sensitivity DOUBLE, rule_in_specificity DOUBLE, pct_indeterminate DOUBLE, flags VARCHAR
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_confusion (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
+    zone VARCHAR, cases BIGINT, controls BIGINT,
+    probability DOUBLE, probability_lower DOUBLE, probability_upper DOUBLE,
+    likelihood_ratio DOUBLE, likelihood_ratio_lower DOUBLE, likelihood_ratio_upper DOUBLE
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_decision_curve (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
+    threshold DOUBLE, model DOUBLE, treat_all DOUBLE, treat_none DOUBLE
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_intervals (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
+    metric VARCHAR, estimate DOUBLE, lower DOUBLE, upper DOUBLE, n_failed BIGINT, flags VARCHAR
+);
+
+-- Always empty. Each run's rows are in a table of this shape, tc_stored_rows_<run_id>, plus the columns that it keeps.
+-- A zone is stored as 0, 1 or 2, and a direction as whether the marker falls.
+CREATE TABLE IF NOT EXISTS tc_stored_rows (
+    run_id INTEGER, group_id BIGINT, row_index BIGINT, subject VARCHAR, is_test BOOLEAN, value DOUBLE, outcome TINYINT,
+    p_disease DOUBLE, adjusted_risk DOUBLE, falls BOOLEAN, c_L DOUBLE, c_H DOUBLE, zone_code TINYINT
+);

@@ -1,0 +1,33 @@
+-- Run again after every write, with $$rows and $$methods filled in from what the file then holds.
+CREATE OR REPLACE VIEW tc_runs AS SELECT run, options, version, created_at FROM tc_stored_runs;
+CREATE OR REPLACE VIEW tc_cutoffs AS SELECT * FROM tc_stored_cutoffs;
+CREATE OR REPLACE VIEW tc_performance AS SELECT * FROM tc_stored_performance;
+CREATE OR REPLACE VIEW tc_confusion AS SELECT * FROM tc_stored_confusion;
+CREATE OR REPLACE VIEW tc_decision_curve AS SELECT * FROM tc_stored_decision_curve;
+CREATE OR REPLACE VIEW tc_intervals AS SELECT * FROM tc_stored_intervals;
+
+CREATE OR REPLACE VIEW tc_comparison AS
+SELECT * FROM (SELECT * EXCLUDE (n_excluded) FROM tc_stored_performance)
+PIVOT (
+    first(c_L) AS c_L, first(c_H) AS c_H, first(n) AS n,
+    first(sensitivity) AS sensitivity, first(specificity) AS specificity,
+    first(ppv) AS ppv, first(npv) AS npv, first(accuracy) AS accuracy,
+    first(rule_out_sensitivity) AS rule_out_sensitivity, first(rule_in_specificity) AS rule_in_specificity,
+    first(pct_indeterminate) AS pct_indeterminate, first(flags) AS flags
+    FOR method IN ($methods)
+);
+
+CREATE OR REPLACE VIEW tc_subjects AS
+SELECT
+    g.run, g.biomarker, g.group_label, g.group_keys,
+    CASE r.is_test WHEN true THEN 'test' WHEN false THEN 'train' END AS split,
+    g.method,
+    CASE r.falls WHEN true THEN 'lower' WHEN false THEN 'higher' END AS direction,
+    g.closed,
+    CASE r.zone_code WHEN 0 THEN 'Negative' WHEN 1 THEN 'Indeterminate' WHEN 2 THEN 'Positive' END AS zone,
+    r.* EXCLUDE (run_id, group_id, is_test, falls, zone_code)
+FROM ($rows) AS r
+JOIN tc_stored_runs AS runs ON runs.run_id = r.run_id
+JOIN tc_stored_groups AS g ON g.run = runs.run AND g.group_id = r.group_id;
+
+CREATE OR REPLACE VIEW tc_gray_zone AS SELECT * FROM tc_subjects WHERE zone = 'Indeterminate';

@@ -1,0 +1,71 @@
+"""Exceptions, and the checks of arguments that raise them.
+
+Each exception takes one message, because Polars rebuilds an exception from a single string.
+"""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from numbers import Integral, Real
+
+
+class TwoCutoffError(ValueError):
+    """Base class of every error that this package raises on purpose."""
+
+
+class OptionError(TwoCutoffError):
+    """An argument is wrong: an unknown name, type or option."""
+
+
+class DataError(TwoCutoffError):
+    """The values in a column cannot be used as they are."""
+
+
+class DeviceError(TwoCutoffError):
+    """CUDA was asked for and cannot do the work."""
+
+
+class FormatError(TwoCutoffError):
+    """A stored model, mirror or roles column is damaged, or comes from a newer release."""
+
+
+class TwoCutoffWarning(UserWarning):
+    """A result was produced, but some groups need attention."""
+
+
+def listing(items: Iterable[object], limit: int = 5) -> str:
+    """Join the first few items, and count the rest."""
+    texts = [str(item) for item in items]
+    more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more
+
+
+def suggestion(name: object, known: Collection[str]) -> str:
+    """A sentence with the known name closest to `name`, or else with the known names."""
+    folded = {candidate.strip().casefold(): candidate for candidate in known}
+    close = get_close_matches(str(name).strip().casefold(), folded, n=1)
+    return f"Did you mean {folded[close[0]]!r}?" if close else f"Choose from {listing(map(repr, known), 12)}."
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{name} must be one of {listing(map(repr, choices))}, got {value!r}.")
+
+
+def check_proportion(name: str, value: object, *, zero: bool = False, one: bool = False) -> float:
+    """Return `value` if it lies between 0 and 1; `zero` and `one` admit the ends."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if 0 < number < 1 or (zero and number == 0) or (one and number == 1):
+            return number
+    raise OptionError(f"{name} must be a proportion between 0 and 1 (0.95 for 95%), got {value!r}.")
+
+
+def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise OptionError(f"{name} must be a whole number from {low:,} to {high:,}, got {value!r}.")
+    return int(value)
+
+
+def check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise OptionError(f"{name} must be True or False, got {value!r}.")

@@ -1,0 +1,124 @@
+"""The flags that results carry, what each means, and the warning that announces them."""
+
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from twocutoff_polars._errors import TwoCutoffWarning, listing
+
+
+class Flag(NamedTuple):
+    meaning: str  # for a reader who does not code
+    advice: str | None = None  # a flag with advice also raises a warning
+
+
+FLAGS = {
+    "too_few": Flag(
+        "There are too few people with, or without, the disease to give a result.",
+        "A model needs five of each; pool small sites, or use by=[].",
+    ),
+    "constant": Flag("Everyone has the same biomarker value, so there is no result.", "Check the column."),
+    "opposite_direction": Flag(
+        "The biomarker points the other way here than it does overall.",
+        "Check the outcome's coding, pass direction=, or separate different assays with biomarker_name=.",
+    ),
+    "mixture_unreliable": Flag(
+        "The two-population model did not settle, often because of a pile of equal values or one wild value. "
+        "The adjusted risk does not depend on it, since it also sees the biomarker.",
+        "Do not use p_disease on its own; audit() may show the cause.",
+    ),
+    "gpu_out_of_memory": Flag(
+        "The GPU ran out of memory, and the fit finished on the CPU.", 'Pass device="cpu" to go there at once.'
+    ),
+    "unseen_group": Flag("The model has no fit for this group, so there is no risk.", "Check the group's spelling."),
+    "unseen_level": Flag(
+        "A confounder has a category that the model never saw; it was treated as missing.", "Check its spelling."
+    ),
+    "fallback": Flag(
+        "The low-risk and high-risk groups gave no usable cutoffs, so these are just the 5th and 95th percentiles "
+        "of the biomarker.",
+        "Change low_thresh or high_thresh, or use cutoffs_sensspec or cutoffs_empirical.",
+    ),
+    "crossed": Flag(
+        "The percentile cutoffs came out in the wrong order, because the confounders drive risk more than the "
+        "biomarker does.",
+        "Consider classifying on adjusted_risk.",
+    ),
+    "low_accuracy": Flag(
+        "These cutoffs rule out over 20% of the people with the disease, or rule in over 20% of those without it.",
+        "cutoffs_sensspec and cutoffs_empirical hold a target.",
+    ),
+    "isotonic": Flag("Risk did not rise smoothly with the biomarker, so a stepwise curve was used."),
+    "widened": Flag("A cutoff was moved outward, so that its target holds."),
+    "single_cutoff": Flag("One cutoff meets both targets, so there is no gray zone to speak of."),
+    "unreachable": Flag(
+        "A target cannot be met with these data, so its cutoff is infinite.", "Lower the target, or add data."
+    ),
+    "empty_zone": Flag(
+        "Nobody falls in the Negative zone, or nobody in the Positive zone.",
+        "A pile of values at the assay's limit can cause this; see audit().",
+    ),
+    "small_sample": Flag(
+        "There are so few people with, or without, the disease that this result is unreliable.",
+        "Pool sites, or add data.",
+    ),
+    "failed_resamples": Flag(
+        "Some bootstrap resamples gave no cutoffs, and the interval rests on the others.", "n_failed counts them."
+    ),
+    "no_cutoffs": Flag(
+        "No cutoffs were supplied for this group, so its rows are not classified.",
+        "Check the group's spelling, or use pooled cutoffs.",
+    ),
+    "missing_codes": Flag(
+        "Some values look like codes for 'missing', such as -1 or 999. They were used as real values.",
+        "audit() lists them; if they are codes, remove them with pl.col(...).twocutoff.parse(missing=[...]).",
+    ),
+    "similar_names": Flag(
+        "Some names of sites or categories differ only in letter case or spaces. They were kept apart.",
+        "If they are the same, make their spelling agree.",
+    ),
+    "no_site": Flag(
+        "These rows have no site, and form a group of their own.", "Fill in their site, or filter them out."
+    ),
+    "assay_floor": Flag("At least 5% of the values are tied at the lowest value, as at a limit of detection."),
+    "assay_ceiling": Flag("At least 5% of the values are tied at the highest value."),
+    "repeat_visits": Flag("Some people have more than one row."),
+    "visits_ignored": Flag(
+        "Some people have more than one row, but the analysis treated rows as independent.",
+        "Pass subject= to the first step, or risks and intervals will look better than they are.",
+    ),
+}
+
+
+def joined(flags: Iterable[str]) -> str:
+    """The comma-separated form, in a fixed order."""
+    return ",".join(sorted(set(flags)))
+
+
+def split(text: str | None) -> list[str]:
+    return [flag for flag in (text or "").split(",") if flag]
+
+
+def announce(flags: Sequence[Collection[str]], name_of: Callable[[int], str], skip: Collection[str] = ()) -> None:
+    """One warning for all groups' flags that bear on how far a result can be trusted."""
+    groups: dict[str, list[int]] = defaultdict(list)
+    for group, own in enumerate(flags):
+        for flag in set(own):
+            groups[flag].append(group)
+    lines = [
+        f"{name} at {listing(map(name_of, groups[name][:5]))}"
+        f"{f' and {len(groups[name]) - 5:,} more' if len(groups[name]) > 5 else ''}: {flag.meaning} {flag.advice}"
+        for name, flag in FLAGS.items()
+        if flag.advice and name in groups and name not in skip
+    ]
+    if lines:
+        warnings.warn("\n".join(lines), TwoCutoffWarning, stacklevel=_depth_of_caller())
+
+
+def _depth_of_caller() -> int:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("twocutoff_polars"):
+        frame, depth = frame.f_back, depth + 1
+    return depth

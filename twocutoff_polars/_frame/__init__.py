@@ -1,0 +1,1 @@
+"""Between Polars frames and arrays: roles, reading columns, groups and lazy execution."""

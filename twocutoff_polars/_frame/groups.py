@@ -1,0 +1,145 @@
+"""The groups of a frame: each biomarker at each combination of keys."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import DataError, OptionError
+from twocutoff_polars._frame.numbers import is_text
+from twocutoff_polars._numeric.backend import Array
+
+MOST_GROUPS = 100_000
+
+
+def tidy_key(column: pl.Series) -> pl.Series:
+    """The key with blank text and NaN as null."""
+    key = column.alias("key")
+    if key.dtype.is_float():
+        return key.fill_nan(None)
+    if is_text(key.dtype):
+        return key.to_frame().select(pl.when(pl.first().cast(pl.String).str.strip_chars() != "").then(pl.first()))[
+            "key"
+        ]
+    return key
+
+
+def key_text(column: pl.Series) -> list[str | None]:
+    """Keys as text, which is how they are matched between frames. The site 3 and the site 3.0 agree."""
+    key = tidy_key(column)
+    text = key.cast(pl.String)
+    return (text.str.strip_suffix(".0") if key.dtype.is_float() else text).to_list()
+
+
+def describe(keys: Mapping[str, object]) -> str:
+    return "[" + ", ".join(f"{name}={value!r}" for name, value in keys.items()) + "]"
+
+
+class Groups:
+    """Groups in the order of their keys. Rows outside `kept` belong to none."""
+
+    def __init__(self, keys: Mapping[str, pl.Series | str | None], height: int, kept: Array | None = None) -> None:
+        """A key is a column, or one text for all rows."""
+        self.height = height
+        varying = {name: key for name, key in keys.items() if isinstance(key, pl.Series)}
+        self._order: Array | None = None if kept is None else np.flatnonzero(kept)
+        found: dict[str, pl.Series] = {}
+        if varying:
+            distinct, self._order, self.sizes = _partition(list(varying.values()), kept)
+            found = dict(zip(varying, distinct, strict=True))
+        else:
+            size = height if self._order is None else len(self._order)
+            self.sizes = np.array([size] if size else [], np.intp)
+        self._ends = [0, *np.cumsum(self.sizes).tolist()]
+        self.keys = pl.DataFrame(
+            {
+                name: found[name] if name in found else pl.Series([key] * len(self), dtype=pl.String)
+                for name, key in keys.items()
+            }
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def rows(self, group: int, mask: Array | None = None) -> Array:
+        """The group's rows, as a slice where possible; with `mask`, only the rows that it marks."""
+        start, end = self._ends[group : group + 2]
+        rows = slice(start, end) if self._order is None else self._order[start:end]
+        if mask is None or (wanted := mask[rows]).all():
+            return rows
+        return start + np.flatnonzero(wanted) if self._order is None else self._order[start:end][wanted]
+
+    def row_numbers(self, group: int, mask: Array | None = None) -> Array:
+        rows = self.rows(group, mask)
+        return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+
+    @cached_property
+    def ids(self) -> Array:
+        """Each row's group, or the number of groups for a row in none."""
+        ordered = np.repeat(np.arange(len(self), dtype=np.uint32), self.sizes)
+        if self._order is None:
+            return ordered
+        ids = np.full(self.height, len(self), np.uint32)
+        ids[self._order] = ordered
+        return ids
+
+    def ordered(self, values: Array) -> tuple[Array, Array]:
+        """The values group by group, and where each group starts, as `reduceat` takes them."""
+        return values if self._order is None else values[self._order], np.array(self._ends[:-1], np.intp)
+
+    def count(self, marked: Array) -> Array:
+        """How many of each group's rows are marked."""
+        return np.add.reduceat(*self.ordered(marked), dtype=np.int64)
+
+    def spread(self, values: Sequence[Any] | Array, dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
+        """A column with each group's value on its rows."""
+        column = pl.Series(values, dtype=dtype, nan_to_null=True)
+        if len(self) and self._ends[-1] == self.height and column.n_unique() == 1:
+            return column.new_from_index(0, self.height)
+        return column.extend_constant(None, 1).gather(self.ids)
+
+    @cached_property
+    def biomarkers(self) -> list[str | None]:
+        return self.keys["biomarker"].to_list()
+
+    @cached_property
+    def labels(self) -> list[tuple[str | None, ...]]:
+        return list(zip(*map(key_text, self.keys.get_columns()), strict=True))
+
+    def name(self, group: int) -> str:
+        return describe(self.keys.row(group, named=True))
+
+    @property
+    def are_large(self) -> bool:
+        """Whether work on a group is mostly NumPy's, which threads can share."""
+        return self.height > 20_000 * len(self)
+
+    def table(self, columns: Mapping[str, Any], each: int | Array = 1) -> pl.DataFrame:
+        """A summary: each group's keys `each` times (or those of the groups listed), then the columns, NaN as null."""
+        if taken := [name for name in columns if name in self.keys.columns]:
+            raise OptionError(f"The key {taken[0]!r} has the name of one of this summary's columns. Rename it first.")
+        keys = self.keys[np.repeat(np.arange(len(self)), each) if isinstance(each, int) else each]
+        series = (v if isinstance(v, pl.Series) else pl.Series(v.ravel(), nan_to_null=True) for v in columns.values())
+        return keys.hstack([column.alias(name) for name, column in zip(columns, series, strict=True)])
+
+
+def _partition(keys: list[pl.Series], kept: Array | None) -> tuple[list[pl.Series], Array | None, Array]:
+    """The distinct keys, sorted; the row numbers group by group, or None if they already are; and the sizes."""
+    names = [str(i) for i in range(len(keys))]
+    rows = pl.DataFrame(dict(zip(names, keys, strict=True))).with_row_index("row")
+    rows = rows if kept is None else rows.filter(pl.Series(kept))
+    groups = rows.lazy().group_by(names).agg("row").collect(engine="in-memory")
+    if len(groups) > MOST_GROUPS:
+        raise DataError(
+            f"The keys {[key.name for key in keys]} make {len(groups):,} groups; the limit is {MOST_GROUPS:,}. "
+            "by= names sites or cohorts. A column that identifies people goes in subject=."
+        )
+    if any(tidy_key(groups[name]).null_count() > groups[name].null_count() for name in names):
+        return _partition([tidy_key(key).alias(key.name) for key in keys], kept)
+    groups = groups.sort(names, nulls_last=True)
+    order = groups["row"].explode()
+    in_place = len(order) == len(keys[0]) and order.is_sorted()
+    sizes = groups["row"].list.len().to_numpy().astype(np.intp)
+    return [groups[name] for name in names], None if in_place else order.to_numpy().astype(np.intp), sizes

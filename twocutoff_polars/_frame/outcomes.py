@@ -1,0 +1,106 @@
+"""Reading an outcome. Which label is the disease is never guessed."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import DataError, OptionError, listing
+from twocutoff_polars._frame.numbers import MISSING_TEXT, Where, is_text, nowhere
+from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._numeric.sample import CASE, CONTROL, UNLABELLED
+
+_PLAIN = {
+    **dict.fromkeys(("1", "yes", "positive", "case"), CASE),
+    **dict.fromkeys(("0", "no", "negative", "control"), CONTROL),
+}
+_MOST_LABELS = 1000
+
+
+def label_text(value: object) -> str | None:
+    """One spelling for each label: 1, 1.0, " 1" and True agree, and letter case does not count."""
+    text = " ".join(str(value).split()).casefold()
+    if value is None or text in MISSING_TEXT:
+        return None
+    try:
+        number = float(text)
+    except ValueError:
+        return {"true": "1", "false": "0"}.get(text, text)
+    return str(int(number)) if number.is_integer() else str(number)
+
+
+def labels_of(option: str, given: object) -> tuple[str, ...]:
+    """The labels named by `positive=` or `negative=`."""
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    labels = [label for value in values if (label := label_text(value)) is not None]
+    if not labels or len(labels) < len(values):
+        raise OptionError(f"{option} must be a label of the outcome or a list of them, got {given!r}.")
+    return tuple(labels)
+
+
+def check_outcome_type(name: str, dtype: pl.DataType) -> None:
+    if not (dtype.is_numeric() or is_text(dtype) or dtype in (pl.Boolean, pl.Null)):
+        raise OptionError(f"The outcome {name!r} must hold booleans, numbers or text, but its type is {dtype}.")
+
+
+def distinct_outcomes(column: pl.Series) -> pl.Series:
+    column = column.alias("outcome")
+    if column.dtype.is_integer() and column.min() == 0 and column.max() == 1:
+        return pl.Series([0, 1], dtype=column.dtype)
+    return column.unique().drop_nulls().sort()
+
+
+def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere) -> Array:
+    """CASE, CONTROL or UNLABELLED for each row."""
+    column = column.alias("outcome")
+    if column.dtype == pl.Boolean:
+        column = column.cast(pl.Int8)
+    values = distinct_outcomes(column)
+    if len(values) > _MOST_LABELS:
+        raise DataError(
+            f"The outcome {roles.outcome!r} has {len(values):,} different values, such as {listing(values.head(3))}. "
+            "It must say who has the disease and who does not."
+        )
+    labels = [label_text(value) for value in values]
+    spelling = {label: value for label, value in zip(labels, values, strict=True) if label is not None}
+
+    def place_of(odd: Iterable[str]) -> str:
+        wanted = set(odd)
+        return where(column.is_in(values.filter([label in wanted for label in labels]).implode()).arg_true())
+
+    meaning = _meanings(spelling, roles, place_of) if spelling else {}
+    codes = [meaning.get(label or "", UNLABELLED) for label in labels]
+    if column.dtype.is_integer() and codes == values.to_list():
+        return column.cast(pl.Int8).fill_null(UNLABELLED).to_numpy()
+    if not spelling:
+        return np.full(len(column), UNLABELLED, np.int8)
+    return column.replace_strict(values, codes, default=UNLABELLED, return_dtype=pl.Int8).to_numpy()
+
+
+def _meanings(spelling: dict[str, object], roles: Roles, place_of: Callable[[Iterable[str]], str]) -> dict[str, int]:
+    def shown(labels: Iterable[str]) -> str:
+        return listing((repr(spelling[label]) for label in labels), 8)
+
+    start = f"The outcome {roles.outcome!r} has the labels {shown(spelling)}"
+    named = dict.fromkeys(roles.positive, CASE) | dict.fromkeys(roles.negative, CONTROL)
+    if not named:
+        if odd := [label for label in spelling if label not in _PLAIN]:
+            also = ", and which means its absence with negative=" if len(spelling) > 2 else ""
+            raise DataError(f"{start}{place_of(odd)}. Say which one means disease with positive={also}.")
+        return _PLAIN
+    others = [label for label in spelling if label not in named]
+    both = bool(roles.positive and roles.negative)
+    if roles.new_labels and len(others) > (not both):
+        for option, labels in (("positive", roles.positive), ("negative", roles.negative)):
+            if absent := [label for label in labels if label not in spelling]:
+                raise DataError(f"{start}, but {option}= names {absent[0]!r}, which is not among them.")
+    if both:
+        return named
+    if len(others) > 1:
+        lacking = "negative" if roles.positive else "positive"
+        raise DataError(
+            f"{start}{place_of(others[1:])}. With more than two labels, also pass {lacking}= (a label or a list). "
+            "Rows with any other label then count as having no outcome."
+        )
+    return named | dict.fromkeys(others, CONTROL if roles.positive else CASE)

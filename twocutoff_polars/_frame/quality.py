@@ -1,0 +1,93 @@
+"""Things in the data that are allowed, but that a user should hear about."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from twocutoff_polars._frame.confounders import Confounder
+from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._numeric.backend import Array, thinned
+
+_REPEATED = [float(digit * count) for digit in "789" for count in range(2, 8)]
+_HIGH = {*_REPEATED, 98.0, 998.0, 9998.0, 88.8, 99.9, 99.99, 888.8, 999.9, 999.99, 8888.8, 9999.9}
+_CODES = np.array(sorted({*_HIGH, *(-code for code in _HIGH), *map(float, range(-9, 1))}))
+_ANY_PRECISION = {*_CODES.tolist(), *_CODES.astype(np.float32).tolist()}
+_MANY = 10  # distinct values, from which a column is a measurement rather than a scale of scores
+
+
+def suspected_codes(values: Array, low: float, high: float) -> list[float]:
+    """Values that look like codes for "missing", given the column's extremes.
+
+    They are negative codes in an otherwise positive column, and zeros or codes such as 999 far from all other values.
+    """
+    if low not in _ANY_PRECISION and high not in _ANY_PRECISION:
+        return []
+    codes = _CODES.astype(values.dtype)
+    some = thinned(values, 2000)
+    some = np.unique(some[~np.isnan(some)])
+    if np.count_nonzero(some > 0) <= _MANY:  # a scale of scores, in which only a far-out code shows
+        top = some[some < high].max(initial=0)
+        return [high] if high in _ANY_PRECISION and high >= 77 and 0 < top < high / 5 else []
+    coded = np.isin(values, codes)
+    rest = values[~coded & ~np.isnan(values)]
+    if not len(rest):
+        return []
+    least, most = rest.min(), rest.max()
+    bottom, lower, upper, top = np.quantile(thinned(rest, 20_000), [0.01, 0.25, 0.75, 0.99])
+    found = np.unique(values[coded])
+    negative = found[found < 0]
+    suspects = [*negative] if least > 0 and len(negative) <= 3 else [*found[found < least - 2 * (top - bottom)]]
+    suspects += [0.0] if 0 in found and least > upper - lower else []
+    suspects += [*found[(found > 0) & (found > most + (top - bottom))]]
+    return sorted({float(code) for code in suspects})
+
+
+def codes_by_group(table: Table, groups: Groups, confounders: Sequence[Confounder]) -> list[list[str]]:
+    """Each group's suspected codes, as text such as "age=999 (3 rows)"."""
+    found: list[list[str]] = [[] for _ in range(len(groups) + 1)]
+    if not len(groups):
+        return []
+    values, starts = groups.ordered(table.marker)
+    extremes = zip(np.fmin.reduceat(values, starts).tolist(), np.fmax.reduceat(values, starts).tolist(), strict=True)
+    for group, (low, high) in enumerate(extremes):
+        own = values[starts[group] : starts[group] + groups.sizes[group]]
+        for code in suspected_codes(own, low, high):
+            found[group].append(_text(groups.biomarkers[group], code, np.count_nonzero(own == code)))
+    for confounder in confounders:
+        own = confounder.values
+        if confounder.levels is None:
+            for code in suspected_codes(own, float(np.fmin.reduce(own)), float(np.fmax.reduce(own))):
+                for group, count in Counter(groups.ids[own == code].tolist()).items():
+                    found[group].append(_text(confounder.name, code, count))
+    return found[:-1]
+
+
+def _text(name: str | None, code: float, count: int) -> str:
+    return f"{name}={code:.7g} ({count:,} row{'s' * (count != 1)})"
+
+
+def _lookalikes(names: Iterable[str | None]) -> set[str]:
+    folded = {name: "".join(name.split()).casefold() for name in set(names) if name is not None}
+    counts = Counter(folded.values())
+    return {name for name, fold in folded.items() if counts[fold] > 1}
+
+
+def name_flags(groups: Groups) -> list[list[str]]:
+    """Flags for groups that lack a key, or whose key is another's but for case or spaces."""
+    alike = [_lookalikes(names) for names in zip(*groups.labels, strict=True)]
+    return [
+        ["no_site"] * (None in label[1:]) + ["similar_names"] * any(n in a for n, a in zip(label, alike, strict=True))
+        for label in groups.labels
+    ]
+
+
+def data_flags(groups: Groups, confounders: Sequence[Confounder], codes: list[list[str]]) -> list[list[str]]:
+    flags = [own + ["missing_codes"] * bool(found) for own, found in zip(name_flags(groups), codes, strict=True)]
+    for confounder in confounders:
+        if confounder.levels and (alike := _lookalikes(confounder.levels)):
+            rows = np.isin(confounder.values, [confounder.levels.index(level) for level in alike])
+            for group in np.unique(groups.ids[rows]).tolist():
+                flags[group].append("similar_names")
+    return flags

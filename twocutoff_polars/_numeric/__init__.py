@@ -1,0 +1,1 @@
+"""Arithmetic on arrays. Nothing here imports Polars, so that it is safe in any worker."""

@@ -1,0 +1,110 @@
+"""Where arrays live and how work on them is spread: NumPy on some threads, or CuPy."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+Array: TypeAlias = Any  # an array of NumPy, CuPy or another array module
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Block sizes are fixed, so that sums do not depend on the number of threads.
+CPU_BLOCK = 1 << 14
+GPU_BLOCK = 1 << 21
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An array module, the threads that one group may use, and a hook that long loops call."""
+
+    xp: Any = np
+    threads: int = 1
+    tick: Callable[[], object] = lambda: None
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.xp.__name__ == "cupy" else "cpu"
+
+    def blocks(self, function: Callable[[slice], R], length: int, width: int = 1) -> list[R]:
+        """Call `function` on consecutive slices of `length` items, each item holding `width` rows."""
+        on_gpu = self.device == "cuda"
+        step = max(1, (GPU_BLOCK if on_gpu else CPU_BLOCK) // width)
+        slices = [slice(start, min(start + step, length)) for start in range(0, length, step)]
+        return spread(function, slices, 1 if on_gpu else self.threads)
+
+    def move(self, array: Array) -> Array:
+        return to_host(array) if self.xp is np else self.xp.asarray(array)
+
+
+def spread(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """Map over `items` on up to `threads` threads."""
+    if threads == 1 or len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
+
+
+def module_of(array: Array) -> Any:
+    if hasattr(array, "__cuda_array_interface__"):
+        import cupy
+
+        return cupy
+    return array.__array_namespace__()
+
+
+def to_host(array: Array) -> Array:
+    return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
+
+
+def thinned(array: Array, most: int) -> Array:
+    """At most `most` evenly spaced entries of a vector, on the host."""
+    return to_host(array[:: max(1, -(-array.shape[0] // most))])
+
+
+def expit(margin: Array) -> Array:
+    xp = module_of(margin)
+    return 1 / (1 + xp.exp(-xp.maximum(margin, -700.0)))
+
+
+@cache
+def cores() -> int:
+    """The cores that this process may use, given its affinity and its container's quota."""
+    from loky import cpu_count
+
+    return int(cpu_count())
+
+
+class _SerialBlas:
+    """Holds BLAS to one thread while any fit runs; overlapping fits restore the setting only once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._limit = ExitStack()
+        self._controller: Any = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        from threadpoolctl import ThreadpoolController
+
+        with self._lock:
+            if not self._users:
+                self._controller = self._controller or ThreadpoolController()
+                self._limit.enter_context(self._controller.limit(limits=1, user_api="blas"))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limit.close()
+
+
+serial_blas = _SerialBlas()

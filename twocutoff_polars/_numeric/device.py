@@ -1,0 +1,63 @@
+"""The choice between the CPU and a GPU."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from twocutoff_polars._errors import DeviceError
+
+# Rows of one group from which a stage is faster on the GPU. docs/performance.md has the measurements.
+MIXTURE_CROSSOVER = 100_000
+BOOSTING_CROSSOVER = 100_000
+
+
+@cache
+def gpu_problem() -> str | None:
+    """Why CUDA cannot be used, or None if it can. XGBoost alone would only warn, and train on the CPU."""
+    try:
+        import cupy
+    except ImportError:
+        return "CuPy is not installed; install this package with its cuda12 or cuda13 extra"
+    import json
+
+    import xgboost
+
+    try:
+        probe = xgboost.QuantileDMatrix(cupy.arange(4.0).reshape(2, 2), label=cupy.arange(2.0))
+        booster = xgboost.train({"device": "cuda"}, probe, num_boost_round=1)
+    except (RuntimeError, xgboost.core.XGBoostError) as error:
+        return f"CUDA did not start ({str(error).splitlines()[0]})"
+    ran_on = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
+    return None if ran_on.startswith("cuda") else "this build of XGBoost cannot use the GPU"
+
+
+def require_gpu() -> None:
+    if problem := gpu_problem():
+        raise DeviceError(f'device="cuda" needs a working GPU, but {problem}. Use device="auto" or "cpu" instead.')
+
+
+def array_module(device: str, rows: int, crossover: int) -> Any:
+    """NumPy or CuPy, for a stage over a group of `rows` rows."""
+    if device == "cpu" or (device == "auto" and (rows < crossover or gpu_problem())):
+        return np
+    require_gpu()
+    import cupy
+
+    return cupy
+
+
+def is_out_of_gpu_memory(error: Exception) -> bool:
+    """Whether CuPy or XGBoost raised `error` for lack of device memory."""
+    if type(error).__module__.startswith("cupy"):
+        return isinstance(error, MemoryError) or "cudaErrorMemoryAllocation" in str(error)
+    return type(error).__name__ == "XGBoostError" and (
+        "cudaErrorMemoryAllocation" in str(error) or "Free memory" in str(error)
+    )
+
+
+def release_gpu_memory() -> None:
+    """Hand CuPy's spare blocks back, since XGBoost has a pool of its own."""
+    import cupy
+
+    cupy.get_default_memory_pool().free_all_blocks()

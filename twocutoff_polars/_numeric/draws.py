@@ -1,0 +1,63 @@
+"""Seeded, stratified draws: folds, the test split and bootstrap resamples. A subject's rows stay together.
+
+Each function takes rows that are already in `Sample.order()`.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from twocutoff_polars._numeric.backend import Array, module_of, to_host
+from twocutoff_polars._numeric.sample import CASE, CONTROL, UNLABELLED
+
+_LONGEST_DEAL = 1 << 17  # a longer deal repeats itself, which costs less than shuffling millions of rows
+
+
+def units(outcome: Array, subject: Array | None) -> tuple[Array, Array]:
+    """Each row's unit, numbered by first appearance, and each unit's outcome: a case if any of its rows is."""
+    if subject is None:
+        return slice(None), outcome
+    _, first, unit = np.unique(to_host(subject), return_index=True, return_inverse=True)
+    unit = np.argsort(np.argsort(first))[unit]
+    stratum = np.full(len(first), UNLABELLED, np.int8)
+    np.maximum.at(stratum, unit, to_host(outcome))
+    xp = module_of(outcome)
+    return xp.asarray(unit), xp.asarray(stratum)
+
+
+def deal_folds(outcome: Array, subject: Array | None, folds: int, seed: int) -> Array:
+    """A fold for each row, with cases, controls and unlabelled rows each spread evenly."""
+    xp = module_of(outcome)
+    unit, stratum = units(outcome, subject)
+    fold = xp.empty(len(stratum), np.int16)
+    dealt = 0
+    for label in (CASE, CONTROL, UNLABELLED):
+        members = stratum == label
+        count = int(members.sum())
+        deck = ((dealt + np.arange(min(count, _LONGEST_DEAL))) % folds).astype(np.int16)
+        fold[members] = xp.asarray(np.resize(np.random.default_rng([seed, label + 1]).permutation(deck), count))
+        dealt += count
+    return fold[unit]
+
+
+def draw_test(outcome: Array, subject: Array | None, share: float, seed: int) -> Array:
+    """Which rows to hold out: `share` of the cases and of the controls."""
+    unit, stratum = units(outcome, subject)
+    test = np.zeros(len(stratum), bool)
+    for label in (CASE, CONTROL):
+        members = np.flatnonzero(stratum == label)
+        rng = np.random.default_rng([seed, label + 3])
+        test[rng.choice(members, int(share * len(members) + 0.5), replace=False)] = True
+    return test[unit]
+
+
+def resample_counts(outcome: Array, subject: Array | None, seed: int) -> Iterator[Array]:
+    """Endless bootstrap resamples, each given as the number of copies of every row."""
+    unit, stratum = units(outcome, subject)
+    strata = [members for label in (CASE, CONTROL, UNLABELLED) if len(members := np.flatnonzero(stratum == label))]
+    rng = np.random.default_rng(seed)
+    while True:
+        counts = np.empty(len(stratum), np.intp)
+        for members in strata:
+            counts[members] = np.bincount(rng.integers(len(members), size=len(members)), minlength=len(members))
+        yield counts[unit]

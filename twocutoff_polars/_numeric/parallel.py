@@ -1,0 +1,182 @@
+"""Spreading groups over threads, processes, a GPU or the caller's executor, with a progress bar."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from twocutoff_polars._errors import OptionError, check_switch
+from twocutoff_polars._numeric import device
+from twocutoff_polars._numeric.backend import GPU_BLOCK, cores
+from twocutoff_polars._numeric.fitting import GroupFit, fit_batch
+from twocutoff_polars._numeric.options import FitOptions
+from twocutoff_polars._numeric.sample import Sample
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_GROUP_COST = 1500  # the fixed cost of a group, in rows
+_BATCH_COST = 20_000
+_THREADED_ROWS = 10_000  # from here on, one group gains from several threads
+_ROWS_A_SECOND = 200_000  # on one core
+_PROCESS_START = 1.5  # seconds
+_PYTHON_SHARE = 0.4  # of a small group's time; threads cannot share it out
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Who does the work, and whether to show its progress."""
+
+    executor: Executor | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.executor is not None and not isinstance(self.executor, Executor):
+            raise OptionError(
+                f"executor must be a concurrent.futures.Executor, got {type(self.executor).__name__}. "
+                "For Dask, pass client.get_executor(pure=False)."
+            )
+        if self.progress is not None:
+            check_switch("progress", self.progress)
+
+    @contextmanager
+    def bar(self, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+        """Gives a function that advances the bar. Unasked, it shows only in a terminal or notebook, after a second."""
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        if not (watched if self.progress is None else self.progress):
+            yield lambda done: None
+            return
+        from tqdm import tqdm
+
+        with tqdm(total=total, unit=unit, desc="Fitting", delay=0 if self.progress else 1, miniters=0) as bar:
+            yield bar.update
+
+
+def run_all(
+    executor: Executor, function: Callable[[T], R], jobs: Iterable[T], waiting: Callable[[], object] = lambda: None
+) -> Iterator[tuple[int, R]]:
+    """Each job's number and result, as it finishes. If this ends early, jobs that have not begun are cancelled."""
+    pending: dict[Future[R], int] = {}
+    try:
+        for number, job in enumerate(jobs):
+            pending[executor.submit(function, job)] = number
+        while pending:
+            # The timeout lets Ctrl-C through on Windows.
+            for future in wait(pending, timeout=0.25, return_when=FIRST_COMPLETED).done:
+                yield pending.pop(future), future.result()
+            waiting()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def placed(sample: Sample, options: FitOptions, workers: Workers) -> Sample:
+    """The sample on the GPU, if this process will fit it there, so that it crosses to the device only once."""
+    if workers.executor is None:
+        xp = device.array_module(options.device, len(sample), device.MIXTURE_CROSSOVER)
+        with suppress(MemoryError):  # the fit meets the same shortage, and deals with it
+            return sample if xp is np else sample.apply(xp.asarray)
+    return sample
+
+
+def fit_groups(
+    samples: Sequence[Sample], options: FitOptions, workers: Workers, keep: bool, advance: Callable[[int], object]
+) -> list[GroupFit]:
+    """Fit every sample; `advance` hears how many have just finished."""
+    costs = [len(sample) + _GROUP_COST for sample in samples]
+    by_size = sorted(range(len(samples)), key=lambda index: -costs[index])
+    whole_machine, shared = ([], by_size) if workers.executor else _share_out(by_size, samples, costs, options)
+    fits: dict[int, GroupFit] = {}
+
+    def tick() -> None:
+        advance(0)
+
+    for batch in _batches(whole_machine, costs, GPU_BLOCK if options.device == "cuda" else 0):
+        fits.update(zip(batch, fit_batch([samples[i] for i in batch], options, keep, cores(), tick), strict=True))
+        advance(len(batch))
+    total = sum(costs[index] for index in shared)
+    batches = _batches(shared, costs, min(_BATCH_COST, total // (4 * cores())))
+    if batches:
+        job = partial(fit_batch, options=options, keep=keep)
+        with _pool(workers.executor, job, len(shared), total, len(batches)) as (executor, function):
+            for number, done in run_all(executor, function, ([samples[i] for i in b] for b in batches), tick):
+                fits.update(zip(batches[number], done, strict=True))
+                advance(len(done))
+    return [fits[index] for index in range(len(samples))]
+
+
+def _share_out(
+    by_size: list[int], samples: Sequence[Sample], costs: list[int], options: FitOptions
+) -> tuple[list[int], list[int]]:
+    """The groups to fit one after another on the whole machine, and those that get a core each."""
+    total = sum(costs)
+    for count, index in enumerate(by_size):
+        rows = len(samples[index])
+        on_gpu = device.array_module(options.device, rows, device.BOOSTING_CROSSOVER) is not np
+        dominant = rows >= _THREADED_ROWS and (costs[index] * cores() > total or rows > GPU_BLOCK)
+        if not (on_gpu or dominant):
+            return by_size[:count], by_size[count:]
+        total -= costs[index]
+    return by_size, []
+
+
+def _batches(indices: list[int], costs: list[int], most: int) -> list[list[int]]:
+    batches: list[list[int]] = []
+    room = 0
+    for index in indices:
+        if not batches or costs[index] > room:
+            batches.append([])
+            room = most
+        batches[-1].append(index)
+        room -= costs[index]
+    return batches
+
+
+class InlineExecutor(Executor):
+    """Runs a job at once, on the caller's thread."""
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        future: Future[R] = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
+@contextmanager
+def _pool(
+    given: Executor | None, job: Callable[..., R], groups: int, cost: int, batches: int
+) -> Iterator[tuple[Executor, Callable[..., R]]]:
+    """An executor, and the job to give it. If the caller is interrupted, our own workers stop too."""
+    count = min(cores(), batches)
+    in_python = _PYTHON_SHARE * groups * _GROUP_COST / _ROWS_A_SECOND
+    if given or batches == 1:
+        yield given or InlineExecutor(), job
+    elif in_python * (1 - 1 / count) > _PROCESS_START and in_python * count > cost / _ROWS_A_SECOND / 4:
+        from loky import get_reusable_executor
+
+        # These workers start afresh on every platform, and never import the user's script.
+        processes = get_reusable_executor(max_workers=cores(), timeout=60, env=_ONE_THREAD)
+        try:
+            yield processes, job
+        except BaseException:
+            processes.shutdown(wait=False, kill_workers=True)
+            raise
+    else:
+        stop = threading.Event()
+
+        def tick() -> None:
+            if stop.is_set() or not threading.main_thread().is_alive():
+                raise CancelledError
+
+        with ThreadPoolExecutor(count) as threads:
+            try:
+                yield threads, partial(job, tick=tick)
+            finally:
+                stop.set()
+                threads.shutdown(cancel_futures=True)

@@ -1,0 +1,94 @@
+"""The area under the ROC curve, DeLong's variance, and the direction of a marker."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from twocutoff_polars._numeric.backend import Array, module_of
+
+
+def z_score(level: float) -> float:
+    return NormalDist().inv_cdf(0.5 + level / 2)
+
+
+@dataclass(frozen=True)
+class Auc:
+    value: float = math.nan
+    variance: float = math.nan
+    cases: int = 0
+    controls: int = 0
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        reach = z_score(level) * math.sqrt(self.variance)
+        return (math.nan, math.nan) if math.isnan(reach) else (max(self.value - reach, 0), min(self.value + reach, 1))
+
+    def opposes(self, sign: int) -> bool:
+        """Whether the 95% interval lies wholly on the other side of 0.5 from the direction `sign`."""
+        lower, upper = self.interval()
+        return upper < 0.5 if sign > 0 else lower > 0.5
+
+
+def _share_below(ascending: Array, values: Array) -> Array:
+    xp = module_of(values)
+    return (xp.searchsorted(ascending, values, "left") + xp.searchsorted(ascending, values, "right")) / (
+        2 * len(ascending)
+    )
+
+
+def auc_of(cases: Array, controls: Array) -> Auc:
+    """The AUC of independent rows."""
+    m, n = len(cases), len(controls)
+    if not m or not n:
+        return Auc(cases=m, controls=n)
+    xp = module_of(cases)
+    cases, controls = xp.sort(cases), xp.sort(controls)
+    wins, losses = _share_below(controls, cases), _share_below(cases, controls)
+    value = float(wins.sum()) / m
+    wins -= value
+    losses -= 1 - value
+    if min(m, n) < 2:
+        return Auc(value, math.nan, m, n)
+    return Auc(value, float((wins**2).sum()) / (m * (m - 1)) + float((losses**2).sum()) / (n * (n - 1)), m, n)
+
+
+def auc_influence(score: Array, is_case: Array, subject: Array | None) -> tuple[float, Array]:
+    """The AUC, and each row's share of its error, for `variance_of`. Both classes must occur."""
+    cases, controls = (rows[np.argsort(score[rows])] for rows in (np.flatnonzero(is_case), np.flatnonzero(~is_case)))
+    influence = np.empty(len(score))
+    influence[cases] = _share_below(score[controls], score[cases])
+    influence[controls] = 1 - _share_below(score[cases], score[controls])
+    value = float(influence[cases].mean())
+    for rows in (cases, controls):
+        people = len(rows) if subject is None else len(np.unique(subject[rows]))
+        correction = math.sqrt(people / (people - 1)) if people > 1 else math.nan
+        influence[rows] = (influence[rows] - value) * (correction / len(rows))
+    return value, influence
+
+
+def variance_of(influence: Array, subject: Array | None) -> float:
+    """The variance of an estimate whose rows have these influences, taking subjects as independent."""
+    if subject is not None:
+        influence = np.bincount(np.unique(subject, return_inverse=True)[1], influence)
+    return float((influence**2).sum())
+
+
+def auc_of_rows(score: Array, is_case: Array, subject: Array | None) -> Auc:
+    """The AUC with DeLong's variance, which sums a subject's rows before squaring where there are subjects."""
+    cases = int(is_case.sum())
+    if subject is None or cases in (0, len(score)):
+        return auc_of(score[is_case], score[~is_case])
+    value, influence = auc_influence(score, is_case, subject)
+    return Auc(value, variance_of(influence, subject), cases, len(score) - cases)
+
+
+def overall_sign(groups: Iterable[Auc]) -> int:
+    """+1 if, within the groups, cases tend to be higher, else -1. Groups have van Elteren's weights."""
+    lean = math.fsum(
+        (auc.value - 0.5) * auc.cases * auc.controls / (auc.cases + auc.controls + 1)
+        for auc in groups
+        if auc.cases and auc.controls
+    )
+    return 1 if lean >= 0 else -1

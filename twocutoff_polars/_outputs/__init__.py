@@ -1,0 +1,1 @@
+"""Outputs: the DuckDB mirror, figures and the report."""

@@ -1,0 +1,214 @@
+"""The DuckDB mirror. Its tables, views and macros are defined in sql/."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from itertools import chain
+from pathlib import Path
+from string import Template
+from typing import TYPE_CHECKING, TypeAlias, Unpack
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import FormatError, OptionError, TwoCutoffError
+from twocutoff_polars._frame.arguments import Names, RoleArguments
+from twocutoff_polars._frame.groups import key_text
+from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._outputs.inputs import collected
+from twocutoff_polars._summaries.curves import THRESHOLDS, dca_table
+from twocutoff_polars._summaries.intervals import intervals_table
+from twocutoff_polars._summaries.performance import confusion_table, cutoffs_table, evaluate_table
+from twocutoff_polars._version import __version__
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+Target: TypeAlias = "str | os.PathLike[str] | DuckDBPyConnection"
+FORMAT = 1
+_SUMMARIES = ("groups", "cutoffs", "performance", "confusion", "decision_curve", "intervals")
+_USUAL_METHODS = ("percentile", "sensspec", "empirical", "fixed")
+_VIEW_COLUMNS = ("run", "biomarker", "group_label", "group_keys", "split", "method", "direction", "closed", "zone")
+
+
+def to_duckdb(
+    frame: FrameLike,
+    target: Target,
+    *others: FrameLike,
+    run: str = "default",
+    keep: Names = (),
+    **roles: Unpack[RoleArguments],
+) -> None:
+    """Store classified frames and their summaries in DuckDB, replacing the run of that name in one transaction.
+
+    `target` is a path or an open connection. Only the role and result columns are stored, plus those in `keep`.
+    """
+    check_run(run)
+    kept = [keep] if isinstance(keep, str) else list(keep)
+    write_mirror(target, run, [collected([frame, *others], roles, keep=kept)], kept)
+
+
+def check_run(run: object) -> None:
+    if not isinstance(run, str) or not run:
+        raise OptionError(f"run must be a name, got {run!r}.")
+
+
+def write_mirror(target: Target, run: str, parts: Iterable[Mapping[str, Table]], keep: Sequence[str]) -> None:
+    """Write a run from parts that hold different groups, one part at a time."""
+    with _transaction(target) as connection:
+        connection.execute(_sql("tables"))
+        run_id = _clear(connection, run)
+        rows_table, first_group, options = f"tc_stored_rows_{run_id}", 0, {}
+        for part in parts:
+            models = set()
+            for method, table in part.items():
+                options[method] = table.roles.to_dict()
+                summaries = _summaries(table, first_group)
+                model = (table.roles.fit and table.roles.fit.to_json(), table.roles.by, table.roles.cross_validation)
+                if table.has(table.roles.risk) and table.roles.outcome and str(model) not in models:
+                    summaries["decision_curve"] = dca_table(table, np.array(THRESHOLDS))
+                    models.add(str(model))
+                for name, summary in summaries.items():
+                    stored = _labelled(summary, table).with_columns(run=pl.lit(run), method=pl.lit(method))
+                    _query(connection, f"INSERT INTO tc_stored_{name} BY NAME FROM tc_incoming", stored)
+                rows = _rows(table, run_id, first_group, keep)
+                if not first_group:
+                    shape = "FROM tc_stored_rows UNION ALL BY NAME (FROM tc_incoming LIMIT 0)"
+                    _query(connection, f"CREATE OR REPLACE TABLE {rows_table} AS {shape}", rows)
+                _query(connection, f"INSERT INTO {rows_table} BY NAME FROM tc_incoming", rows)
+                first_group += len(table.groups)
+        now = datetime.now(UTC).replace(tzinfo=None)
+        values = [run, run_id, json.dumps(options, ensure_ascii=False), __version__, now]
+        connection.execute("INSERT INTO tc_stored_runs VALUES (?, ?, ?, ?, ?)", values)
+        _define_views(connection)
+
+
+def _sql(name: str) -> str:
+    package = Path(__file__).parents[1]
+    folder = package / "sql" if (package / "sql").is_dir() else package.parent / "sql"  # a wheel, or a checkout
+    return (folder / f"{name}.sql").read_text(encoding="utf-8")
+
+
+@contextmanager
+def _transaction(target: Target) -> Iterator["DuckDBPyConnection"]:
+    import duckdb
+
+    if not isinstance(target, str | os.PathLike | duckdb.DuckDBPyConnection):
+        raise OptionError(f"target must be a path or a DuckDB connection, got {type(target).__name__}.")
+    connection = target if isinstance(target, duckdb.DuckDBPyConnection) else _open(Path(target).expanduser())
+    try:
+        connection.begin()
+        try:
+            yield connection
+        except BaseException:
+            connection.rollback()
+            raise
+        connection.commit()
+    finally:
+        if connection is not target:
+            connection.close()
+
+
+def _open(path: Path) -> "DuckDBPyConnection":
+    import duckdb
+
+    path = path.absolute()
+    try:
+        if not path.exists():  # in the storage format that DuckDB 1.x can open too
+            path.parent.mkdir(parents=True, exist_ok=True)
+            duckdb.connect(path, config={"storage_compatibility_version": "v1.0.0"}).close()
+        return duckdb.connect(path)
+    except (duckdb.IOException, duckdb.ConnectionException) as error:
+        raise TwoCutoffError(
+            f"{path} cannot be opened for writing. If another program has it open, close it there. ({error})"
+        ) from error
+
+
+def _clear(connection: "DuckDBPyConnection", run: str) -> int:
+    """Remove the run, and give the number for its new rows."""
+    [(version,)] = connection.execute("SELECT max(version) FROM tc_format").fetchall()
+    if version != FORMAT:
+        raise FormatError(
+            f"This mirror has format {version}, and this release writes format {FORMAT}. Upgrade twocutoff_polars."
+        )
+    runs = dict(connection.execute("SELECT run, run_id FROM tc_stored_runs").fetchall())
+    for name in (*_SUMMARIES, "runs"):
+        connection.execute(f"DELETE FROM tc_stored_{name} WHERE run = ?", [run])
+    return int(runs.get(run, max(runs.values(), default=0) + 1))
+
+
+def _define_views(connection: "DuckDBPyConnection") -> None:
+    numbers = connection.execute("SELECT run_id FROM tc_stored_runs ORDER BY 1").fetchall()
+    tables = ["tc_stored_rows", *(f"tc_stored_rows_{int(number)}" for (number,) in numbers)]
+    found = connection.execute("SELECT DISTINCT method FROM tc_stored_performance ORDER BY 1").fetchall()
+    methods = dict.fromkeys(chain(_USUAL_METHODS, *found))
+    views = Template(_sql("views")).substitute(
+        rows=" UNION ALL BY NAME ".join(f"SELECT * FROM {table}" for table in tables),
+        methods=", ".join("'" + method.replace("'", "''") + "'" for method in methods),
+    )
+    connection.execute(views + _sql("macros"))
+
+
+def _query(connection: "DuckDBPyConnection", sql: str, incoming: pl.DataFrame) -> None:
+    connection.register("tc_incoming", incoming.to_arrow())
+    connection.execute(sql)
+    connection.unregister("tc_incoming")
+
+
+def _summaries(table: Table, first_group: int) -> dict[str, pl.DataFrame]:
+    closed = pl.Series([table.roles.options.get("closed", "both")] * len(table.groups), dtype=pl.String)
+    groups = {"group_id": first_group + np.arange(len(table.groups)), "closed": closed}
+    summaries = {
+        "groups": table.groups.table(groups).drop(["split"] if table.ours("split") else [], strict=False),
+        "cutoffs": cutoffs_table(table.together()),
+    }
+    if table.has(table.roles.outcome):
+        limits = intervals_table(table, 0.95, 0)
+        summaries["performance"] = evaluate_table(table, None)
+        summaries["confusion"] = confusion_table(table, 0.95)
+        summaries["intervals"] = limits.filter(~pl.col("metric").is_in(["c_L", "c_H"]) | pl.col("lower").is_not_null())
+    return summaries
+
+
+def _labelled(summary: pl.DataFrame, table: Table) -> pl.DataFrame:
+    """The summary with `group_label` and `group_keys` in place of its keys."""
+    by = table.roles.by
+    keys = [summary.get_column(name) for name in by]
+    rest = pl.DataFrame([column for column in summary if column.name not in by])
+    if not by:
+        return rest.with_columns(group_label=pl.lit("all"), group_keys=pl.lit("{}"))
+    label = pl.DataFrame({str(i): pl.Series(key_text(key), dtype=pl.String) for i, key in enumerate(keys)})
+    label = label if len(by) == 1 else label.select(pl.concat_str(pl.all().fill_null(""), separator=" / "))
+    encoded = pl.DataFrame(keys).to_struct().struct.json_encode()
+    return rest.with_columns(group_label=label.to_series(), group_keys=encoded)
+
+
+def _rows(table: Table, run_id: int, first_group: int, keep: Sequence[str]) -> pl.DataFrame:
+    roles = table.roles
+    columns = {
+        "run_id": pl.Series(np.full(table.height, run_id, np.int32)),
+        "group_id": pl.Series(table.groups.ids.astype(np.int64) + first_group),
+        "row_index": table.column("source_row") if table.ours("source_row") else pl.Series(np.arange(table.height)),
+        "subject": table.column(str(roles.subject)).cast(pl.String) if table.has(roles.subject) else None,
+        "is_test": pl.Series(~table.train) if table.ours("split") else None,
+        "value": pl.Series(table.score, nan_to_null=True),
+        "outcome": pl.Series(table.outcome).replace(-1, None),
+        "p_disease": table.column("p_disease") if roles.scored and table.has("p_disease") else None,
+        "adjusted_risk": pl.Series(table.risk, nan_to_null=True) if table.has(roles.risk) else None,
+        "falls": table.column("direction") == "lower" if table.has("direction") else None,
+        **{name: pl.Series(table.floats(name), nan_to_null=True) for name in ("c_L", "c_H")},
+        "zone_code": pl.Series(table.zone).replace(-1, None),
+    }
+    taken = {name.lower() for name in (*columns, *_VIEW_COLUMNS)}
+    for name in keep:
+        free = name
+        while free.lower() in taken:  # DuckDB's names ignore letter case
+            free += "_kept"
+        taken.add(free.lower())
+        column = table.column(name)
+        columns[free] = column.cast(pl.String) if column.dtype in (pl.Categorical, pl.Enum) else column
+    rows = pl.DataFrame({name: column for name, column in columns.items() if column is not None})
+    return rows if table.blank is None else rows.filter(pl.Series(~table.blank))

@@ -1,0 +1,63 @@
+"""Printing a summary whole."""
+
+import shutil
+
+import polars as pl
+
+from twocutoff_polars._errors import check_integer
+from twocutoff_polars._frame.lazy import FrameLike, as_frame
+from twocutoff_polars._frame.roles import COLUMN
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """A number to a few significant digits, without an exponent unless it is tiny."""
+    if value is None or value != value:
+        return "–"
+    text = f"{value:.{digits}g}"
+    return f"{value:.0f}" if "e+" in text else text
+
+
+def method_name(label: str) -> str:
+    """A method's label in words."""
+    first, *rest = label.split("_")
+    extras = [{"risk": "on risk", "cv": "cross-validated"}.get(word, word) for word in rest]
+    return {"sensspec": "Sens/spec"}.get(first, first.capitalize()) + (f" ({', '.join(extras)})" if rest else "")
+
+
+def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None = None) -> None:
+    """Print a table with all of its columns, which Polars would elide. A wide one is printed in parts."""
+    digits, rows = check_integer("digits", digits, 1, 17), check_integer("rows", rows, 1)
+    width = shutil.get_terminal_size((120, 24)).columns if width is None else check_integer("width", width, 20)
+    table = as_frame(frame).lazy().collect()
+    columns = {column.name: _cells(column.head(rows), digits) for column in table if column.name != COLUMN}
+    names = list(columns)
+    # The keys and the item that a row is about lead every part.
+    last = max((i for i, name in enumerate(names) if name in ("method", "score", "metric", "zone")), default=1)
+    leading = names[: last + 1] if names[:1] == ["biomarker"] else []
+    parts: list[list[str]] = [list(leading)]
+    for name in names[len(leading) :]:
+        if len(parts[-1]) > len(leading) and sum(len(columns[n][0]) + 2 for n in [*parts[-1], name]) - 2 > width:
+            parts.append(list(leading))
+        parts[-1].append(name)
+    lines = (zip(*(columns[name] for name in part), strict=True) for part in parts)
+    print("\n\n".join("\n".join("  ".join(cells).rstrip() for cells in part) for part in lines))
+    if table.height > rows:
+        print(f"... and {table.height - rows:,} more rows")
+
+
+def _cells(column: pl.Series, digits: int) -> list[str]:
+    """The heading and the values, padded to one width."""
+    values = column.to_list()
+    if column.dtype.is_float():
+        cells = [number(value, digits) for value in values]
+        finite = [cell for cell in cells if cell[-1].isdigit()]
+        decimals = max((len(cell.partition(".")[2]) for cell in finite), default=0)
+        if decimals <= digits + 1 and not any("e" in cell for cell in finite):  # then the points can line up
+            cells = [
+                f"{value:.{decimals}f}" if cell in finite else cell for value, cell in zip(values, cells, strict=True)
+            ]
+    else:
+        cells = ["–" if value is None else str(value) for value in values]
+    cells.insert(0, column.name)
+    size = max(map(len, cells))
+    return [cell.rjust(size) if column.dtype.is_numeric() else cell.ljust(size) for cell in cells]

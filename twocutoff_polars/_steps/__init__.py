@@ -1,0 +1,1 @@
+"""Steps: functions that keep the rows of a frame and add columns."""

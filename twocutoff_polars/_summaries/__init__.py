@@ -1,0 +1,1 @@
+"""Summaries: functions that give one row per group and item."""
