@@ -3,60 +3,24 @@
 Importing the package registers the `.twocutoff` namespace on Polars' DataFrame, LazyFrame and Expr.
 """
 
-from twocutoff_polars import _namespace, datasets  # noqa: F401
-from twocutoff_polars._errors import DataError, DeviceError, FormatError, OptionError, TwoCutoffError, TwoCutoffWarning
-from twocutoff_polars._outputs.mirror import to_duckdb
-from twocutoff_polars._outputs.partitions import PartitionedRun, run_partitioned
-from twocutoff_polars._outputs.plots import plot, plot_calibration, plot_dca, plot_roc, plot_sites
-from twocutoff_polars._outputs.printing import show
-from twocutoff_polars._outputs.report import report
-from twocutoff_polars._steps.adjust import adjust, fit
-from twocutoff_polars._steps.classify import classify
-from twocutoff_polars._steps.cross_validate import cross_validate
-from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec
-from twocutoff_polars._steps.model import Model, load
-from twocutoff_polars._summaries.audit import audit
-from twocutoff_polars._summaries.curves import auc, dca
-from twocutoff_polars._summaries.intervals import intervals
-from twocutoff_polars._summaries.pairs import compare_biomarkers
-from twocutoff_polars._summaries.performance import compare, confusion, cutoffs, evaluate
-from twocutoff_polars._version import __version__
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "DataError",
-    "DeviceError",
-    "FormatError",
-    "Model",
-    "OptionError",
-    "PartitionedRun",
-    "TwoCutoffError",
-    "TwoCutoffWarning",
-    "__version__",
-    "adjust",
-    "auc",
-    "audit",
-    "classify",
-    "compare",
-    "compare_biomarkers",
-    "confusion",
-    "cross_validate",
-    "cutoffs",
-    "cutoffs_empirical",
-    "cutoffs_percentile",
-    "cutoffs_sensspec",
-    "datasets",
-    "dca",
-    "evaluate",
-    "fit",
-    "intervals",
-    "load",
-    "plot",
-    "plot_calibration",
-    "plot_dca",
-    "plot_roc",
-    "plot_sites",
-    "report",
-    "run_partitioned",
-    "show",
-    "to_duckdb",
-]
+from twocutoff_polars import _namespace  # noqa: F401
+from twocutoff_polars._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from twocutoff_polars._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "datasets":
+            return import_module("twocutoff_polars.datasets")
+        if name == "__all__" or not name.startswith("_"):
+            api = import_module("twocutoff_polars._api")
+            if hasattr(api, name):
+                return getattr(api, name)
+        raise AttributeError(f"module 'twocutoff_polars' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import check_integer
-from twocutoff_polars._numeric.backend import expit
+from twocutoff_polars._numeric.backend import Array, expit
 
 __all__ = ["registry", "vignette"]
 
@@ -44,10 +44,10 @@ def registry(sites: int = 4, rows_per_site: int = 2000, seed: int = 123) -> pl.D
     amyloid = rng.binomial(1, expit(rng.normal(-1.1, 0.25, sites)[site] + 0.07 * (age - 72) + 1.2 * apoe4))
     kidney = np.maximum(0, 70 - egfr)
 
-    def marker(level: float, shift: np.ndarray, noise: float, drift: float, digits: int) -> np.ndarray:
+    def marker(level: float, shift: Array, noise: float, drift: float, digits: int) -> Array:
         return np.round(level * np.exp(rng.normal(shift, noise) + rng.normal(0, drift, sites)[site]), digits)
 
-    def sometimes(values: np.ndarray, share: float) -> pl.Series:
+    def sometimes(values: Array, share: float) -> pl.Series:
         return pl.Series(values).set(pl.Series(rng.random(n) >= share), None)
 
     return pl.DataFrame(

@@ -43,7 +43,7 @@ class RoleArguments(OtherRoles, total=False):
 
 
 def column_names(option: str, given: object, schema: Collection[str]) -> tuple[str, ...]:
-    names = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+    names: list[Any] = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
     for name in names:
         if not isinstance(name, str):
             raise OptionError(f"{option} takes column names, got {name!r}.")
@@ -61,7 +61,11 @@ def prepare(frame: Frame, given: Mapping[str, Any], *, anew: bool = False) -> tu
         raise OptionError(f"Unknown argument {unknown[0]!r}. {suggestion(unknown[0], known)}")
     given = {name: value for name, value in given.items() if value is not None}
     stored = stored_roles(frame)
-    roles = Roles() if stored is None else replace(stored, made=(*stored.made, COLUMN))
+    roles = Roles()
+    if stored is not None:
+        settled = "fit_direction" if stored.on_risk else "direction"
+        made = (*stored.made, COLUMN)
+        roles = replace(stored, made=made, marker_direction=settled if settled in made else None)
     schema = frame.collect_schema()
     for option in ("outcome", "biomarker_name", "subject", "risk"):
         if option in given and not isinstance(given[option], str):
@@ -197,7 +201,7 @@ def add_columns(
     refuse_overwrite(frame, roles, [*schema, COLUMN])
     made = (*(name for name in roles.made if name not in (*dropped, *schema, COLUMN)), *schema)
     frame = with_computed(frame, names, compute, schema, [*dropped, COLUMN])
-    return frame.with_columns(replace(roles, made=made).as_column())
+    return replace(roles, made=made).attached(frame)
 
 
 def refuse_overwrite(frame: Frame, roles: Roles, names: Iterable[str]) -> None:
@@ -218,7 +222,7 @@ def _stack(frame: Frame, roles: Roles) -> tuple[Frame, Roles]:
     def compute(rows: pl.DataFrame) -> pl.DataFrame:
         table = Table(rows, roles)
         values = np.column_stack([table.floats(name) for name in roles.markers])
-        names = pl.Series([roles.markers], dtype=schema["biomarker"])
+        names = pl.Series([roles.markers], dtype=pl.Array(pl.String, count))
         return pl.DataFrame(
             {
                 "source_row": np.arange(rows.height, dtype=np.uint32),

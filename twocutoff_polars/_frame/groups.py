@@ -19,7 +19,7 @@ def tidy_key(column: pl.Series) -> pl.Series:
     key = column.alias("key")
     if key.dtype.is_float():
         return key.fill_nan(None)
-    if is_text(key.dtype):
+    if is_text(key.dtype) and (len(key) > 1000 or not all(text is None or text.strip() for text in key.to_list())):
         return key.to_frame().select(pl.when(pl.first().cast(pl.String).str.strip_chars() != "").then(pl.first()))[
             "key"
         ]
@@ -31,6 +31,13 @@ def key_text(column: pl.Series) -> list[str | None]:
     key = tidy_key(column)
     text = key.cast(pl.String)
     return (text.str.strip_suffix(".0") if key.dtype.is_float() else text).to_list()
+
+
+def is_constant(column: pl.Series) -> bool:
+    """Whether the column has one value, and no nulls."""
+    if not len(column) or column.null_count() or column[0] != column[-1]:
+        return False
+    return bool((column == column.head(1)).all())
 
 
 def describe(keys: Mapping[str, object]) -> str:
@@ -45,8 +52,8 @@ class Groups:
         self.height = height
         varying = {name: key for name, key in keys.items() if isinstance(key, pl.Series)}
         self._order: Array | None = None if kept is None else np.flatnonzero(kept)
-        found: dict[str, pl.Series] = {}
-        if varying:
+        found = {name: tidy_key(key.head(1)) for name, key in varying.items() if kept is None and is_constant(key)}
+        if len(found) < len(varying):
             distinct, self._order, self.sizes = _partition(list(varying.values()), kept)
             found = dict(zip(varying, distinct, strict=True))
         else:
@@ -93,12 +100,18 @@ class Groups:
         """How many of each group's rows are marked."""
         return np.add.reduceat(*self.ordered(marked), dtype=np.int64)
 
-    def spread(self, values: Sequence[Any] | Array, dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
+    def on_rows(self, values: Array, elsewhere: float) -> Array:
+        """Each group's value on its rows."""
+        if self._order is None:
+            return np.repeat(values, self.sizes)
+        return np.append(values, np.array(elsewhere, values.dtype)).take(self.ids)
+
+    def spread(self, values: Sequence[Any], dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
         """A column with each group's value on its rows."""
-        column = pl.Series(values, dtype=dtype, nan_to_null=True)
-        if len(self) and self._ends[-1] == self.height and column.n_unique() == 1:
+        column = pl.Series([*values, None], dtype=dtype)
+        if len(set(values)) == 1 and self._ends[-1] == self.height:
             return column.new_from_index(0, self.height)
-        return column.extend_constant(None, 1).gather(self.ids)
+        return column.gather(self.ids)
 
     @cached_property
     def biomarkers(self) -> list[str | None]:

@@ -86,7 +86,7 @@ def with_computed(
     present = frame.collect_schema()
     stale = [name for name in {*drop, *schema} if name in present]
     if isinstance(frame, pl.DataFrame):
-        return (frame.drop(stale) if stale else frame).hstack(compute(gather(frame, reads)))
+        return pl.DataFrame([*(c for c in frame if c.name not in stale), *compute(gather(frame, reads))])
     # The cache keeps a later filter or head above the computation, and makes a branched plan run it once.
     return frame.with_columns(_packed(frame, reads, compute, schema)).drop(stale).unnest(_PACKED).cache()
 

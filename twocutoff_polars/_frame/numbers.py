@@ -6,6 +6,7 @@ from typing import TypeAlias
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
+from twocutoff_polars._numeric.backend import Array
 
 MISSING_TEXT = ["", "na", "n/a", ".", "nan", "null"]
 Where: TypeAlias = Callable[[pl.Series], str]  # names the groups of some row numbers, as " (at ...)"
@@ -54,6 +55,12 @@ def numbers(column: pl.Series, where: Where = nowhere) -> pl.Series:
     if len(bad := rows.filter(values.gather(rows).is_null() & tidy.is_not_null())):
         raise DataError(_not_numbers(name, text.gather(bad), where(bad)))
     return values
+
+
+def whole_numbers(column: pl.Series) -> Array:
+    """Small integers as int8, with -1 for null."""
+    column = column.cast(pl.Int8)
+    return (column.fill_null(-1) if column.null_count() else column).to_numpy()
 
 
 def _not_numbers(name: str, values: pl.Series, place: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, listing
-from twocutoff_polars._frame.numbers import MISSING_TEXT, Where, is_text, nowhere
+from twocutoff_polars._frame.numbers import MISSING_TEXT, Where, is_text, nowhere, whole_numbers
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._numeric.backend import Array
 from twocutoff_polars._numeric.sample import CASE, CONTROL, UNLABELLED
@@ -72,7 +72,7 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere) -> Arr
     meaning = _meanings(spelling, roles, place_of) if spelling else {}
     codes = [meaning.get(label or "", UNLABELLED) for label in labels]
     if column.dtype.is_integer() and codes == values.to_list():
-        return column.cast(pl.Int8).fill_null(UNLABELLED).to_numpy()
+        return whole_numbers(column)
     if not spelling:
         return np.full(len(column), UNLABELLED, np.int8)
     return column.replace_strict(values, codes, default=UNLABELLED, return_dtype=pl.Int8).to_numpy()

@@ -54,7 +54,7 @@ def codes_by_group(table: Table, groups: Groups, confounders: Sequence[Confounde
     for group, (low, high) in enumerate(extremes):
         own = values[starts[group] : starts[group] + groups.sizes[group]]
         for code in suspected_codes(own, low, high):
-            found[group].append(_text(groups.biomarkers[group], code, np.count_nonzero(own == code)))
+            found[group].append(_text(groups.biomarkers[group], code, int((own == code).sum())))
     for confounder in confounders:
         own = confounder.values
         if confounder.levels is None:

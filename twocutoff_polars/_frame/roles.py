@@ -42,6 +42,8 @@ class Roles:
     regrouped: bool = field(default=False, compare=False)
     new_labels: bool = field(default=False, compare=False)
     new_direction: bool = field(default=False, compare=False)
+    # Not stored: the column in which the incoming frame has the marker's direction, if that is settled.
+    marker_direction: str | None = field(default=None, compare=False)
 
     @property
     def marker(self) -> str | None:
@@ -57,11 +59,9 @@ class Roles:
         return self.risk if self.on_risk else self.marker
 
     @property
-    def marker_direction(self) -> str | None:
-        """The column that holds the direction already settled for the marker."""
-        if "fit_direction" in self.made:
-            return "fit_direction"
-        return "direction" if "direction" in self.made and not self.on_risk else None
+    def model_direction(self) -> str:
+        """The column that holds the direction that the model used."""
+        return "fit_direction" if "fit_direction" in self.made else "direction"
 
     @property
     def method_label(self) -> str:
@@ -79,7 +79,7 @@ class Roles:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Roles":
-        values = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+        values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
         if (version := values.pop("format")) != FORMAT:
             raise FormatError(
                 f"The {COLUMN!r} column has format {version}, and this release reads format {FORMAT}. "
@@ -88,9 +88,12 @@ class Roles:
         fit = values.pop("fit")
         return cls(**values, fit=fit and cls.from_dict(fit))
 
-    def as_column(self) -> pl.Expr:
+    def attached(self, frame: pl.DataFrame | pl.LazyFrame) -> pl.DataFrame | pl.LazyFrame:
+        """The frame, which must not have the column yet, with these roles."""
         text = self.to_json()
-        return pl.lit(text, dtype=pl.Enum([text])).alias(COLUMN)
+        if isinstance(frame, pl.LazyFrame):
+            return frame.with_columns(pl.lit(text, pl.Enum([text])).alias(COLUMN))
+        return frame.hstack([pl.Series(COLUMN, [text], pl.Enum([text])).new_from_index(0, frame.height)])
 
 
 def stored_roles(frame: pl.DataFrame | pl.LazyFrame) -> Roles | None:

@@ -9,11 +9,11 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.confounders import Confounder, read_confounder
-from twocutoff_polars._frame.groups import Groups, describe, tidy_key
+from twocutoff_polars._frame.groups import Groups, describe, is_constant, tidy_key
 from twocutoff_polars._frame.numbers import examples, is_text, numbers, tidy_text
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._frame.zones import ZONES, zone_codes
+from twocutoff_polars._frame.zones import ZONES, sign_codes, zone_codes
 from twocutoff_polars._numeric.backend import Array
 from twocutoff_polars._numeric.sample import UNLABELLED, Sample
 
@@ -71,7 +71,7 @@ class Table:
             if name is not None and self.has(name):
                 column = self.column(name) if rows is None else self.column(name).gather(rows)
                 if column.dtype.is_float():
-                    column = column.fill_nan(None)
+                    column = pl.Series(column.to_numpy(), nan_to_null=True)
                 elif is_text(column.dtype) and name != names[0]:
                     column = tidy_key(column) if name in roles.by else tidy_text(column)
                 if not column.null_count():
@@ -170,8 +170,7 @@ class Table:
 
     def signs(self, name: str) -> Array:
         """Each group's direction from a column, as +1 or -1; 0 where it has none, or both."""
-        lower = self.column(name).eq("lower").cast(pl.Int8)
-        values, starts = self.groups.ordered((1 - 2 * lower).fill_null(0).to_numpy())
+        values, starts = self.groups.ordered(sign_codes(self.column(name)))
         return np.sign(np.minimum.reduceat(values, starts) + np.maximum.reduceat(values, starts))
 
     @cached_property
@@ -182,7 +181,11 @@ class Table:
         """Every flag that each group's rows carry."""
         found: list[set[str]] = [set() for _ in range(len(self.groups) + 1)]
         for name in self.flag_columns if columns is None else columns:
-            rows = pl.DataFrame({"group": self.groups.ids, "flags": self.column(name).cast(pl.String)})
+            column = self.column(name).cast(pl.String)
+            if is_constant(column):
+                found = [own | set(_flags.split(column[0])) for own in found]
+                continue
+            rows = pl.DataFrame({"group": self.groups.ids, "flags": column})
             for group, text in rows.filter(pl.col("flags") != "").unique().iter_rows():
                 found[group].update(_flags.split(text))
         return found[:-1]
@@ -191,4 +194,7 @@ class Table:
         """Which rows the model gave this flag."""
         if "fit_flags" not in self.flag_columns:
             return np.zeros(self.height, bool)
-        return self.column("fit_flags").cast(pl.String).str.contains(flag, literal=True).fill_null(False).to_numpy()
+        column = self.column("fit_flags").cast(pl.String)
+        if is_constant(column):
+            return np.full(self.height, flag in column[0])
+        return column.str.contains(flag, literal=True).fill_null(False).to_numpy()

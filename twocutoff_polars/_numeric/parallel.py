@@ -1,5 +1,6 @@
 """Spreading groups over threads, processes, a GPU or the caller's executor, with a progress bar."""
 
+import multiprocessing
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,9 +26,7 @@ R = TypeVar("R")
 _GROUP_COST = 1500  # the fixed cost of a group, in rows
 _BATCH_COST = 20_000
 _THREADED_ROWS = 10_000  # from here on, one group gains from several threads
-_ROWS_A_SECOND = 200_000  # on one core
-_PROCESS_START = 1.5  # seconds
-_PYTHON_SHARE = 0.4  # of a small group's time; threads cannot share it out
+_GROUPS_A_PROCESS = 30  # small groups that repay the start of one more process
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 
 
@@ -105,7 +105,7 @@ def fit_groups(
     batches = _batches(shared, costs, min(_BATCH_COST, total // (4 * cores())))
     if batches:
         job = partial(fit_batch, options=options, keep=keep)
-        with _pool(workers.executor, job, len(shared), total, len(batches)) as (executor, function):
+        with _pool(workers.executor, job, len(shared), len(batches)) as (executor, function):
             for number, done in run_all(executor, function, ([samples[i] for i in b] for b in batches), tick):
                 fits.update(zip(batches[number], done, strict=True))
                 advance(len(done))
@@ -150,33 +150,63 @@ class InlineExecutor(Executor):
 
 @contextmanager
 def _pool(
-    given: Executor | None, job: Callable[..., R], groups: int, cost: int, batches: int
+    given: Executor | None, job: Callable[..., R], groups: int, batches: int
 ) -> Iterator[tuple[Executor, Callable[..., R]]]:
-    """An executor, and the job to give it. If the caller is interrupted, our own workers stop too."""
+    """An executor, and the job to give it. If the caller is interrupted, our own workers stop too.
+
+    A small group spends much of its time in Python, which threads cannot share. So where groups are many, helper
+    processes take over the other cores, each as soon as it has started. This process never waits for them to start.
+    """
     count = min(cores(), batches)
-    in_python = _PYTHON_SHARE * groups * _GROUP_COST / _ROWS_A_SECOND
     if given or batches == 1:
         yield given or InlineExecutor(), job
-    elif in_python * (1 - 1 / count) > _PROCESS_START and in_python * count > cost / _ROWS_A_SECOND / 4:
-        from loky import get_reusable_executor
+        return
+    stop = threading.Event()
+    free: SimpleQueue[Callable[[Any], R]] = SimpleQueue()
 
-        # These workers start afresh on every platform, and never import the user's script.
-        processes = get_reusable_executor(max_workers=cores(), timeout=60, env=_ONE_THREAD)
+    def tick() -> None:
+        if stop.is_set() or not threading.main_thread().is_alive():
+            raise CancelledError
+
+    def on_a_free_core(batch: Any) -> R:
+        core = free.get()
         try:
-            yield processes, job
+            tick()
+            return core(batch)
+        finally:
+            free.put(core)
+
+    helpers = 0 if multiprocessing.current_process().daemon else min(count - 1, groups // _GROUPS_A_PROCESS)
+    for _ in range(count - helpers):
+        free.put(partial(job, tick=tick))
+    processes = _helpers(helpers) if helpers else None
+
+    def enlist(started: Future[int]) -> None:
+        if processes and not started.cancelled() and not started.exception():
+            free.put(lambda batch: processes.submit(job, batch).result())
+
+    with ThreadPoolExecutor(count) as threads:
+        try:
+            for _ in range(helpers):
+                processes.submit(int).add_done_callback(enlist)  # type: ignore[union-attr]
+            yield threads, on_a_free_core
         except BaseException:
-            processes.shutdown(wait=False, kill_workers=True)
+            if processes:
+                processes.shutdown(wait=False, kill_workers=True)
             raise
-    else:
-        stop = threading.Event()
+        finally:
+            stop.set()
+            threads.shutdown(cancel_futures=True)
 
-        def tick() -> None:
-            if stop.is_set() or not threading.main_thread().is_alive():
-                raise CancelledError
 
-        with ThreadPoolExecutor(count) as threads:
-            try:
-                yield threads, partial(job, tick=tick)
-            finally:
-                stop.set()
-                threads.shutdown(cancel_futures=True)
+def _helpers(count: int) -> Any:
+    """Processes that start afresh on every platform, never import the user's script, and leave after a minute idle."""
+    from loky import get_reusable_executor
+
+    return get_reusable_executor(max_workers=count, timeout=60, initializer=_start_helper, env=_ONE_THREAD)
+
+
+def _start_helper() -> None:
+    # XGBoost imports scikit-learn if it can, which takes longer than all the rest and is of no use here.
+    sys.modules["sklearn"] = None  # type: ignore[assignment]
+    import xgboost  # noqa: F401

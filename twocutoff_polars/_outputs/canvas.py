@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -40,8 +41,8 @@ def png(figure: Figure, dpi: int = 110) -> bytes:
 @contextmanager
 def styled() -> Iterator[None]:
     """Our style, for the drawing only. Users' text is never read as mathematics."""
-    sizes = {"font.size": 10, "axes.titlesize": 10.5, "legend.fontsize": 9, "figure.labelsize": 8.5}
-    plain = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
+    sizes: Any = {"font.size": 10, "axes.titlesize": 10.5, "legend.fontsize": 9, "figure.labelsize": 8.5}
+    plain: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
     with mpl.rc_context({**sns.axes_style("ticks"), **sizes, **plain, "legend.frameon": False}):
         yield
 
@@ -106,7 +107,8 @@ class Scale:
         shown = np.concatenate([values[(values >= low - reach) & (values <= high + reach)], extra])
         margin = 0.04 * (np.ptp(shown) or max(abs(shown[0]), 1.0))
         limits = np.array([shown.min() - margin, shown.max() + margin])
-        return cls(*(np.exp(limits) if log else limits), log=log)
+        low, high = np.exp(limits) if log else limits
+        return cls(low, high, log)
 
     def apply(self, axes: Axes, which: str, label: str) -> None:
         axis: Axis = getattr(axes, f"{which}axis")

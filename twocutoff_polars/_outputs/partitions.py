@@ -113,14 +113,14 @@ def run_partitioned(
         if stale.parent.name not in sites:  # the site has left the source
             stale.unlink()
 
-    found, performance = (_sorted(pl.concat([result[i] for result in results])) for i in (0, 1))
+    all_cutoffs, all_performance, refitted = zip(*results, strict=True)
+    found, performance = _sorted(pl.concat(all_cutoffs)), _sorted(pl.concat(all_performance))
     if found["c_L"].null_count() == found.height:
         raise DataError(f"No site can be fitted ({_flags.joined(found['flags'])}). Check the outcome and positive=.")
     names = found.select(pl.nth(range(found.columns.index("method"))))
     _flags.announce([_flags.split(text) for text in found["flags"]], lambda i: describe(names.row(i, named=True)))
-    fitted = sum(result[2] for result in results)
     files = tuple(destination / name / _RESULT for name in sites)
-    return PartitionedRun(found, performance, files, fitted, len(sites) - fitted)
+    return PartitionedRun(found, performance, files, sum(refitted), len(sites) - sum(refitted))
 
 
 def _sites(source: Path, destination: Path, keys: Sequence[str]) -> dict[str, list[Path]]:

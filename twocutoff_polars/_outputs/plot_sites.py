@@ -87,9 +87,9 @@ def _panel(axes: Axes, cutoffs: Array, limits: Array, falls: Array, scale: Scale
     for side in (0, 1):
         colours = np.where(falls == side, RED, BLUE)
         height = place + (0 if crowded else 0.16 * side - 0.08)
-        ends = np.clip(limits[:, side], scale.low, scale.high).T
+        left, right = np.clip(limits[:, side], scale.low, scale.high).T
         axes.hlines(
-            height, *ends, colors=colours.tolist(), linewidth=0.5 if crowded else 1.3, alpha=0.6 if crowded else 1
+            height, left, right, colors=colours.tolist(), linewidth=0.5 if crowded else 1.3, alpha=0.6 if crowded else 1
         )
         palette = {RED: RED, BLUE: BLUE}
         style = {"s": 7 if crowded else 34, "linewidth": 0, "zorder": 3, "legend": False}

@@ -1,12 +1,14 @@
 """The two-cutoff figure."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.transforms import Bbox
 
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.table import Table
@@ -82,7 +84,7 @@ def _panel(axes: Axes, table: Table, rows: Array, cutoffs: Array, scale: Scale, 
         ):
             if part.any():
                 heights, inside = np.clip(values[part], scale.low, scale.high), marker == "o"
-                style = {"s": size if inside else 26, "alpha": 0.6 if inside else 1, "clip_on": inside}
+                style: dict[str, Any] = {"s": size if inside else 26, "alpha": 0.6 if inside else 1, "clip_on": inside}
                 axes.scatter(across[part], heights, c=colours[part], marker=marker, linewidths=0, **style)
                 notes += [] if inside else ["Triangles lie beyond the axis."]
     low, high = cutoffs
@@ -117,7 +119,7 @@ def _confusion(axes: Axes, zone: Array, outcome: Array, labels: tuple[str, str])
         [["", *ZONE_COLOURS], *cells],
         cellLoc="center",
         colWidths=[0.24, 0.23, 0.3, 0.23],
-        bbox=(0, -0.45, 1, 0.25),
+        bbox=Bbox.from_bounds(0, -0.45, 1, 0.25),
         edges="horizontal",
     )
     table.auto_set_font_size(False)

@@ -116,10 +116,12 @@ def _analysis(method: str, table: Table, intervals: pl.DataFrame | None) -> dict
             {
                 "Disease goes with": [f"{row['direction']} values" if row["direction"] else "–" for row in cutoffs],
                 "Lower cutoff": [
-                    _with_limits(row["c_L"], *own[0], _cutoff) for row, own in zip(cutoffs, limits, strict=True)
+                    _with_limits(row["c_L"], own[0, 0], own[0, 1], _cutoff)
+                    for row, own in zip(cutoffs, limits, strict=True)
                 ],
                 "Upper cutoff": [
-                    _with_limits(row["c_H"], *own[1], _cutoff) for row, own in zip(cutoffs, limits, strict=True)
+                    _with_limits(row["c_H"], own[1, 0], own[1, 1], _cutoff)
+                    for row, own in zip(cutoffs, limits, strict=True)
                 ],
             },
         ),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Literal, TypeAlias, Unpack
 
 import numpy as np
@@ -18,7 +17,7 @@ from twocutoff_polars._frame.numbers import numbers, tidy_text
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
 from twocutoff_polars._frame.roles import CUTOFF_COLUMNS, Roles
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._frame.zones import CLOSED, zone_rule
+from twocutoff_polars._frame.zones import CLOSED, check_cutoffs
 from twocutoff_polars._numeric.rules import Cutoffs
 from twocutoff_polars._steps.cutoffs import step_reads, step_roles
 from twocutoff_polars._steps.direction import SIGNS, WORDS, group_aucs, is_settled
@@ -80,7 +79,8 @@ def classify(
     )
     own = replace(own, by=tuple(dict.fromkeys((*own.by, *sites))))
     from_table = any(entry.direction for entry in lookup.entries.values())
-    schema = cutoff_schema(replace(own, new_direction=own.new_direction or from_table))
+    own = replace(own, new_direction=own.new_direction or from_table)
+    schema = cutoff_schema(own)
 
     def compute(rows: pl.DataFrame) -> pl.DataFrame:
         table = Table(rows, own)
@@ -102,19 +102,7 @@ def classify(
         return pl.DataFrame({name: columns[name] for name in schema})
 
     names = step_reads(frame, own)
-    return add_columns(frame, own, names, compute, schema, (*CUTOFF_COLUMNS, "fit_direction"))
-
-
-def check_cutoffs(low: object, high: object) -> tuple[float, float]:
-    if not all(isinstance(c, Real) and not isinstance(c, bool) and not math.isnan(c) for c in (low, high)):
-        raise OptionError(f"c_L and c_H must both be numbers, got {low!r} and {high!r}.")
-    first, second = float(str(low)), float(str(high))  # a float32 counts as the number that it prints as
-    if first > second:
-        raise OptionError(
-            f"c_L ({low}) must not be above c_H ({high}). c_L is always the lower number; for a marker that falls "
-            'with disease, pass direction="lower".'
-        )
-    return first, second
+    return add_columns(frame, own, names, compute, schema, CUTOFF_COLUMNS)
 
 
 def _read_lookup(source: Frame, roles: Roles) -> _Lookup:
@@ -165,25 +153,3 @@ def _signs(table: Table, entries: list[_Entry], stated: bool) -> np.ndarray:
         way = entry.direction or (asked if asked != "auto" else listed.get(name) or WORDS[earlier or 1])
         signs.append(1 if roles.on_risk else SIGNS[str(way)])
     return np.array(signs, np.int8)
-
-
-def zone_expression(
-    value: pl.Expr, low: float | str | pl.Expr, high: float | str | pl.Expr, direction: str | pl.Expr, closed: str
-) -> pl.Expr:
-    """The zone rule on any numeric expression."""
-    check_choice("closed", closed, CLOSED)
-    if not isinstance(direction, pl.Expr):
-        check_choice("direction", direction, SIGNS)
-        direction = pl.lit(direction)
-    ends = []
-    for end in (low, high):
-        end = pl.col(end) if isinstance(end, str) else end
-        ends.append(_as_float(end) if isinstance(end, pl.Expr) else pl.lit(check_cutoffs(end, end)[0]))
-    if isinstance(low, Real) and isinstance(high, Real):
-        check_cutoffs(low, high)
-    rises = direction.cast(pl.String).replace_strict({"higher": True, "lower": False}, return_dtype=pl.Boolean)
-    return zone_rule(_as_float(value), ends[0], ends[1], rises, closed).alias("zone")
-
-
-def _as_float(expression: pl.Expr) -> pl.Expr:
-    return expression.map_batches(numbers, return_dtype=pl.Float64, is_elementwise=True)

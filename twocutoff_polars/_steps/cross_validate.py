@@ -13,14 +13,14 @@ from twocutoff_polars._frame.arguments import RoleArguments, add_columns, column
 from twocutoff_polars._frame.lazy import Frame, framewise
 from twocutoff_polars._frame.roles import CUTOFF_COLUMNS
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._frame.zones import DIRECTIONS
+from twocutoff_polars._frame.zones import zone_column, zone_rule
 from twocutoff_polars._numeric.backend import Array
 from twocutoff_polars._numeric.draws import deal_folds
 from twocutoff_polars._numeric.parallel import Workers
 from twocutoff_polars._numeric.rules import RULES
 from twocutoff_polars._steps.people import assign
 from twocutoff_polars._steps.replay import Choice, Replay, needs_model, replay_reads
-from twocutoff_polars._steps.zoning import bounds, cutoff_schema, zones_of
+from twocutoff_polars._steps.zoning import bounds, cutoff_schema
 
 _MOST_FOLDS = 1000
 
@@ -117,8 +117,8 @@ def _held_out(replay: Replay, fold: Array, workers: Workers) -> dict[str, pl.Ser
     _flags.announce(flags, groups.name)
     columns = {name: pl.Series(column, nan_to_null=True) for name, column in values.items()}
     score = values["adjusted_risk"] if table.roles.on_risk else table.marker
-    direction = table.column("direction").cast(DIRECTIONS)
-    columns["zone"] = zones_of(score, columns["c_L"], columns["c_H"], direction, "both")
+    zone = zone_rule(score, values["c_L"], values["c_H"], groups.on_rows(replay.signs, 0), "both")
+    columns["zone"] = zone_column(zone)
     fresh = pl.Series(texts or [""]).gather(np.where(had, fold.astype(np.intp) * len(groups) + groups.ids, 0))
     columns["cutoff_flags"] = fresh.zip_with(pl.Series(had), table.column("cutoff_flags").cast(pl.String))
     columns["fold"] = pl.Series(fold + np.int16(1))

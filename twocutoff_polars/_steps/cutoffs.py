@@ -89,13 +89,11 @@ def step_roles(frame: Frame, given: dict[str, Any], method: str, options: dict[s
     on_risk = roles.risk is not None and given.get("biomarker") == roles.risk
     if on_risk and roles.new_direction and roles.direction not in ("auto", "higher"):
         raise OptionError('A risk always has direction="higher".')
-    if roles.on_risk and not roles.scored:  # the frame's direction is the risk's, and says nothing of the marker
-        roles = replace(roles, new_direction=True)
     return frame, replace(roles, method=method, options=options, on_risk=on_risk, cross_validation=None)
 
 
 def step_reads(frame: Frame, roles: Roles, *needs: str) -> list[str]:
-    ours = [name for name in ("fit_direction", "fit_flags") if name in roles.made and roles.scored]
+    ours = [name for name in ("fit_direction", "fit_flags") if name in roles.made]
     return reads(frame, roles, "risk" if roles.on_risk else "marker", *needs, maybe=[roles.outcome, *ours])
 
 
@@ -120,7 +118,7 @@ def derived(frame: Frame, rule: Rule, given: dict[str, Any], *, whole: bool = Tr
         return pl.DataFrame({name: columns[name] for name in schema})
 
     names = step_reads(frame, roles, *needs)
-    return add_columns(frame, roles, names, compute, schema, (*CUTOFF_COLUMNS, "fit_direction"))
+    return add_columns(frame, roles, names, compute, schema, CUTOFF_COLUMNS)
 
 
 def barred_rows(table: Table) -> Array:

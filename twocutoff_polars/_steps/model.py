@@ -168,10 +168,8 @@ class Model:
             check_confounder_type(name, schema[name])
         given = {"biomarker": list(fitted.markers) if fitted.stacked else fitted.marker, "by": fitted.by}
         frame, roles = prepare(frame, {**given, "biomarker_name": fitted.biomarker_name}, anew=True)
-        present = {
-            option: name if (name := getattr(fitted, option)) in schema else None for option in ("outcome", "subject")
-        }
-        return frame, replace(fitted, made=roles.made, options={}, **present)
+        outcome, subject = (name if name in schema else None for name in (fitted.outcome, fitted.subject))
+        return frame, replace(fitted, made=roles.made, options={}, outcome=outcome, subject=subject)
 
     def _confounders(self, table: Table) -> list[Confounder]:
         """Read as they were in training, whatever they look like here."""

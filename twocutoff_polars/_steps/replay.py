@@ -97,7 +97,7 @@ class Replay:
         if fitting is None:
             return [(self.table.floats(None), self.table.risk)] * len(choices)
         originals = [fitting.groups.row_numbers(group, fitting.measured) for group in range(len(fitting.groups))]
-        signs = fitting.table.signs(str(self.table.roles.marker_direction))
+        signs = fitting.table.signs(self.table.roles.model_direction)
         samples, places = [], []
         for choice in choices:
             for own, sign in zip(originals, signs, strict=True):

@@ -9,7 +9,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_codes, zone_rule
+from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_column, zone_rule
 from twocutoff_polars._numeric.backend import Array
 from twocutoff_polars._numeric.metrics import METRICS, cell_of, estimates, tabulate
 from twocutoff_polars._numeric.rules import Cutoffs
@@ -41,12 +41,6 @@ def bounds(cutoffs: Sequence[Cutoffs], signs: Array) -> Array:
     return np.where(signs[:, None] < 0, -pairs[:, ::-1], pairs) + 0.0
 
 
-def zones_of(score: Array, low: pl.Series, high: pl.Series, direction: pl.Series, closed: str) -> pl.Series:
-    rows = pl.DataFrame({"value": score, "low": low, "high": high, "direction": direction})
-    rule = zone_rule(pl.col("value"), pl.col("low"), pl.col("high"), pl.col("direction") == "higher", closed)
-    return rows.select(rule).to_series()
-
-
 def cutoff_columns(
     table: Table, cutoffs: Sequence[Cutoffs], signs: Array, used: Array, barred: Array | None = None
 ) -> tuple[dict[str, pl.Series], list[list[str]]]:
@@ -55,14 +49,15 @@ def cutoff_columns(
     limits = bounds(cutoffs, signs)
     thresholds = np.array([c.thresholds for c in cutoffs]).reshape(-1, 2)
     values = dict(zip(("c_L", "c_H", "T_L", "T_H"), (*limits.T, *thresholds.T), strict=True))
-    columns = {name: groups.spread(values[name].copy(), pl.Float64) for name in cutoff_schema(roles) if name in values}
+    on_rows = {name: groups.on_rows(values[name], np.nan) for name in cutoff_schema(roles) if name in values}
     if barred is not None and barred.any():
-        columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
-    columns["direction"] = direction_column(groups, signs)
+        on_rows = {name: np.where(barred, np.nan, column) for name, column in on_rows.items()}
+    columns = {name: pl.Series(column, nan_to_null=True) for name, column in on_rows.items()}
     closed = roles.options.get("closed", "both")
-    columns["zone"] = zones_of(table.score, columns["c_L"], columns["c_H"], columns["direction"], closed)
+    zone = zone_rule(table.score, on_rows["c_L"], on_rows["c_H"], groups.on_rows(signs, 0), closed)
+    columns["direction"], columns["zone"] = direction_column(groups, signs), zone_column(zone)
 
-    zone = np.where(used, zone_codes(columns["zone"]), np.int8(-1))
+    zone = np.where(used, zone, np.int8(-1))
     # Unlabelled rows count towards a zone being empty, so they get a table of their own.
     labelled = table.outcome >= 0
     both = tabulate(cell_of(zone, np.maximum(table.outcome, 0)), 2 * groups.ids + labelled, 2 * len(groups) + 2)
@@ -75,7 +70,7 @@ def cutoff_columns(
         empty = bool(empty) and (negative or gray or positive)
         flags.append([*cutoff.flags, *["empty_zone"] * empty, *["low_accuracy"] * low])
     columns["cutoff_flags"] = groups.spread([_flags.joined(own) for own in flags], pl.String)
-    columns["cutoff_rows"] = groups.spread(groups.count(used), pl.UInt32)
-    if roles.scored:
-        columns["fit_direction"] = table.column(str(roles.marker_direction)).cast(DIRECTIONS)
+    columns["cutoff_rows"] = groups.spread(groups.count(used).tolist(), pl.UInt32)
+    if "fit_direction" in cutoff_schema(roles):
+        columns["fit_direction"] = table.column(roles.model_direction).cast(DIRECTIONS)
     return columns, flags

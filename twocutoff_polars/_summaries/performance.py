@@ -85,8 +85,10 @@ def compare(frame: Frame, *others: FrameLike, prevalence: float | None = None, *
     frames = [frame, *map(as_frame, others)]
     own = stored_roles(frame)
     if not others and own and own.risk and not own.cross_validation:
-        steps = {"percentile": cutoffs_percentile, "sensspec": cutoffs_sensspec}
-        frames = [frame if own.method == name else step(frame) for name, step in steps.items()]
+        frames = [
+            frame if own.method == "percentile" else cutoffs_percentile(frame),
+            frame if own.method == "sensspec" else cutoffs_sensspec(frame),
+        ]
     parts = [
         evaluate(one, prevalence=prevalence, **roles).with_columns(method=pl.lit(label))
         for one, label in zip(frames, method_labels(frames), strict=True)

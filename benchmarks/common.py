@@ -1,0 +1,60 @@
+"""Shared by the benchmarks: the job, the R baseline, and timing."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from cohorts import CONFOUNDERS, cohort
+
+import twocutoff_polars as tc
+
+HERE = Path(__file__).parent
+warnings.simplefilter("ignore", tc.TwoCutoffWarning)
+
+
+def job(data, **options):
+    """`adjust`, both cutoff methods and `evaluate`. Gives the adjusted frame."""
+    adjusted = tc.adjust(data, "marker", "disease", CONFOUNDERS, by="site", progress=False, **options)
+    tc.evaluate(tc.cutoffs_percentile(adjusted))
+    tc.evaluate(tc.cutoffs_sensspec(adjusted))
+    return adjusted
+
+
+def skewed(seed):
+    """One site with half of the rows, and 300 small ones."""
+    small = cohort("plasma", 300, 250, seed).with_columns(pl.col("site") + 1)
+    return pl.concat([cohort("plasma", 1, small.height, seed + 1), small])
+
+
+def timed(function, repeats=1):
+    """The median seconds, and the last result."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function()
+        seconds.append(time.perf_counter() - start)
+    return float(np.median(seconds)), result
+
+
+def error(risk, data):
+    """The root mean squared difference from the true risk."""
+    return float(np.sqrt(np.mean((np.asarray(risk) - data["true_risk"].to_numpy()) ** 2)))
+
+
+def rscript():
+    """The path of Rscript, from $RSCRIPT or the PATH, or None."""
+    return shutil.which(os.environ.get("RSCRIPT", "Rscript"))
+
+
+def r_baseline(data, script=HERE / "vignette.R"):
+    """R's own seconds, which leave out its start-up and file I/O, and its risks."""
+    with tempfile.TemporaryDirectory() as folder:
+        data.write_csv(source := Path(folder) / "in.csv")
+        done = subprocess.run([rscript(), script, source, folder], capture_output=True, text=True, check=True)
+        return float(done.stdout.split()[-1]), pl.read_csv(Path(folder) / "risk.csv")["adjusted_risk"].to_numpy()
