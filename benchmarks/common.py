@@ -20,10 +20,14 @@ warnings.simplefilter("ignore", tc.TwoCutoffWarning)
 
 def job(data, **options):
     """`adjust`, both cutoff methods and `evaluate`. Gives the adjusted frame."""
-    adjusted = tc.adjust(data, "marker", "disease", CONFOUNDERS, by="site", progress=False, **options)
-    tc.evaluate(tc.cutoffs_percentile(adjusted))
-    tc.evaluate(tc.cutoffs_sensspec(adjusted))
-    return adjusted
+    return job_in_parts(data, **options)[2]
+
+
+def job_in_parts(data, **options):
+    """The seconds that `adjust` took, the seconds that the rest took, and the adjusted frame."""
+    first, adjusted = timed(lambda: tc.adjust(data, "marker", "disease", CONFOUNDERS, by="site", **options))
+    rest, _ = timed(lambda: [tc.evaluate(step(adjusted)) for step in (tc.cutoffs_percentile, tc.cutoffs_sensspec)])
+    return first, rest, adjusted
 
 
 def skewed(seed):

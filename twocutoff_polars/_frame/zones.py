@@ -14,7 +14,6 @@ from twocutoff_polars._numeric.backend import Array
 ZONES = pl.Enum(["Negative", "Indeterminate", "Positive"])
 DIRECTIONS = pl.Enum(["higher", "lower"])
 CLOSED = ("both", "left", "right", "none")
-_ZONE_OF_CODE = pl.Series([None, *ZONES.categories], dtype=ZONES)
 
 
 def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -> Array:
@@ -28,7 +27,8 @@ def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -
 
 
 def zone_column(codes: Array) -> pl.Series:
-    return _ZONE_OF_CODE.gather((codes + 1).astype(np.uint32))
+    column = pl.Series(codes.view(np.uint8))
+    return (column.set(pl.Series(codes < 0), None) if codes.min(initial=0) < 0 else column).cat.to(ZONES)
 
 
 def zone_codes(zones: pl.Series) -> Array:

@@ -16,6 +16,8 @@ FOLDS = 5
 # One booster with an output per fold has a fifth of the fixed cost and memory of five boosters, but five boosters
 # use several cores better. They win between these numbers of rows.
 _SEPARATE_FOLDS = range(20_000, 2_000_000)
+_SMALL_GROUP = 5000
+_LEAST_GAIN = 2e-5  # in log loss, per round
 _SKETCH_ROWS = 1 << 15
 _PARKED = 40.0  # at this margin a case has a gradient of exactly zero in float32, so no tree learns from it
 
@@ -61,9 +63,10 @@ class Trainer:
         self, features: Array, outcome: Array, categorical: Sequence[bool], options: FitOptions, backend: Backend
     ) -> None:
         self.features, self.outcome, self._backend = features, outcome, backend
+        small = len(outcome) < _SMALL_GROUP
         self._params: dict[str, Any] = {
             **XGB_DEFAULTS,
-            "max_bin": 64 if options.robust and len(outcome) < 5000 else 256,
+            "max_bin": min(64, max(16, len(outcome) // 10)) if options.robust and small else 256,
             **options.xgb_params,
             "objective": "binary:logistic",
             "base_score": 0.5,
@@ -73,10 +76,17 @@ class Trainer:
         self._stopping = _Stopping(1, 20, 0.0, 500)
         if options.robust:
             self._params["monotone_constraints"] = "(1,1)"  # the posterior and the marker
-            self._stopping = _Stopping(5, 10, 2e-4 * min(1.0, self._params["eta"] / XGB_DEFAULTS["eta"]), 2000)
-        self._layout: dict[str, Any] = {"max_bin": self._params["max_bin"]}
+            # A small group's loss is noisy, and waiting for it to fall again would only reward luck.
+            every, patience = (4, 4) if small else (5, 10)
+            pace = min(1.0, self._params["eta"] / XGB_DEFAULTS["eta"])
+            self._stopping = _Stopping(every, patience, _LEAST_GAIN * patience * pace, 2000)
+        self._layout: dict[str, Any] = {}
         if any(categorical):
             self._layout |= {"feature_types": ["c" if c else "q" for c in categorical], "enable_categorical": True}
+        # A quantised matrix saves memory, and a plain one is quicker to set up.
+        self._quantised = not small
+        if self._quantised:
+            self._layout["max_bin"] = self._params["max_bin"]
         if len(outcome) > _SKETCH_ROWS:
             self._layout["ref"] = self._sketch(categorical)
 
@@ -114,9 +124,8 @@ class Trainer:
     def booster(self, rows: Array, label: Array, start: Array, threads: int) -> tuple[Any, Any]:
         import xgboost
 
-        matrix = xgboost.QuantileDMatrix(
-            self.features[rows], label=label, base_margin=start, nthread=threads, **self._layout
-        )
+        kind = xgboost.QuantileDMatrix if self._quantised else xgboost.DMatrix
+        matrix = kind(self.features[rows], label=label, base_margin=start, nthread=threads, **self._layout)
         return xgboost.Booster({**self._params, "nthread": threads}, [matrix]), matrix
 
     def _sketch(self, categorical: Sequence[bool]) -> Any:

@@ -33,7 +33,8 @@ def deal_folds(outcome: Array, subject: Array | None, folds: int, seed: int) -> 
     dealt = 0
     for label in (CASE, CONTROL, UNLABELLED):
         members = stratum == label
-        count = int(members.sum())
+        if not (count := int(members.sum())):
+            continue
         deck = ((dealt + np.arange(min(count, _LONGEST_DEAL))) % folds).astype(np.int16)
         fold[members] = xp.asarray(np.resize(np.random.default_rng([seed, label + 1]).permutation(deck), count))
         dealt += count
