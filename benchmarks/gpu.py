@@ -52,9 +52,10 @@ def main():
         cells += [f"{job['cpu'] / job['cuda']:.1f}", f"{job['auto'] / min(job['cpu'], job['cuda']):.2f}"]
         print("| " + " | ".join(cells) + f" | {alone['cpu']:.3g} s, {alone['cuda']:.3g} s |", flush=True)
 
-    data = cohort("plasma", 1, 20_000_000, 2027)
-    cpu, cuda = mixture_seconds(data, np), mixture_seconds(data, cupy)
-    print(f"EM alone on 20 million rows: CPU {cpu:.3g} s, CUDA {cuda:.3g} s, ratio {cpu / cuda:.0f}")
+    for rows in (1000, 10_000, 30_000, 100_000, 1_000_000, 20_000_000):
+        data = cohort("plasma", 1, rows, 2027)
+        cpu, cuda = mixture_seconds(data, np), mixture_seconds(data, cupy)
+        print(f"EM alone on {rows:,} rows: CPU {cpu:.3g} s, CUDA {cuda:.3g} s, ratio {cpu / cuda:.3g}")
     data = cohort("nonlinear", 1, 1_000_000, 2027)
     for device in ("cpu", "cuda"):
         found = np.array([cutoffs(common.job(data, device=device, seed=seed)) for seed in range(5)])

@@ -73,7 +73,8 @@ def main():
     if not common.rscript():
         sys.exit("Rscript was not found. docs/performance.md says how to install the R baseline.")
     print(
-        "| Sites × rows | R | Python loop | Ours | First call | Speed-up | R's error | Loop ÷ R | Ours ÷ R | MB: R, loop, ours |"
+        "| Sites × rows | R | Python loop | Ours | First call | Speed-up "
+        "| R's error | Loop ÷ R | Ours ÷ R | MB: R, loop, ours |"
     )
     print("|---" * 10 + "|")
     for work in (work for work in WORK if arguments.only in work):

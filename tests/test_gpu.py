@@ -84,7 +84,7 @@ def test_auto_finishes_on_the_cpu_when_device_memory_runs_out():
 
 
 def test_a_model_from_the_gpu_loads_without_one(tmp_path):
-    data = cohort("nonlinear", 1, 20_000, 6).with_columns(pl.col("disease").shift(500))
+    data = cohort("nonlinear", 1, 20_000, 6).with_columns(pl.when(pl.int_range(pl.len()) >= 500).then("disease"))
     model = fit(data, device="cuda")
     assert model.summary()["rounds"].item() > 0
     model.save(tmp_path / "model.zip")

@@ -8,7 +8,7 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.numbers import Where, examples, is_text, numbers, tidy_text
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._numeric.backend import Array, by_blocks
 
 MOST_LEVELS = 1000
 _MOST_NUMERIC_LEVELS = 10  # text with more numbers than this among its values is a numeric column with errors
@@ -52,11 +52,16 @@ def read_confounder(column: pl.Series, where: Where, repeats: int) -> Confounder
 
 
 def as_numbers(column: pl.Series, where: Where) -> Confounder:
-    exact = column if column.dtype in (pl.Boolean, pl.Float32) or column.dtype.is_integer() else numbers(column, where)
-    values = exact.alias("number").cast(pl.Float32).to_numpy()
-    if not column.dtype.is_integer() and not (finite := np.isfinite(values)).all():
-        values = np.where(finite, values, np.float32("nan"))
-    return Confounder(column.name, values)
+    column = column.cast(pl.Int8) if column.dtype == pl.Boolean else column
+    exact = (column if column.dtype in (pl.Float32, pl.Int64) else numbers(column, where)).to_numpy()
+
+    def narrowed(rows: slice) -> Array:
+        with np.errstate(over="ignore"):
+            values = exact[rows].astype(np.float32)
+        values[~np.isfinite(values)] = np.nan
+        return values
+
+    return Confounder(column.name, by_blocks(narrowed, len(column), np.float32))
 
 
 def as_categories(column: pl.Series, levels: tuple[str, ...]) -> Confounder:

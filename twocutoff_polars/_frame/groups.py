@@ -12,6 +12,7 @@ from twocutoff_polars._frame.numbers import is_text
 from twocutoff_polars._numeric.backend import Array
 
 MOST_GROUPS = 100_000
+_PIECE = 1 << 18
 
 
 def tidy_key(column: pl.Series) -> pl.Series:
@@ -37,7 +38,16 @@ def is_constant(column: pl.Series) -> bool:
     """Whether the column has one value, and no nulls."""
     if not len(column) or column.null_count() or column[0] != column[-1]:
         return False
-    return bool((column == column.head(1)).all())
+    if len(column) < _PIECE:
+        return bool((column == column.head(1)).all())
+    same = column.alias("key").to_frame().lazy().select((pl.first() == pl.lit(column.head(1)).first()).all())
+    return bool(same.collect(engine="streaming").item())
+
+
+def repeated(column: pl.Series, times: int) -> pl.Series:
+    """The first value, many times. A long column is made of chunks that share one buffer."""
+    piece = column.new_from_index(0, min(times, _PIECE))
+    return piece if times <= _PIECE else pl.concat([piece] * -(-times // _PIECE), rechunk=False).head(times)
 
 
 def describe(keys: Mapping[str, object]) -> str:
@@ -85,6 +95,8 @@ class Groups:
     @cached_property
     def ids(self) -> Array:
         """Each row's group, or the number of groups for a row in none."""
+        if len(self) == 1 and self._order is None:
+            return np.zeros(self.height, np.uint32)
         ordered = np.repeat(np.arange(len(self), dtype=np.uint32), self.sizes)
         if self._order is None:
             return ordered
@@ -98,19 +110,15 @@ class Groups:
 
     def count(self, marked: Array) -> Array:
         """How many of each group's rows are marked."""
+        if self.are_large:
+            return np.array([np.count_nonzero(marked[self.rows(group)]) for group in range(len(self))], np.int64)
         return np.add.reduceat(*self.ordered(marked), dtype=np.int64)
-
-    def on_rows(self, values: Array, elsewhere: float) -> Array:
-        """Each group's value on its rows."""
-        if self._order is None:
-            return np.repeat(values, self.sizes)
-        return np.append(values, np.array(elsewhere, values.dtype)).take(self.ids)
 
     def spread(self, values: Sequence[Any], dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
         """A column with each group's value on its rows."""
         column = pl.Series([*values, None], dtype=dtype)
         if len(set(values)) == 1 and self._ends[-1] == self.height:
-            return column.new_from_index(0, self.height)
+            return repeated(column, self.height)
         return column.gather(self.ids)
 
     @cached_property

@@ -59,7 +59,7 @@ def numbers(column: pl.Series, where: Where = nowhere) -> pl.Series:
 
 def whole_numbers(column: pl.Series) -> Array:
     """Small integers as int8, with -1 for null."""
-    column = column.cast(pl.Int8)
+    column = column.cast(pl.Int8, wrap_numerical=True)
     return (column.fill_null(-1) if column.null_count() else column).to_numpy()
 
 

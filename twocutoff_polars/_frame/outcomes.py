@@ -45,10 +45,7 @@ def check_outcome_type(name: str, dtype: pl.DataType) -> None:
 
 
 def distinct_outcomes(column: pl.Series) -> pl.Series:
-    column = column.alias("outcome")
-    if column.dtype.is_integer() and column.min() == 0 and column.max() == 1:
-        return pl.Series([0, 1], dtype=column.dtype)
-    return column.unique().drop_nulls().sort()
+    return column.alias("outcome").unique().drop_nulls().sort()
 
 
 def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere) -> Array:
@@ -56,6 +53,10 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere) -> Arr
     column = column.alias("outcome")
     if column.dtype == pl.Boolean:
         column = column.cast(pl.Int8)
+    if column.dtype.is_integer() and not (roles.positive or roles.negative):  # the usual case, in one pass
+        codes = column.cast(pl.Int8, strict=False)
+        if codes.null_count() == column.null_count() and codes.min() in (0, 1) and codes.max() in (0, 1):
+            return whole_numbers(codes)
     values = distinct_outcomes(column)
     if len(values) > _MOST_LABELS:
         raise DataError(
@@ -70,12 +71,10 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere) -> Arr
         return where(column.is_in(values.filter([label in wanted for label in labels]).implode()).arg_true())
 
     meaning = _meanings(spelling, roles, place_of) if spelling else {}
-    codes = [meaning.get(label or "", UNLABELLED) for label in labels]
-    if column.dtype.is_integer() and codes == values.to_list():
-        return whole_numbers(column)
+    classes = [meaning.get(label or "", UNLABELLED) for label in labels]
     if not spelling:
         return np.full(len(column), UNLABELLED, np.int8)
-    return column.replace_strict(values, codes, default=UNLABELLED, return_dtype=pl.Int8).to_numpy()
+    return column.replace_strict(values, classes, default=UNLABELLED, return_dtype=pl.Int8).to_numpy()
 
 
 def _meanings(spelling: dict[str, object], roles: Roles, place_of: Callable[[Iterable[str]], str]) -> dict[str, int]:

@@ -14,7 +14,7 @@ from twocutoff_polars._frame.numbers import examples, is_text, numbers, tidy_tex
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.zones import ZONES, sign_codes, zone_codes
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._numeric.backend import Array, each_block
 from twocutoff_polars._numeric.sample import UNLABELLED, Sample
 
 
@@ -93,12 +93,13 @@ class Table:
     def marker(self) -> Array:
         """NaN where the marker is missing or infinite."""
         values = self.floats(self.roles.marker)
-        return np.where(np.isinf(values), np.nan, values) if np.isinf(values).any() else values
+        infinite = any(each_block(lambda rows: np.isinf(values[rows]).any(), len(values)))
+        return np.where(np.isinf(values), np.nan, values) if infinite else values
 
     @cached_property
     def risk(self) -> Array:
         values = self.floats(self.roles.risk)
-        if len(odd := np.flatnonzero((values < 0) | (values > 1))):
+        if not self.ours(str(self.roles.risk)) and len(odd := np.flatnonzero((values < 0) | (values > 1))):
             raise DataError(
                 f"The risk {self.roles.risk!r} must lie between 0 and 1, but has {examples(pl.Series(values[odd]))}"
                 f"{self.where(pl.Series(odd))}. Divide percentages by 100."
@@ -164,6 +165,10 @@ class Table:
 
     def common(self, name: str) -> Array:
         """Each group's value of a numeric column; NaN where it has none, or several."""
+        if not self.has(name):
+            return np.full(len(self.groups), np.nan)
+        if (column := self.column(name)).dtype == pl.Float64 and is_constant(column):
+            return np.full(len(self.groups), column[0])
         values, starts = self.groups.ordered(self.floats(name))
         low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
         return np.where(low == high, low, np.nan)
@@ -196,5 +201,5 @@ class Table:
             return np.zeros(self.height, bool)
         column = self.column("fit_flags").cast(pl.String)
         if is_constant(column):
-            return np.full(self.height, flag in column[0])
+            return np.ones(self.height, bool) if flag in column[0] else np.zeros(self.height, bool)
         return column.str.contains(flag, literal=True).fill_null(False).to_numpy()

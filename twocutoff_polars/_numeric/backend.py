@@ -17,6 +17,7 @@ R = TypeVar("R")
 # Block sizes are fixed, so that sums do not depend on the number of threads.
 CPU_BLOCK = 1 << 14
 GPU_BLOCK = 1 << 21
+_PASS_BLOCK = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,33 @@ class Backend:
         return to_host(array) if self.xp is np else self.xp.asarray(array)
 
 
+_this_thread = threading.local()
+
+
 def spread(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Map over `items` on up to `threads` threads."""
-    if threads == 1 or len(items) < 2:
+    """Map over `items` on up to `threads` threads. Work that is already spread is not spread again."""
+    if threads == 1 or len(items) < 2 or hasattr(_this_thread, "in_pool"):
         return [function(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=lambda: setattr(_this_thread, "in_pool", True)) as pool:
         return list(pool.map(function, items))
+
+
+def threads_for(rows: int) -> int:
+    """The threads that are worth starting for a pass over this many rows."""
+    return cores() if rows > 2 * _PASS_BLOCK else 1
+
+
+def each_block(function: Callable[[slice], R], rows: int) -> list[R]:
+    """A simple pass over host arrays, in blocks that stay in the cache, on all cores."""
+    blocks = [slice(first, first + _PASS_BLOCK) for first in range(0, max(rows, 1), _PASS_BLOCK)]
+    return spread(function, blocks, threads_for(rows))
+
+
+def by_blocks(function: Callable[[slice], Array], rows: int, dtype: type) -> Array:
+    """The vector whose blocks `function` gives."""
+    result = np.empty(rows, dtype)
+    each_block(lambda block: result.__setitem__(block, function(block)), rows)
+    return result
 
 
 def module_of(array: Array) -> Any:
@@ -60,6 +82,13 @@ def module_of(array: Array) -> Any:
 
 def to_host(array: Array) -> Array:
     return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
+
+
+def picked(values: Array, mask: Array) -> Array:
+    """`values[mask]`, in a quarter of the time where the mask has no long runs."""
+    if not isinstance(values, np.ndarray) or len(values) <= _PASS_BLOCK:
+        return values.take(mask.nonzero()[0])
+    return np.concatenate(each_block(lambda block: picked(values[block], mask[block]), len(values)))
 
 
 def thinned(array: Array, most: int) -> Array:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from twocutoff_polars._numeric.backend import Array, Backend, module_of
+from twocutoff_polars._numeric.backend import GPU_BLOCK, Array, Backend, module_of
 from twocutoff_polars._numeric.options import XGB_DEFAULTS, FitOptions
+from twocutoff_polars._numeric.sample import CASE
 
 FOLDS = 5
 # One booster with an output per fold has a fifth of the fixed cost and memory of five boosters, but five boosters
@@ -90,14 +92,14 @@ class Trainer:
         if len(outcome) > _SKETCH_ROWS:
             self._layout["ref"] = self._sketch(categorical)
 
-    def cross_validate(self, start: Array, fold: Array) -> tuple[Forest, Array]:
+    def cross_validate(self, starts: Callable[[], Array], fold: Array) -> tuple[Forest, Array]:
         """Boost every fold in step. Gives the forest at the best round, and each row's out-of-fold margin."""
         xp, stopping = self._backend.xp, self._stopping
         separate = self._backend.device == "cpu" and len(fold) in _SEPARATE_FOLDS
         bundles = [slice(k, k + 1) for k in range(FOLDS)] if separate else [slice(0, FOLDS)]
         threads = max(1, self._backend.threads // len(bundles))
         with _lanes(len(bundles), self._backend.threads) as each:
-            teams = each(lambda i: _Team(self, start, fold, bundles[i], threads))
+            teams = each(partial(self._team, starts(), fold, bundles, threads))  # the starts are freed after this
             best_loss = noted_loss = sum(team.loss() for team in teams) / len(fold)
             best, best_round, noted_round, rounds = [team.margin for team in teams], 0, 0, 0
             while rounds - noted_round < stopping.patience and rounds < stopping.most_rounds:
@@ -108,10 +110,13 @@ class Trainer:
                     best, best_loss, best_round = [team.margin for team in teams], loss, rounds
                 if loss < noted_loss - stopping.least_gain:
                     noted_loss, noted_round = loss, rounds
-        margin = xp.empty(len(fold))
+        margin = xp.empty(len(fold), np.float32)
         for team, part in zip(teams, best, strict=True):
             margin[team.held] = part
         return Forest(tuple(team.booster for team in teams) if best_round else (), best_round), margin
+
+    def _team(self, start: Array, fold: Array, bundles: Sequence[slice], threads: int, lane: int) -> "_Team":
+        return _Team(self, start, fold, bundles[lane], threads)
 
     def refit(self, start: Array, rounds: int) -> Forest:
         """One booster on all rows."""
@@ -151,14 +156,24 @@ class _Team:
         if len(numbers) == 1:
             rows, self.held = xp.flatnonzero(fold != folds.start), xp.flatnonzero(fold == folds.start)
         parked = fold[rows, None] == numbers
-        label = xp.where(parked, np.float32(1), trainer.outcome[rows, None])
+        label = (parked | (trainer.outcome[rows, None] == CASE)).astype(np.float32)
         base = xp.where(parked, np.float32(_PARKED), start[rows, folds])
         self.booster, self._matrix = trainer.booster(rows, label, base, threads)
-        self._features, outcome = trainer.features[self.held], trainer.outcome[self.held]
-        self._against = (1 - 2 * outcome).astype(np.float32)
-        self._own = xp.arange(len(outcome)) * len(numbers) + (fold[self.held] - folds.start)
-        self.margin = start[self.held, folds].ravel()[self._own]
+        self._features = trainer.features[self.held]
+        self._against = 1 - 2 * trainer.outcome[self.held]
+        self._output = fold[self.held] - folds.start
+        self.margin = self._own(start[self.held, folds].__getitem__)
         self._rounds = 0
+
+    def _own(self, margins_of: Callable[[slice], Array]) -> Array:
+        """For each held-out row, the output of its own fold. Rows are taken a few at a time, to bound memory."""
+        xp = module_of(self._output)
+        own = xp.empty(len(self._output), np.float32)
+        for first in range(0, len(own), GPU_BLOCK):
+            rows = slice(first, first + GPU_BLOCK)
+            margins = margins_of(rows)
+            own[rows] = margins.ravel().take(xp.arange(0, margins.size, margins.shape[1]) + self._output[rows])
+        return own
 
     def loss(self) -> float:
         xp = module_of(self.margin)
@@ -168,7 +183,8 @@ class _Team:
         first, self._rounds = self._rounds, self._rounds + rounds
         for number in range(first, self._rounds):
             self.booster.update(self._matrix, number)
-        self.margin = self.margin + _margins(self.booster, self._features, first, self._rounds).ravel()[self._own]
+        added = self._own(lambda rows: _margins(self.booster, self._features[rows], first, self._rounds))
+        self.margin = self.margin + added
         return self.loss()
 
 

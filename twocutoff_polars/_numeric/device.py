@@ -8,8 +8,9 @@ import numpy as np
 from twocutoff_polars._errors import DeviceError
 
 # Rows of one group from which a stage is faster on the GPU. docs/performance.md has the measurements.
-MIXTURE_CROSSOVER = 100_000
-BOOSTING_CROSSOVER = 100_000
+MIXTURE_CROSSOVER = 15_000
+BOOSTING_CROSSOVER = 15_000
+_WORTH_STARTING = 1_500_000  # below this, starting CUDA costs a process more than it saves
 
 
 @cache
@@ -39,12 +40,20 @@ def require_gpu() -> None:
 
 def array_module(device: str, rows: int, crossover: int) -> Any:
     """NumPy or CuPy, for a stage over a group of `rows` rows."""
-    if device == "cpu" or (device == "auto" and (rows < crossover or gpu_problem())):
+    if device == "auto":
+        started = gpu_problem.cache_info().currsize > 0
+        device = "cpu" if rows < (crossover if started else _WORTH_STARTING) or gpu_problem() else "cuda"
+    if device == "cpu":
         return np
     require_gpu()
     import cupy
 
     return cupy
+
+
+def speedup(rows: int) -> float:
+    """About how many times faster than one core the GPU fits a group."""
+    return 4e-6 * rows / (0.06 + 8e-8 * rows)
 
 
 def is_out_of_gpu_memory(error: Exception) -> bool:

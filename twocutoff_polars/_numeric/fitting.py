@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -119,10 +120,14 @@ def _adjust(
     if (labelled.outcome == UNLABELLED).any():
         known = xp.flatnonzero(labelled.outcome != UNLABELLED)
         labelled, rows = labelled.take(known), rows[known]
-    p_disease, risk = xp.full(len(group.sample), np.nan), xp.full(len(group.sample), np.nan)
     p_labelled = posterior(mixture, labelled.marker, backend)
     start, forest, margin = _boost(labelled, p_labelled, options, backend)
-    p_disease[rows], risk[rows] = p_labelled, expit(margin)
+    p_disease, risk = xp.empty(len(group.sample)), xp.full(len(group.sample), np.nan)
+
+    def fill(block: slice) -> None:
+        p_disease[rows[block]], risk[rows[block]] = p_labelled[block], expit(margin[block].astype(np.float64))
+
+    backend.blocks(fill, len(rows))
 
     scorer = Scorer(mixture, group.levels, start, forest)
     if len(labelled) < len(group.sample):
@@ -146,16 +151,16 @@ def _boost(
     start: Start | float
     if options.robust:
         start = fit_start(sample, fold, FOLDS, backend)
-        margins = start.margins(sample, backend)
+        margins = partial(start.margins, sample, backend)
     else:
         prevalence = float(sample.outcome.mean())
         start = float(np.log(prevalence / (1 - prevalence)))
-        margins = backend.xp.full((len(sample), FOLDS), start, np.float32)
+        margins = partial(backend.xp.full, (len(sample), FOLDS), start, np.float32)
     matrix = features(start, sample, p_disease, backend)
     categorical = (False,) * (matrix.shape[1] - len(sample.categorical)) + sample.categorical
     trainer = Trainer(matrix, sample.outcome, categorical, options, backend)
     forest, margin = trainer.cross_validate(margins, fold)
     if options.robust:
         return start, forest, margin
-    forest = trainer.refit(margins[:, 0].copy(), forest.rounds)
+    forest = trainer.refit(backend.xp.full(len(sample), start, np.float32), forest.rounds)
     return start, forest, backend.xp.full(len(sample), start) + forest.mean_margin(matrix)

@@ -5,9 +5,8 @@ A table is six counts: the controls and the cases that are Negative, then Indete
 
 import numpy as np
 
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._numeric.backend import Array, each_block
 from twocutoff_polars._numeric.roc import z_score
-from twocutoff_polars._numeric.sample import CASE
 
 TN, FN, GRAY_CONTROL, GRAY_CASE, FP, TP = CELLS = range(6)
 _CASES, _CONTROLS = [FN, GRAY_CASE, TP], [TN, GRAY_CONTROL, FP]
@@ -36,12 +35,17 @@ def ratio(top: Array, bottom: Array) -> Array:
 
 def cell_of(zone: Array, outcome: Array) -> Array:
     """Each row's cell, or 6 where the zone or the outcome is missing (-1)."""
-    return np.where((zone < 0) | (outcome < 0), np.int8(6), 2 * zone + (outcome == CASE))
+    return 6 + (2 * zone + outcome - 6) * ((zone | outcome) >= 0)
 
 
-def tabulate(cell: Array, group: Array, groups: int) -> Array:
-    """A table for each group, followed by the count of its rows that are in no cell."""
-    return np.bincount(group * np.intp(7) + cell, minlength=7 * groups).reshape(groups, 7)
+def tabulate(zone: Array, outcome: Array, group: Array, groups: int) -> Array:
+    """A table for each group. Rows whose group is `groups` belong to none."""
+
+    def of_block(rows: slice) -> Array:
+        return np.bincount(group[rows] * np.intp(7) + cell_of(zone[rows], outcome[rows]), minlength=7 * groups + 7)
+
+    counts = of_block(slice(None)) if groups > len(zone) // 100 else np.sum(each_block(of_block, len(zone)), axis=0)
+    return counts.reshape(-1, 7)[:-1, :6]
 
 
 def estimates(tables: Array, prevalence: float | None = None) -> Array:
@@ -55,19 +59,16 @@ def estimates(tables: Array, prevalence: float | None = None) -> Array:
 
 
 class Tables:
-    """Each group's table. With repeat visits, a proportion counts for as many rows as its precision is worth.
+    """Each group's table. With repeat visits, a proportion counts for as many rows as its precision is worth."""
 
-    Rows whose group is `groups` belong to none.
-    """
-
-    def __init__(self, cell: Array, group: Array, groups: int, subject: Array | None) -> None:
-        self.counts = tabulate(cell, group, groups + 1)[:-1, :6]
+    def __init__(self, zone: Array, outcome: Array, group: Array, groups: int, subject: Array | None) -> None:
+        self.counts = tabulate(zone, outcome, group, groups)
         self._people: tuple[Array, Array] | None = None
         if subject is not None and len(subject):
             base = int(subject.max()) + 1
             keys, person = np.unique(group * np.int64(base) + subject, return_inverse=True)
             kept = keys // base < groups
-            self._people = keys[kept] // base, tabulate(cell, person, len(keys))[kept, :6].astype(float)
+            self._people = keys[kept] // base, tabulate(zone, outcome, person, len(keys))[kept].astype(float)
 
     def smaller_class(self) -> Array:
         """The number of cases or of controls, whichever is less, counting a subject once."""

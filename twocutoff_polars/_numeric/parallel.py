@@ -1,12 +1,13 @@
 """Spreading groups over threads, processes, a GPU or the caller's executor, with a progress bar."""
 
+import math
 import multiprocessing
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -25,8 +26,10 @@ R = TypeVar("R")
 
 _GROUP_COST = 1500  # the fixed cost of a group, in rows
 _BATCH_COST = 20_000
-_THREADED_ROWS = 10_000  # from here on, one group gains from several threads
-_GROUPS_A_PROCESS = 30  # small groups that repay the start of one more process
+_THREADED_ROWS = 100_000  # rows of one group for each core's worth that threads gain
+_MOST_THREAD_GAIN = 3
+_ROWS_A_THREAD = 5000
+_COST_A_PROCESS = 60_000  # the work that repays the start of one more process
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 
 
@@ -77,13 +80,14 @@ def run_all(
             future.cancel()
 
 
-def placed(sample: Sample, options: FitOptions, workers: Workers) -> Sample:
-    """The sample on the GPU, if this process will fit it there, so that it crosses to the device only once."""
-    if workers.executor is None:
-        xp = device.array_module(options.device, len(sample), device.MIXTURE_CROSSOVER)
-        with suppress(MemoryError):  # the fit meets the same shortage, and deals with it
-            return sample if xp is np else sample.apply(xp.asarray)
-    return sample
+def placed(samples: Sequence[Sample], options: FitOptions, workers: Workers) -> list[Sample]:
+    """The samples, on the GPU if this process will fit them there, so that they cross to the device only once."""
+    moved = list(samples)
+    with suppress(MemoryError):  # the fit meets the same shortage, and deals with it
+        for index in _share_out(samples, options, workers)[0]:
+            if (xp := device.array_module(options.device, len(samples[index]), device.MIXTURE_CROSSOVER)) is not np:
+                moved[index] = samples[index].apply(xp.asarray)
+    return moved
 
 
 def fit_groups(
@@ -91,39 +95,45 @@ def fit_groups(
 ) -> list[GroupFit]:
     """Fit every sample; `advance` hears how many have just finished."""
     costs = [len(sample) + _GROUP_COST for sample in samples]
-    by_size = sorted(range(len(samples)), key=lambda index: -costs[index])
-    whole_machine, shared = ([], by_size) if workers.executor else _share_out(by_size, samples, costs, options)
+    whole_machine, shared = _share_out(samples, options, workers)
     fits: dict[int, GroupFit] = {}
 
     def tick() -> None:
         advance(0)
 
     for batch in _batches(whole_machine, costs, GPU_BLOCK if options.device == "cuda" else 0):
-        fits.update(zip(batch, fit_batch([samples[i] for i in batch], options, keep, cores(), tick), strict=True))
+        threads = min(cores(), 1 + costs[batch[0]] // _ROWS_A_THREAD)
+        fits.update(zip(batch, fit_batch([samples[i] for i in batch], options, keep, threads, tick), strict=True))
         advance(len(batch))
     total = sum(costs[index] for index in shared)
-    batches = _batches(shared, costs, min(_BATCH_COST, total // (4 * cores())))
-    if batches:
-        job = partial(fit_batch, options=options, keep=keep)
-        with _pool(workers.executor, job, len(shared), len(batches)) as (executor, function):
+    if batches := _batches(shared, costs, min(_BATCH_COST, total // (4 * cores()))):
+        job = partial(fit_batch, options=options if workers.executor else replace(options, device="cpu"), keep=keep)
+        with _pool(workers.executor, job, total, len(batches)) as (executor, function):
             for number, done in run_all(executor, function, ([samples[i] for i in b] for b in batches), tick):
                 fits.update(zip(batches[number], done, strict=True))
                 advance(len(done))
     return [fits[index] for index in range(len(samples))]
 
 
-def _share_out(
-    by_size: list[int], samples: Sequence[Sample], costs: list[int], options: FitOptions
-) -> tuple[list[int], list[int]]:
-    """The groups to fit one after another on the whole machine, and those that get a core each."""
-    total = sum(costs)
+def _share_out(samples: Sequence[Sample], options: FitOptions, workers: Workers) -> tuple[list[int], list[int]]:
+    """The groups to fit one after another on the whole machine, and those that get a core each; largest first.
+
+    A group gets the machine if that speeds it up by more than the number of like groups that could run beside it.
+    """
+    by_size = sorted(range(len(samples)), key=lambda index: -len(samples[index]))
+    if workers.executor:
+        return [], by_size
+    total = sum(map(len, samples)) + _GROUP_COST * len(samples)
     for count, index in enumerate(by_size):
         rows = len(samples[index])
-        on_gpu = device.array_module(options.device, rows, device.BOOSTING_CROSSOVER) is not np
-        dominant = rows >= _THREADED_ROWS and (costs[index] * cores() > total or rows > GPU_BLOCK)
-        if not (on_gpu or dominant):
+        speedup = min(1 + rows / _THREADED_ROWS, 0.8 * cores(), _MOST_THREAD_GAIN)
+        if device.array_module(options.device, rows, device.BOOSTING_CROSSOVER) is not np:
+            speedup = math.inf if options.device == "cuda" else device.speedup(rows)
+        if (
+            max(speedup, 1) < min(cores(), total / (rows + _GROUP_COST)) and rows <= GPU_BLOCK
+        ):  # huge groups need the memory
             return by_size[:count], by_size[count:]
-        total -= costs[index]
+        total -= rows + _GROUP_COST
     return by_size, []
 
 
@@ -150,16 +160,16 @@ class InlineExecutor(Executor):
 
 @contextmanager
 def _pool(
-    given: Executor | None, job: Callable[..., R], groups: int, batches: int
+    given: Executor | None, job: Callable[..., R], cost: int, batches: int
 ) -> Iterator[tuple[Executor, Callable[..., R]]]:
     """An executor, and the job to give it. If the caller is interrupted, our own workers stop too.
 
-    A small group spends much of its time in Python, which threads cannot share. So where groups are many, helper
+    A small group spends much of its time in Python, which threads cannot share. So where there is enough work, helper
     processes take over the other cores, each as soon as it has started. This process never waits for them to start.
     """
     count = min(cores(), batches)
-    if given or batches == 1:
-        yield given or InlineExecutor(), job
+    if given:
+        yield given, job
         return
     stop = threading.Event()
     free: SimpleQueue[Callable[[Any], R]] = SimpleQueue()
@@ -176,7 +186,7 @@ def _pool(
         finally:
             free.put(core)
 
-    helpers = 0 if multiprocessing.current_process().daemon else min(count - 1, groups // _GROUPS_A_PROCESS)
+    helpers = 0 if multiprocessing.current_process().daemon else min(count - 1, cost // _COST_A_PROCESS)
     for _ in range(count - helpers):
         free.put(partial(job, tick=tick))
     processes = _helpers(helpers) if helpers else None

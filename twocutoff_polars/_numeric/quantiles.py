@@ -16,12 +16,12 @@ def mirrored(ascending: Array) -> Array:
 
 
 def highest_keeping(cases: Array, share: float) -> float:
-    """The largest value with at least `share` of `cases` at or above it."""
+    """The largest value with at least `share` of `cases`, which need not be sorted, at or above it."""
     n = len(cases)
     needed = math.ceil(share * n) - 1
     while needed < 1 or needed / n < share:
         needed += 1
-    return float(cases[n - needed])
+    return float(np.partition(cases, n - needed)[n - needed])
 
 
 @lru_cache(maxsize=4096)

@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from twocutoff_polars._numeric.backend import Array, module_of
+from twocutoff_polars._numeric.backend import Array, module_of, spread, threads_for
 
 
 def z_score(level: float) -> float:
@@ -31,11 +31,14 @@ class Auc:
         return upper < 0.5 if sign > 0 else lower > 0.5
 
 
-def _share_below(ascending: Array, values: Array) -> Array:
-    xp = module_of(values)
-    return (xp.searchsorted(ascending, values, "left") + xp.searchsorted(ascending, values, "right")) / (
-        2 * len(ascending)
-    )
+def _placements(cases: Array, controls: Array) -> tuple[Array, Array]:
+    """For sorted classes: the share of controls that each case beats, and of cases that beat each control."""
+    xp, m, n = module_of(cases), len(cases), len(controls)
+    threads = threads_for(m) if xp is np else 1
+    left, right = spread(lambda side: xp.searchsorted(controls, cases, side), ("left", "right"), threads)
+    # Each search also says which controls a case is at or below, and which it is below.
+    beaten = xp.cumsum(xp.bincount(left, minlength=n + 1)[:n] + xp.bincount(right, minlength=n + 1)[:n])
+    return (left + right) / (2 * n), (2 * m - beaten) / (2 * m)
 
 
 def auc_of(cases: Array, controls: Array) -> Auc:
@@ -44,11 +47,10 @@ def auc_of(cases: Array, controls: Array) -> Auc:
     if not m or not n:
         return Auc(cases=m, controls=n)
     xp = module_of(cases)
-    cases, controls = xp.sort(cases), xp.sort(controls)
-    wins, losses = _share_below(controls, cases), _share_below(cases, controls)
+    wins, losses = _placements(*spread(xp.sort, (cases, controls), threads_for(m + n) if xp is np else 1))
     value = float(wins.sum()) / m
     wins -= value
-    losses -= 1 - value
+    losses -= value
     if min(m, n) < 2:
         return Auc(value, math.nan, m, n)
     return Auc(value, float((wins**2).sum()) / (m * (m - 1)) + float((losses**2).sum()) / (n * (n - 1)), m, n)
@@ -58,8 +60,7 @@ def auc_influence(score: Array, is_case: Array, subject: Array | None) -> tuple[
     """The AUC, and each row's share of its error, for `variance_of`. Both classes must occur."""
     cases, controls = (rows[np.argsort(score[rows])] for rows in (np.flatnonzero(is_case), np.flatnonzero(~is_case)))
     influence = np.empty(len(score))
-    influence[cases] = _share_below(score[controls], score[cases])
-    influence[controls] = 1 - _share_below(score[cases], score[controls])
+    influence[cases], influence[controls] = _placements(score[cases], score[controls])
     value = float(influence[cases].mean())
     for rows in (cases, controls):
         people = len(rows) if subject is None else len(np.unique(subject[rows]))

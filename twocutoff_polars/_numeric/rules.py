@@ -7,7 +7,7 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from twocutoff_polars._errors import OptionError, check_integer, check_proportion, check_switch
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._numeric.backend import Array, picked, spread, threads_for
 from twocutoff_polars._numeric.quantiles import (
     highest_clearing,
     highest_guaranteeing,
@@ -54,16 +54,22 @@ def _sorted_classes(sample: Sample) -> tuple[Array, Array]:
 
 
 def _both_sides(sample: Sample, sens_target: float, spec_target: float) -> tuple[float, float]:
-    cases, controls = _sorted_classes(sample)
-    return highest_keeping(cases, sens_target), -highest_keeping(mirrored(controls), spec_target)
+    """The empirical rule, or NaN if a class has too few rows."""
+    cases, controls = sample.classes()
+    if min(len(cases), len(controls)) < _FEWEST:
+        return math.nan, math.nan
+    sides = [(cases, sens_target), (np.negative(controls, out=controls), spec_target)]
+    rule_out, rule_in = spread(lambda side: highest_keeping(*side), sides, threads_for(len(sample)))
+    return rule_out, -rule_in
 
 
 def _quantile(values: Array, share: float) -> float:
     """R's type 7, at a fraction of the cost of `np.quantile` on a small group."""
     place = share * (len(values) - 1)
-    ranks = [math.floor(place), math.ceil(place)]
-    below, above = np.partition(values, ranks)[ranks]
-    return float(min(below + (place - ranks[0]) * (above - below), above))
+    rank = math.floor(place)
+    parted = np.partition(values, rank)
+    below, above = parted[rank], parted[math.ceil(place) :].min()
+    return float(min(below + (place - rank) * (above - below), above))
 
 
 @dataclass(frozen=True)
@@ -83,11 +89,12 @@ class Percentile:
         marker = sample.marker
         if np.isnan(risk).all():
             return Cutoffs(flags=("too_few",))
-        low, high = marker[risk < self.low_thresh], marker[risk >= self.high_thresh]
+        low, high = picked(marker, risk < self.low_thresh), picked(marker, risk >= self.high_thresh)
         flags: tuple[str, ...] = ("fallback",)
         if min(len(low), len(high)) >= _FEWEST:
             rule_out = _off_the_floor(marker, _quantile(low, self.low_quantile))
-            rule_in = -_off_the_floor(-marker, -_quantile(high, self.high_quantile))
+            rule_in = _quantile(high, self.high_quantile)
+            rule_in = rule_in if rule_in < marker.max() else -_off_the_floor(-marker, -rule_in)
             if rule_out <= rule_in:
                 return Cutoffs(rule_out, rule_in)
             flags = ("crossed", "fallback")
@@ -115,11 +122,12 @@ class SensSpec:
             _set(self, **{name: check_proportion(name, getattr(self, name), one=True)})
 
     def derive(self, sample: Sample, risk: Array) -> Cutoffs:
-        scored = ~np.isnan(risk)
+        unscored = np.isnan(risk)
+        scored = ~unscored if unscored.any() else slice(None)
         by_risk = Sample(risk[scored], sample.outcome[scored])
-        if min(map(len, by_risk.classes())) < _FEWEST:
-            return Cutoffs(flags=("too_few",))
         thresholds = _both_sides(by_risk, self.sens_target, self.spec_target)
+        if math.isnan(thresholds[0]):
+            return Cutoffs(flags=("too_few",))
         empirical = _both_sides(sample, self.sens_target, self.spec_target)
         curve = risk_curve(sample.marker[scored], by_risk.marker)
         mapped = curve.first_reaching(thresholds[0]), curve.last_within(thresholds[1])

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from twocutoff_polars._numeric.backend import Array, module_of, to_host
+from twocutoff_polars._numeric.backend import Array, module_of, picked, to_host
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -42,7 +42,7 @@ class Sample:
         outcome = self.outcome
         if self.train is not None:
             outcome = module_of(outcome).where(self.train, outcome, np.int8(UNLABELLED))
-        return self.marker[outcome == CASE], self.marker[outcome == CONTROL]
+        return picked(self.marker, outcome == CASE), picked(self.marker, outcome == CONTROL)
 
     def complete(self) -> Array:
         """Which rows have every confounder."""

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._numeric.backend import Array, by_blocks, spread, threads_for
 from twocutoff_polars._numeric.bins import rank_edges
 
 SPAN = 0.75
 GRID = 200
 _LARGEST_DIP = 0.01
 _BINS = 128
-_TICKS = 2.0**32  # risk is summed in whole ticks, so that the order of tied rows cannot matter
+_STEPS = 1 << 16  # with more rows, isotonic regression pools neighbours into about this many bins
+_TICKS = 2**24 - 1
 
 
 @dataclass(frozen=True)
@@ -42,28 +43,50 @@ def _crossing(marker: Array, rising: Array, level: float) -> float:
 
 def risk_curve(marker: Array, risk: Array) -> Curve:
     """LOESS, or isotonic regression where LOESS is not close to monotone."""
-    order = np.argsort(marker)
-    marker, risk = marker[order], risk[order]
-    grid, smooth = loess(marker, risk)
+    marker, ticks = by_marker(marker, risk)
+    grid, smooth = loess(marker, ticks)
     if (np.maximum.accumulate(smooth) - smooth).max() <= _LARGEST_DIP:
         return Curve(grid, smooth, isotonic=False)
     from scipy.optimize import isotonic_regression
 
-    starts = _tie_starts(marker)
-    means, counts = _bin_means(risk, starts)
+    starts = _tie_starts(marker) if len(marker) <= _STEPS else _starts_of(marker, marker[:: len(marker) // _STEPS])
+    means, counts = _bin_means(ticks, starts)
     return Curve(marker[starts], isotonic_regression(means, weights=counts).x, isotonic=True)
+
+
+def by_marker(marker: Array, risk: Array) -> tuple[Array, Array]:
+    """Both sorted by the marker. Sorting one integer that packs the two is several times quicker than an argsort.
+
+    Its high bits order the marker to one part in 2²⁸. Its low bits hold the risk, in ticks whose sums are exact, so
+    that the order of the rows cannot matter.
+    """
+
+    def pack(rows: slice) -> Array:
+        bits = (marker[rows] + 0.0).view(np.int64)
+        bits ^= (bits >> 63) & np.int64(2**63 - 1)  # negative doubles order backwards
+        return (bits & ~_TICKS) | (risk[rows] * _TICKS + 0.5).astype(np.int64)
+
+    columns = by_blocks(marker.__getitem__, len(marker), np.float64), by_blocks(pack, len(marker), np.int64)
+    spread(np.ndarray.sort, columns, threads_for(len(marker)))
+    return columns[0], np.bitwise_and(columns[1], _TICKS, out=columns[1])
 
 
 def _tie_starts(ascending: Array) -> Array:
     return np.flatnonzero(np.concatenate([[True], ascending[1:] > ascending[:-1]]))
 
 
-def _bin_means(risk: Array, starts: Array) -> tuple[Array, Array]:
-    counts = np.diff(starts, append=len(risk))
-    return np.add.reduceat((risk * _TICKS + 0.5).astype(np.int64), starts) / (counts * _TICKS), counts
+def _starts_of(ascending: Array, cuts: Array) -> Array:
+    """Where bins that begin at the values `cuts` start. No bin splits a tie."""
+    starts = np.searchsorted(ascending, np.sort(cuts))
+    return starts[_tie_starts(starts)]
 
 
-def loess(ascending: Array, risk: Array) -> tuple[Array, Array]:
+def _bin_means(ticks: Array, starts: Array) -> tuple[Array, Array]:
+    counts = np.diff(starts, append=len(ticks))
+    return np.add.reduceat(ticks, starts) / (counts * _TICKS), counts
+
+
+def loess(ascending: Array, ticks: Array) -> tuple[Array, Array]:
     """Local quadratic regression with tricube weights, at `GRID` quantiles of a sorted marker.
 
     The neighbourhoods are exact. Within them, neighbouring rows are pooled into bins that never split a tie.
@@ -76,15 +99,13 @@ def loess(ascending: Array, risk: Array) -> tuple[Array, Array]:
     first = np.searchsorted(ascending[: n - near] + ascending[near:], 2 * grid)
     radius = np.maximum(grid - ascending[first], ascending[first + near - 1] - grid)
 
-    starts = _tie_starts(ascending)
-    if len(starts) > 2 * _BINS:
-        cuts = ascending[rank_edges(n, _BINS if n < 5000 else 8 * _BINS)[:-1]]
-        # Cuts by value as well as by rank, so that no bin is wide where the rows are sparse.
-        cuts = np.concatenate([cuts, np.linspace(grid[1], grid[-2], _BINS // 4)])
-        edges = np.concatenate([np.searchsorted(ascending, cuts), np.searchsorted(ascending, cuts, "right")[-1:]])
-        starts = np.unique(edges[edges < n])
-    y, counts = _bin_means(risk, starts)
-    x = ascending[starts] + np.add.reduceat(ascending - np.repeat(ascending[starts], counts), starts) / counts
+    if np.count_nonzero(ascending[1:] > ascending[:-1]) < 2 * _BINS:
+        starts = _tie_starts(ascending)
+    else:  # cuts by value as well as by rank, so that no bin is wide where the rows are sparse
+        ranks = rank_edges(n, _BINS if n < 5000 else 8 * _BINS)[:-1]
+        starts = _starts_of(ascending, np.append(ascending[ranks], np.linspace(grid[1], grid[-2], _BINS // 4)))
+    y, counts = _bin_means(ticks, starts)
+    x = np.clip(np.add.reduceat(ascending, starts) / counts, ascending[starts], ascending[starts + counts - 1])
 
     # Where the neighbourhood is one tied value, its radius is zero and the fit is the mean of the ties.
     u = np.clip(x - grid[:, None], -(reach := np.maximum(radius, 1e-300)[:, None]), reach) / reach
@@ -105,13 +126,13 @@ def _local_quadratic(u: Array, y: Array, weight: Array, unweighted: Array) -> Ar
     centre = total(weight, u) / mass
     line = u - centre[:, None]
     weighted = weight * line
-    spread = total(weighted, line)
-    spread[spread <= 1e-20 * mass] = np.inf
-    skew, variance = total(weighted * line, line) / spread, np.where(np.isinf(spread), 0, spread / mass)
+    scatter = total(weighted, line)
+    scatter[scatter <= 1e-20 * mass] = np.inf
+    skew, variance = total(weighted * line, line) / scatter, np.where(np.isinf(scatter), 0, scatter / mass)
     bend = line * (line - skew[:, None]) - variance[:, None]
-    fit = weight @ y / mass - centre * (weighted @ y) / spread
+    fit = weight @ y / mass - centre * (weighted @ y) / scatter
     weighted = weight * bend
     size = total(weighted, bend)
-    size[(size <= 1e-14 * mass * variance**2) | np.isinf(spread)] = np.inf
+    size[(size <= 1e-14 * mass * variance**2) | np.isinf(scatter)] = np.inf
     fit += (centre * (centre + skew) - variance) * (weighted @ y) / size
     return np.where(empty, unweighted, fit)

@@ -13,7 +13,7 @@ from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._numeric.backend import Array, spread, threads_for, to_host
 from twocutoff_polars._numeric.draws import draw_test
 from twocutoff_polars._numeric.fitting import GroupFit
 from twocutoff_polars._numeric.options import FitOptions
@@ -83,11 +83,17 @@ class Fitting:
     @cached_property
     def samples(self) -> list[Sample]:
         sample = self.restricted(self.sample, None if self.test is None else ~self.test)
-        return [placed(sample.take(rows), self.options, self.workers) for rows in self.rows]
+        return placed([sample.take(rows) for rows in self.rows], self.options, self.workers)
 
     @cached_property
     def aucs(self) -> list[Auc]:
-        return [auc_of(*sample.classes()) for sample in self.samples]
+        def of_sample(sample: Sample) -> Auc:
+            try:
+                return auc_of(*sample.classes())
+            except MemoryError:  # on the GPU; the fit meets the same shortage, and says so
+                return auc_of(*sample.apply(to_host).classes())
+
+        return spread(of_sample, self.samples, threads_for(self.table.height) if self.groups.are_large else 1)
 
     def restricted(self, sample: Sample, train: Array | None) -> Sample:
         """The sample, trained only on `train`, and only on complete rows if that was asked for."""

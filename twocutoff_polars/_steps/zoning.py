@@ -1,5 +1,6 @@
 """What every cutoff step ends with: cutoffs on the rows, zones, and the flags that the zones give rise to."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from twocutoff_polars import _flags
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_column, zone_rule
-from twocutoff_polars._numeric.backend import Array
-from twocutoff_polars._numeric.metrics import METRICS, cell_of, estimates, tabulate
+from twocutoff_polars._numeric.backend import Array, by_blocks
+from twocutoff_polars._numeric.metrics import METRICS, estimates, tabulate
 from twocutoff_polars._numeric.rules import Cutoffs
 from twocutoff_polars._steps.direction import direction_column
 
@@ -49,20 +50,27 @@ def cutoff_columns(
     limits = bounds(cutoffs, signs)
     thresholds = np.array([c.thresholds for c in cutoffs]).reshape(-1, 2)
     values = dict(zip(("c_L", "c_H", "T_L", "T_H"), (*limits.T, *thresholds.T), strict=True))
-    on_rows = {name: groups.on_rows(values[name], np.nan) for name in cutoff_schema(roles) if name in values}
+    columns = {
+        name: groups.spread([None if math.isnan(value) else value for value in values[name].tolist()], pl.Float64)
+        for name in cutoff_schema(roles)
+        if name in values
+    }
     if barred is not None and barred.any():
-        on_rows = {name: np.where(barred, np.nan, column) for name, column in on_rows.items()}
-    columns = {name: pl.Series(column, nan_to_null=True) for name, column in on_rows.items()}
-    closed = roles.options.get("closed", "both")
-    zone = zone_rule(table.score, on_rows["c_L"], on_rows["c_H"], groups.on_rows(signs, 0), closed)
+        columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
+    lows, highs = np.vstack([limits, [np.nan, np.nan]]).T.copy()
+    ways, closed, score = np.append(signs, 0).astype(np.int8), roles.options.get("closed", "both"), table.score
+
+    def zones(rows: slice) -> Array:
+        own = groups.ids[rows].astype(np.intp)
+        sign = ways.take(own) if barred is None else ways.take(own) * ~barred[rows]
+        return zone_rule(score[rows], lows.take(own), highs.take(own), sign, closed)
+
+    zone = by_blocks(zones, table.height, np.int8)
     columns["direction"], columns["zone"] = direction_column(groups, signs), zone_column(zone)
 
-    zone = np.where(used, zone, np.int8(-1))
-    # Unlabelled rows count towards a zone being empty, so they get a table of their own.
-    labelled = table.outcome >= 0
-    both = tabulate(cell_of(zone, np.maximum(table.outcome, 0)), 2 * groups.ids + labelled, 2 * len(groups) + 2)
-    tables = both[1:-2:2, :6]
-    filled = (both[:-2:2, :6] + tables).reshape(-1, 3, 2).any(axis=2)
+    zone = (zone + 1) * used - 1
+    tables = tabulate(zone, table.outcome, groups.ids, len(groups))
+    filled = tabulate(zone, np.zeros(table.height, np.int8), groups.ids, len(groups))[:, ::2] > 0
     inaccurate = (estimates(tables)[:, _PROMISES] < _LOW_ACCURACY).any(axis=1) & (roles.method == "percentile")
     flags = []
     for cutoff, (negative, gray, positive), low in zip(cutoffs, filled.tolist(), inaccurate.tolist(), strict=True):

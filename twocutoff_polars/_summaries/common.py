@@ -14,7 +14,7 @@ from twocutoff_polars._frame.lazy import Frame, summarised
 from twocutoff_polars._frame.roles import Roles, stored_roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._numeric.backend import Array
-from twocutoff_polars._numeric.metrics import Tables, cell_of
+from twocutoff_polars._numeric.metrics import Tables
 
 CUTOFFS_AND_FLAGS = ("c_L", "c_H", "fit_flags", "cutoff_flags")
 
@@ -43,7 +43,7 @@ def summarise(
 
 
 def tables_of(table: Table) -> Tables:
-    return Tables(cell_of(table.zone, table.outcome), table.groups.ids, len(table.groups), table.subject)
+    return Tables(table.zone, table.outcome, table.groups.ids, len(table.groups), table.subject)
 
 
 def texts(values: Iterable[str | None], times: int = 1) -> pl.Series:
