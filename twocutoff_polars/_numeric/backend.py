@@ -67,7 +67,7 @@ def each_block(function: Callable[[slice], R], rows: int) -> list[R]:
 
 def by_blocks(function: Callable[[slice], Array], rows: int, dtype: type) -> Array:
     """The vector whose blocks `function` gives."""
-    result = np.empty(rows, dtype)
+    result: Array = np.empty(rows, dtype)
     each_block(lambda block: result.__setitem__(block, function(block)), rows)
     return result
 

@@ -73,6 +73,7 @@ class Trainer:
             "objective": "binary:logistic",
             "base_score": 0.5,
             "seed": options.seed,
+            "seed_per_iteration": True,  # or boosters that take turns on one thread would share its random numbers
             "device": backend.device,
         }
         self._stopping = _Stopping(1, 20, 0.0, 500)

@@ -82,7 +82,8 @@ def auc_of_rows(score: Array, is_case: Array, subject: Array | None) -> Auc:
     if subject is None or cases in (0, len(score)):
         return auc_of(score[is_case], score[~is_case])
     value, influence = auc_influence(score, is_case, subject)
-    return Auc(value, variance_of(influence, subject), cases, len(score) - cases)
+    people = (len(np.unique(subject[rows])) for rows in (is_case, ~is_case))
+    return Auc(value, variance_of(influence, subject), *people)
 
 
 def overall_sign(groups: Iterable[Auc]) -> int:

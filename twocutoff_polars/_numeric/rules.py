@@ -7,7 +7,7 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from twocutoff_polars._errors import OptionError, check_integer, check_proportion, check_switch
-from twocutoff_polars._numeric.backend import Array, picked, spread, threads_for
+from twocutoff_polars._numeric.backend import Array, each_block, picked, spread, threads_for
 from twocutoff_polars._numeric.quantiles import (
     highest_clearing,
     highest_guaranteeing,
@@ -240,4 +240,15 @@ def derive(rule: Rule, sample: Sample, risk: Array | None) -> Cutoffs:
     """A group's cutoffs, or the flag that says why it has none."""
     if len(sample) > 1 and sample.marker.min() == sample.marker.max():
         return Cutoffs(flags=("constant",))
-    return rule.derive(sample, risk)
+    cutoffs = rule.derive(sample, risk)
+    rule_out, rule_in = (_snapped(cutoff, sample.marker) for cutoff in (cutoffs.rule_out, cutoffs.rule_in))
+    return replace(cutoffs, rule_out=rule_out, rule_in=rule_in)
+
+
+def _snapped(cutoff: float, marker: Array) -> float:
+    """The midpoint of 0.30 and 0.34 lies on a recorded 0.32, whichever way its last bit was rounded."""
+    if not math.isfinite(cutoff):
+        return cutoff
+    low, high = cutoff - 4 * math.ulp(cutoff), cutoff + 4 * math.ulp(cutoff)
+    near = np.concatenate(each_block(lambda rows: (v := marker[rows])[(v >= low) & (v <= high)], len(marker)))
+    return float(near[0]) if len(near) and near.min() == near.max() else cutoff

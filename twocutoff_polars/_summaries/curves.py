@@ -17,6 +17,7 @@ from twocutoff_polars._numeric.sample import CASE, Sample
 from twocutoff_polars._steps.direction import marker_signs
 from twocutoff_polars._summaries.common import known, summarise, texts
 
+_ENOUGH_FOR_DELONG = 60  # people in the smaller class; see docs/validation.md
 THRESHOLDS = tuple(percent / 100 for percent in range(1, 61))
 
 
@@ -54,11 +55,12 @@ def auc_table(table: Table, level: float) -> pl.DataFrame:
         rows = groups.rows(group, usable)
         who = None if subject is None else subject[rows]
         found = auc_of_rows(signs[group] * values[rows], is_case[rows], who) if signs[group] else Auc()
-        return found.value, *found.interval(level)
+        return found.value, *found.interval(level), min(found.cases, found.controls)
 
     jobs = [(group, score) for group in range(len(groups)) for score in range(len(scores))]
-    areas = np.array(spread(area, jobs, cores() if groups.are_large else 1), float).reshape(-1, 3)
-    columns = dict(zip(("auc", "lower", "upper"), areas.T, strict=True))
+    areas = np.array(spread(area, jobs, cores() if groups.are_large else 1), float).reshape(-1, 4)
+    columns = dict(zip(("auc", "lower", "upper"), areas.T[:3], strict=True))
+    columns["flags"] = texts("small_sample" if 0 < n < _ENOUGH_FOR_DELONG else "" for n in areas[:, 3])
     return groups.table({"score": texts(named, len(groups)), **columns}, each=len(scores))
 
 
