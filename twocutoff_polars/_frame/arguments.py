@@ -9,7 +9,7 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_choice, suggestion
 from twocutoff_polars._frame.confounders import check_confounder_type
-from twocutoff_polars._frame.lazy import Compute, Frame, with_computed
+from twocutoff_polars._frame.lazy import Compute, Frame, positions, with_computed
 from twocutoff_polars._frame.numbers import check_numeric_type
 from twocutoff_polars._frame.outcomes import check_outcome_type, labels_of
 from twocutoff_polars._frame.roles import COLUMN, CUTOFF_COLUMNS, FIT_COLUMNS, STACK_COLUMNS, Roles, stored_roles
@@ -97,7 +97,8 @@ def _with_other_marker(
     made = tuple(column for column in roles.made if column not in ("direction", "fit_direction"))
     dropped = [column for column in roles.made if column not in made]
     if roles.stacked and markers != ("value",):
-        frame = frame.filter(pl.col("source_row").is_first_distinct())
+        source = column_names("The frame's stacking", roles.source_columns, frame.collect_schema())
+        frame = frame.filter(pl.struct(pl.nth(positions(frame, source))).is_first_distinct())
         dropped = [column for column in roles.made if column not in ("split", COLUMN, *markers)]
         made = tuple(column for column in roles.made if column not in dropped)
     if dropped:

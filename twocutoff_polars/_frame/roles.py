@@ -59,6 +59,11 @@ class Roles:
         return self.risk if self.on_risk else self.marker
 
     @property
+    def source_columns(self) -> tuple[str, ...]:
+        """The columns that tell which stacked rows came from one row. Sites run apart each count from zero."""
+        return ("source_row", *(self.fit or self).by) if self.stacked else ()
+
+    @property
     def model_direction(self) -> str:
         """The column that holds the direction that the model used."""
         return "fit_direction" if "fit_direction" in self.made else "direction"

@@ -136,6 +136,14 @@ class Table:
         return codes
 
     @cached_property
+    def source(self) -> Array:
+        """For stacked biomarkers, a code for the row that each row came from."""
+        counter, *keys = self.roles.source_columns
+        rows = self.column(counter).to_numpy().astype(np.int64)
+        sites = self.grouped(filter(self.has, keys), biomarker=False, blank_rows=True)
+        return rows + (int(rows.max(initial=0)) + 1) * sites.ids.astype(np.int64)
+
+    @cached_property
     def confounders(self) -> list[Confounder]:
         repeats = len(self.roles.markers) if self.roles.stacked else 1
         columns = [self.rows.get_column(name) for name in self.roles.confounders if self.has(name)]

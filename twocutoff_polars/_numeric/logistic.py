@@ -33,6 +33,17 @@ class Start:
         backend.blocks(fill, len(sample))
         return margins
 
+    def mean_margin(self, sample: Sample, backend: Backend) -> Array:
+        """The mean of the folds. It adds term by term, since BLAS would round a row by its place in the batch."""
+        weights, margin = self.coefficients.mean(axis=0).tolist(), backend.xp.zeros(len(sample))
+
+        def fill(rows: slice) -> None:
+            for weight, term in zip(weights, self.design.matrix(sample.take(rows)), strict=True):
+                margin[rows] += weight * term
+
+        backend.blocks(fill, len(sample))
+        return margin
+
 
 def fit_start(sample: Sample, fold: Array, folds: int, backend: Backend) -> Start:
     """Fit each fold on the labelled rows outside it. `sample` is sorted by its marker."""

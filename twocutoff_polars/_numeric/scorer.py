@@ -32,12 +32,8 @@ class Scorer:
         return p_disease, risk
 
     def margin(self, sample: Sample, p_disease: Array, backend: Backend) -> Array:
-        margin = backend.xp.zeros(len(sample))
-        if isinstance(self.start, Start):
-            mean = replace(self.start, coefficients=self.start.coefficients.mean(axis=0, keepdims=True))
-            margin += mean.margins(sample, backend)[:, 0]
-        else:
-            margin += self.start
+        start = self.start
+        margin = start.mean_margin(sample, backend) if isinstance(start, Start) else backend.xp.full(len(sample), start)
         if self.forest.rounds:
             margin += self.forest.mean_margin(features(self.start, sample, p_disease, backend))
         return margin

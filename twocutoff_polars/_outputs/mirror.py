@@ -149,7 +149,9 @@ def _define_views(connection: "DuckDBPyConnection") -> None:
         rows=" UNION ALL BY NAME ".join(f"SELECT * FROM {table}" for table in tables),
         methods=", ".join("'" + method.replace("'", "''") + "'" for method in methods),
     )
-    connection.execute(views + _sql("macros"))
+    double = "(CASE WHEN typeof({0}) = 'DOUBLE' THEN {0}::DOUBLE ELSE {0}::VARCHAR::DOUBLE END)".format
+    macros = Template(_sql("macros")).substitute(x=double("value"), low=double("c_L"), high=double("c_H"))
+    connection.execute(views + macros)
 
 
 def _query(connection: "DuckDBPyConnection", sql: str, incoming: pl.DataFrame) -> None:

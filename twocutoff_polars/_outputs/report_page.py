@@ -184,7 +184,7 @@ def _sentence(row: Mapping[str, Any], on_risk: bool, closed: str) -> str:
     low, high = row["c_L"], row["c_H"]
     if low is None or high is None:
         return "No single pair of cutoffs can be given."
-    subject = f"An adjusted risk (from {row['biomarker']})" if on_risk else f"A {row['biomarker']} value"
+    subject = f"An adjusted risk (from {row['biomarker']})" if on_risk else f"A value of {row['biomarker']}"
     ends = ["rules the disease out (Negative)", "rules the disease in (Positive)"][
         :: -1 if row["direction"] == "lower" else 1
     ]

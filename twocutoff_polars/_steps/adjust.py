@@ -33,9 +33,15 @@ class Request:
 
     @property
     def reads(self) -> list[str]:
-        source = "source_row" if self.roles.stacked else None
         plain = replace(self.roles, made=())
-        return reads(self.frame, plain, "marker", "outcome", "confounders", maybe=(self.roles.subject, source))
+        return reads(
+            self.frame,
+            plain,
+            "marker",
+            "outcome",
+            "confounders",
+            maybe=(self.roles.subject, *self.roles.source_columns),
+        )
 
     def fitting(self, rows: pl.DataFrame) -> Fitting:
         return Fitting(Table(rows, self.roles), self.workers)

@@ -16,7 +16,7 @@ def assign(table: Table, sample: Sample, by: Iterable[str], draw: Callable[[Arra
     """
     person = table.subject
     if person is None and table.roles.stacked:
-        person = table.column("source_row").to_numpy()
+        person = np.unique(table.source, return_inverse=True)[1]
     measured = ~np.isnan(sample.marker)
     if person is not None:
         measured = (np.bincount(person, measured) > 0)[person]

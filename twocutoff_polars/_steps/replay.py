@@ -27,8 +27,8 @@ def needs_model(roles: Roles) -> bool:
 
 
 def replay_reads(frame: Frame, roles: Roles) -> list[str]:
-    ours = [name for name in ("fit_direction", "fit_flags", "source_row", "cutoff_rows") if name in roles.made]
-    names = reads(frame, roles, "marker", "outcome", maybe=[roles.risk, roles.subject, *ours])
+    ours = [name for name in ("fit_direction", "fit_flags", "cutoff_rows") if name in roles.made]
+    names = reads(frame, roles, "marker", "outcome", maybe=[roles.risk, roles.subject, *roles.source_columns, *ours])
     if needs_model(roles):
         assert roles.fit is not None
         names += reads(frame, roles.fit, "outcome", "confounders", maybe=[roles.fit.subject])

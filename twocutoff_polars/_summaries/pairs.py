@@ -74,14 +74,14 @@ def compare_biomarkers(
         }
         return groups.table(columns, each=first)[np.argsort(first, kind="stable")]
 
-    extra = ("zone" if zoned else None, "source_row" if own.stacked else None, visit, own.subject, own.marker_direction)
+    extra = ("zone" if zoned else None, *own.source_columns, visit, own.subject, own.marker_direction)
     return summarise(frame, own, compute, "marker", "outcome", maybe=extra)
 
 
 def _pairs_by_site(table: Table, visit: str | None) -> Iterator[list[tuple[int, int, Array, Array]]]:
     """For each site, its pairs of groups, with the rows of each that belong together."""
     groups = table.groups
-    sample = table.column("source_row").to_numpy() if table.roles.stacked else table.subject
+    sample = table.source if table.roles.stacked else table.subject
     assert sample is not None
     if visit is not None:
         visits = table.column(visit).rank("dense").fill_null(0).to_numpy()

@@ -1,0 +1,152 @@
+"""Figures and the report."""
+
+import io
+import re
+from html.parser import HTMLParser
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+import polars as pl
+import pytest
+from matplotlib.collections import PathCollection
+from matplotlib.colors import to_hex
+from matplotlib.text import Text
+from support import CONFOUNDERS, adjust, published
+
+import twocutoff_polars as tc
+from twocutoff_polars._outputs.canvas import BLUE, GRAY, GREEN, RED
+
+FIGURES = [tc.plot, tc.plot_dca, tc.plot_roc, tc.plot_calibration, tc.plot_sites]
+NASTY = r"<b>$\nope$ & _x"
+
+
+def texts(figure):
+    figure.savefig(io.BytesIO(), format="png", dpi=30)
+    return [text.get_text() for text in figure.findobj(Text)]
+
+
+def points(axes):
+    dots = [c for c in axes.collections if isinstance(c, PathCollection)]
+    return np.concatenate([c.get_offsets()[:, 1] for c in dots]), np.array(
+        [to_hex(f) for c in dots for f in c.get_facecolors()]
+    )
+
+
+def test_points_have_their_zones_colour_and_the_table_counts_them():
+    zones = tc.classify(published(), "x", 0.223, 0.378, outcome="y", closed="right")
+    [axes] = tc.plot(zones, positive_label="PET+").axes
+    values, colours = points(axes)
+    assert [set(values[colours == colour]) for colour in (RED, GRAY, BLUE)] == [{0.223}, {0.224, 0.378}, {0.379, 0.9}]
+    assert [(line.get_ydata()[0], line.get_linestyle()) for line in axes.lines] == [(0.223, "--"), (0.378, "--")]
+    cells = axes.tables[0].get_celld()
+    assert [cells[2, column].get_text().get_text() for column in range(4)] == ["PET+", "21", "72", "285"]
+
+
+def test_a_panel_for_each_method_and_group(adjusted, zones):
+    figure = tc.plot(zones, tc.cutoffs_sensspec(adjusted), panel_title=["A", "B"])
+    assert [axes.get_title() for axes in figure.axes] == [f"S{site}\n{title}" for title in "AB" for site in (1, 2, 3)]
+    assert not any(axes.tables for axes in figure.axes)
+    with pytest.raises(tc.OptionError, match="panel_title"):
+        tc.plot(zones, panel_title=["A", "B"])
+
+
+def test_curves_show_the_summaries(adjusted):
+    zones = tc.cutoffs_empirical(adjusted.filter(site="S1"))
+    lines = {to_hex(line.get_color()): line.get_ydata() for line in tc.plot_dca(zones).axes[0].lines}
+    for colour, name in ((BLUE, "model"), (GREEN, "treat_all"), (RED, "treat_none")):
+        np.testing.assert_allclose(lines[colour], tc.dca(zones)[name])
+    roc = tc.plot_roc(zones)
+    assert {f"AUC {value:.3f}" for value in tc.auc(zones)["auc"]} <= set(texts(roc))
+    assert roc.axes[0].lines[-2].get_ydata()[0] == tc.evaluate(zones)["rule_out_sensitivity"].item()
+    x, y = tc.plot_calibration(zones).axes[0].lines[-1].get_data()
+    assert np.abs(x - y).max() < 0.2
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_plot_sites_draws_the_intervals(adjusted, given):
+    zones = (
+        tc.cutoffs_percentile(adjusted) if given else tc.cutoffs_empirical(adjusted, sens_target=0.9, spec_target=0.97)
+    )
+    intervals = tc.intervals(zones, n_boot=5)
+    axes = tc.plot_sites(zones, intervals=intervals if given else None).axes[0]
+    drawn = [segment[:, 0] for segment in axes.collections[1].get_segments()]
+    np.testing.assert_allclose(drawn, intervals.filter(metric="c_L").select("lower", "upper"))
+
+
+def test_users_text_stays_text_and_nothing_global_changes(registry):
+    data = registry.with_columns(pl.col("site") + NASTY).rename({"ptau217": NASTY})
+    model = tc.fit(data, NASTY, "amyloid", CONFOUNDERS, by="site")
+    before = dict(mpl.rcParams)
+    for figure in (*(draw(tc.cutoffs_empirical(model.data.lazy())) for draw in FIGURES), model.plot_mixture()):
+        assert any(f"S1{NASTY}" in text for text in texts(figure))
+        assert figure._repr_png_().startswith(b"\x89PNG")
+    assert dict(mpl.rcParams) == before
+    assert plt.get_fignums() == []
+
+
+def test_a_wild_value_ruins_no_figure(registry, tmp_path):
+    data = registry.filter(site="S1").with_columns(
+        pl.when(id=1).then(9999).otherwise("ptau217").alias("ptau217"), pl.col("amyloid").fill_null(0)
+    )
+    model = tc.fit(data, "ptau217", "amyloid")
+    figure = tc.plot(tc.cutoffs_empirical(model.data))
+    assert figure.axes[0].get_ylim()[1] < 10
+    assert "Triangles lie beyond the axis." in texts(figure)
+    model.save(tmp_path / "model.zip")
+    for same in (model, tc.load(tmp_path / "model.zip")):
+        assert same.plot_mixture().axes[0].get_xlim()[1] < 10
+
+
+def test_200_sites():
+    zones = tc.cutoffs_empirical(tc.datasets.registry(200, 100), "ptau217", "amyloid", by="site")
+    figure = tc.plot(zones)
+    assert len(figure.axes) == 12
+    assert "12 largest of 200" in figure.get_supxlabel()
+    axes = tc.plot_sites(zones).axes[0]
+    assert len(points(axes)[0]) == 400
+    assert len(axes.get_yticklabels()) <= 45
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += re.sub(r"\s+", " ", data)
+
+
+def test_the_report(registry, tmp_path):
+    data = pl.concat([registry, registry.head(4).with_columns(site=pl.lit("tiny"))])
+    data = data.with_columns(pl.col("site") + NASTY, who=pl.format("PATIENT-{}", "id"))
+    adjusted = adjust(data, "ab_ratio", subject="who", validate=True)
+    zones = tc.cutoffs_empirical(adjusted)
+    zones.lazy().twocutoff.report(tmp_path / "report.html", tc.cutoffs_sensspec(adjusted), title="<script>")
+    page = Page(tmp_path / "report.html")
+    first, metric = tc.cutoffs(zones).row(0, named=True), tc.intervals(zones).row(0, named=True)
+    for expected in (
+        f"S1{NASTY}. A value of ab_ratio below {first['c_L']:.4g} rules the disease in",
+        f"{100 * metric['estimate']:.1f} ({100 * metric['lower']:.1f} to {100 * metric['upper']:.1f})",
+        "too few people",
+        "adjusting for age, sex, egfr",
+        f"twocutoff_polars {tc.__version__}",
+        "not a medical device",
+    ):
+        assert expected in page.text
+    assert "PATIENT" not in page.text
+    assert not {"b", "script", "link", "a"} & {tag for tag, _ in page.tags}
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert len(sources) == 7
+    assert all(source.startswith("data:image/png") for source in sources)
+
+
+def test_the_report_of_fixed_cutoffs_states_the_boundary_rule(tmp_path):
+    tc.classify(published(), "x", 0.223, 0.378, outcome="y", closed="right").twocutoff.report(tmp_path / "r.html")
+    text = Page(tmp_path / "r.html").text
+    assert "at or below 0.223 rules the disease out" in text
+    assert "11.82 (8.65 to 16.25)" in text
