@@ -56,9 +56,11 @@ def rscript():
     return shutil.which(os.environ.get("RSCRIPT", "Rscript"))
 
 
-def r_baseline(data, script=HERE / "vignette.R"):
-    """R's own seconds, which leave out its start-up and file I/O, and its risks."""
-    with tempfile.TemporaryDirectory() as folder:
-        data.write_csv(source := Path(folder) / "in.csv")
-        done = subprocess.run([rscript(), script, source, folder], capture_output=True, text=True, check=True)
-        return float(done.stdout.split()[-1]), pl.read_csv(Path(folder) / "risk.csv")["adjusted_risk"].to_numpy()
+def r_baseline(data, seed=123):
+    """R's own seconds, which leave out its start-up and file I/O, its risks and its cutoffs."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        data.write_csv(folder / "in.csv")
+        (folder / "run.R").write_text((HERE / "vignette.R").read_text().replace("set.seed(123)", f"set.seed({seed})"))
+        seconds = subprocess.check_output([rscript(), folder / "run.R", folder / "in.csv", folder]).split()[-1]
+        return float(seconds), pl.read_csv(folder / "risk.csv")["adjusted_risk"], pl.read_csv(folder / "cutoffs.csv")

@@ -37,7 +37,7 @@ def contest(name, work, seed):
     """Runs in the contestant's own process."""
     cohorts, first = WORK[work](seed), None
     if name == "R":
-        runs = [common.r_baseline(data) for data in cohorts]
+        runs = [common.r_baseline(data)[:2] for data in cohorts]
     elif name == "Python loop":
         import python_loop
 

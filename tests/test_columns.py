@@ -191,6 +191,7 @@ def test_parse_of_commas_words_and_numbers():
         ("age", 999, True),
         ("egfr", -9, True),
         ("apoe4", 99, True),
+        ("apoe4", -9, True),
         ("age", 88, False),
         ("egfr", 99, False),
     ],

@@ -35,17 +35,20 @@ def points(axes):
 
 def test_points_have_their_zones_colour_and_the_table_counts_them():
     zones = tc.classify(published(), "x", 0.223, 0.378, outcome="y", closed="right")
-    [axes] = tc.plot(zones, positive_label="PET+").axes
+    figure = tc.plot(zones, positive_label="PET+")
+    axes, strip = figure.axes
     values, colours = points(axes)
     assert [set(values[colours == colour]) for colour in (RED, GRAY, BLUE)] == [{0.223}, {0.224, 0.378}, {0.379, 0.9}]
     assert [(line.get_ydata()[0], line.get_linestyle()) for line in axes.lines] == [(0.223, "--"), (0.378, "--")]
-    cells = axes.tables[0].get_celld()
+    figure.draw_without_rendering()
+    assert strip.tables[0].get_window_extent().y0 >= 0
+    cells = strip.tables[0].get_celld()
     assert [cells[2, column].get_text().get_text() for column in range(4)] == ["PET+", "21", "72", "285"]
 
 
 def test_a_panel_for_each_method_and_group(adjusted, zones):
     figure = tc.plot(zones, tc.cutoffs_sensspec(adjusted), panel_title=["A", "B"])
-    assert [axes.get_title() for axes in figure.axes] == [f"S{site}\n{title}" for title in "AB" for site in (1, 2, 3)]
+    assert [axes.get_title() for axes in figure.axes] == [f"S{site} · {title}" for title in "AB" for site in (1, 2, 3)]
     assert not any(axes.tables for axes in figure.axes)
     with pytest.raises(tc.OptionError, match="panel_title"):
         tc.plot(zones, panel_title=["A", "B"])

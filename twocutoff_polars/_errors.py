@@ -32,11 +32,11 @@ class TwoCutoffWarning(UserWarning):
     """A result was produced, but some groups need attention."""
 
 
-def listing(items: Iterable[object], limit: int = 5) -> str:
-    """Join the first few items, and count the rest."""
+def listing(items: Iterable[object], limit: int = 5, total: int | None = None) -> str:
+    """Join the first few items, and count the rest. `total` is their number, if only some are passed."""
     texts = [str(item) for item in items]
-    more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + more
+    rest = (len(texts) if total is None else total) - limit
+    return ", ".join(texts[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def suggestion(name: object, known: Collection[str]) -> str:

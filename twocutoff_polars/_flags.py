@@ -16,7 +16,7 @@ class Flag(NamedTuple):
 
 FLAGS = {
     "too_few": Flag(
-        "There are too few people with, or without, the disease to give a result.",
+        "Too few people with the disease, or without it, have a biomarker value, so there is no result.",
         "A model needs five of each; pool small sites, or use by=[].",
     ),
     "constant": Flag("Everyone has the same biomarker value, so there is no result.", "Check the column."),
@@ -108,8 +108,7 @@ def announce(flags: Sequence[Collection[str]], name_of: Callable[[int], str], sk
         for flag in set(own):
             groups[flag].append(group)
     lines = [
-        f"{name} at {listing(map(name_of, groups[name][:5]))}"
-        f"{f' and {len(groups[name]) - 5:,} more' if len(groups[name]) > 5 else ''}: {flag.meaning} {flag.advice}"
+        f"{name} at {listing(map(name_of, groups[name][:5]), total=len(groups[name]))}: {flag.meaning} {flag.advice}"
         for name, flag in FLAGS.items()
         if flag.advice and name in groups and name not in skip
     ]

@@ -33,7 +33,8 @@ def tidy_text(column: pl.Series) -> pl.Series:
 
 
 def examples(values: pl.Series) -> str:
-    return listing(map(repr, values.unique(maintain_order=True).head(200).to_list()))
+    distinct = values.unique(maintain_order=True)
+    return listing(map(repr, distinct.head(5).to_list()), total=len(distinct))
 
 
 def numbers(column: pl.Series, where: Where = nowhere) -> pl.Series:
@@ -86,14 +87,23 @@ def parser(missing: Iterable[object], decimal: str, censored: str) -> Callable[[
     code_values = codes.str.replace(decimal, ".", literal=True).cast(pl.Float64, strict=False).drop_nulls()
 
     def parse(column: pl.Series) -> pl.Series:
-        if is_text(column.dtype):
+        if not is_text(column.dtype):
+            values = _without(numbers(column), code_values)
+        elif decimal == ",":
             values = _parse_text(column, codes, code_values, decimal, censored)
-        else:
-            values = numbers(column)
-            values = values.set(values.is_in(code_values.implode()).fill_null(False), None)
+        else:  # most rows are plain numbers, and need no closer look
+            text = column.alias("text").cast(pl.String)
+            values = text.cast(pl.Float64, strict=False)
+            rest = (values.is_null() & text.is_not_null()).arg_true()
+            parsed = _parse_text(text.gather(rest).alias(column.name), codes, code_values, decimal, censored)
+            values = _without(values, code_values).scatter(rest, parsed)
         return values.fill_nan(None).alias(column.name)
 
     return parse
+
+
+def _without(values: pl.Series, codes: pl.Series) -> pl.Series:
+    return values.set(values.is_in(codes.implode()).fill_null(False), None)
 
 
 def _parse_text(column: pl.Series, codes: pl.Series, code_values: pl.Series, decimal: str, censored: str) -> pl.Series:

@@ -28,8 +28,9 @@ def suspected_codes(values: Array, low: float, high: float) -> list[float]:
     some = thinned(values, 2000)
     some = np.unique(some[~np.isnan(some)])
     if np.count_nonzero(some > 0) <= _MANY:  # a scale of scores, in which only a far-out code shows
-        top = some[some < high].max(initial=0)
-        return [high] if high in _ANY_PRECISION and high >= 77 and 0 < top < high / 5 else []
+        top, bottom = some[some < high].max(initial=0), some[some > low].min(initial=np.inf)
+        far = (low, low <= -4 and 0 <= bottom < np.inf), (high, high >= 77 and 0 < top < high / 5)
+        return [code for code, apart in far if apart and code in _ANY_PRECISION]
     coded = np.isin(values, codes)
     rest = values[~coded & ~np.isnan(values)]
     if not len(rest):

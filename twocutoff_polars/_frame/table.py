@@ -45,8 +45,9 @@ class Table:
         if not (keys := [name for name in (self.roles.biomarker_name, *self.roles.by) if name and self.has(name)]):
             return ""
         places = pl.DataFrame({str(i): self.column(key).gather(rows) for i, key in enumerate(keys)})
-        places = places.unique(maintain_order=True).head(1000)
-        return " at " + listing((describe(dict(zip(keys, place, strict=True))) for place in places.iter_rows()), 3)
+        places = places.unique(maintain_order=True)
+        named = (describe(dict(zip(keys, place, strict=True))) for place in places.head(3).iter_rows())
+        return " at " + listing(named, 3, places.height)
 
     def grouped(self, by: Iterable[str], *, biomarker: bool = True, blank_rows: bool = False) -> Groups:
         roles = self.roles

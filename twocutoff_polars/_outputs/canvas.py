@@ -47,15 +47,22 @@ def styled() -> Iterator[None]:
         yield
 
 
-def panels(count: int, size: tuple[float, float], across: int | None = None) -> tuple[Figure, list[Axes]]:
+def panels(
+    count: int, size: tuple[float, float], across: int | None = None, strip: float = 0
+) -> tuple[Figure, list[Axes]]:
+    """A figure and its panels. With `strip`, in inches, a bare strip lies under each; those follow in the list."""
     if not count:
         raise DataError("There is nothing to draw: no group has the values and outcomes that this figure needs.")
     across = across or (count if count <= 3 else 2 if count == 4 else 3 if count in (5, 6, 9) else 4)
     down = -(-count // across)
     scale = 1.35 if count == 1 else 1
-    figure = Picture(figsize=(size[0] * across * scale, size[1] * down * scale + 0.4), layout="constrained")
-    grid = figure.add_gridspec(down, across)
-    return figure, [figure.add_subplot(grid[i // across, i % across]) for i in range(count)]
+    width, height = size[0] * scale, size[1] * scale
+    figure = Picture(figsize=(width * across, (height + strip) * down + 0.4))
+    figure.set_layout_engine("constrained", w_pad=0.08, h_pad=0.06)
+    heights = [height - 1, strip] if strip else [height]
+    grid = figure.add_gridspec(down * len(heights), across, height_ratios=heights * down)
+    cells = (grid[i // across * len(heights) + part, i % across] for part in range(len(heights)) for i in range(count))
+    return figure, [figure.add_subplot(cell) for cell in cells]
 
 
 def largest(sizes: Array, most: int = MOST_PANELS) -> tuple[list[int], str]:
@@ -119,5 +126,9 @@ class Scale:
                 ticker.LogLocator(subs=(1, 2, 5) if decades < 2.3 else (1, 3) if decades < 4 else (1,))
             )
             axis.set_minor_locator(ticker.NullLocator())
-        axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: number(round(value, 12), 6)))
+        axis.set_major_formatter(
+            ticker.FuncFormatter(
+                lambda value, _: number(value * (self.log or abs(value) > 1e-9 * (self.high - self.low)) + 0.0, 6)
+            )
+        )
         axes.set(**{f"{which}lim": (self.low, self.high), f"{which}label": short(label) + " (log scale)" * self.log})

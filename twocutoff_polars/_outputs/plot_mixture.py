@@ -57,7 +57,11 @@ def draw_mixtures(model: Stored, data: pl.DataFrame | None) -> Figure:
                 linewidth=1,
                 label="p_disease",
             )
-            axes.set(title=canvas.short(canvas.site_name(labels[group][1:])), ylim=(0, 1.05 * top), ylabel="p_disease")
+            axes.set(
+                title=canvas.short(canvas.site_name(labels[group][1:])) + " (unreliable fit)" * (not mixture.reliable),
+                ylim=(0, 1.05 * top),
+                ylabel="p_disease",
+            )
             axes.set_yticks([0, top / 2, top], ["0", "0.5", "1"])
             scale.apply(axes, "x", str(labels[group][0]))
         across = 2 if len(chosen) == 1 else 4

@@ -19,6 +19,7 @@ from twocutoff_polars._outputs.printing import method_name, number
 from twocutoff_polars._summaries.common import known
 
 _MOST_POINTS = 1500  # of each outcome, in a panel
+_RIGHT = 1.8  # the edge of the axis, which leaves room for the cutoffs' values
 
 
 def draw_zones(
@@ -44,17 +45,17 @@ def draw_zones(
 
     with canvas.styled():
         across = counts[0] if len(set(counts)) == 1 and len(counts) > 1 and 1 < counts[0] <= 4 else None
-        figure, all_axes = canvas.panels(len(specs), (3.7, 4.2 if with_table else 3.3), across)
-        for index, (axes, (place, method, table, group, rows)) in enumerate(zip(all_axes, specs, strict=True)):
+        figure, all_axes = canvas.panels(len(specs), (3.7, 3.2), across, strip=0.75 * with_table)
+        for index, (axes, (place, method, table, group, rows)) in enumerate(zip(all_axes, specs, strict=False)):
             name = _axis_name(table, group)
             notes += _panel(axes, table, rows, cutoffs[id(table)][group], scales[name], labels)
             scales[name].apply(axes, "y", name)
             site = canvas.title(table.groups, group, biomarker=False)
             heading = method_name(method) if titles is None else titles[index if len(titles) == len(specs) else place]
             own_title = titles is not None and len(titles) == len(specs)
-            axes.set_title(f"{site}\n{heading}" if site and not own_title else heading)
+            axes.set_title(f"{canvas.short(site, 24)} · {heading}" if site and not own_title else heading)
             if with_table:
-                _confusion(axes, table.zone[rows], table.outcome[rows], labels)
+                _confusion(all_axes[len(specs) + index], table.zone[rows], table.outcome[rows], labels)
         dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in ZONE_COLOURS.values()]
         figure.legend(dots, list(ZONE_COLOURS), loc="outside upper center", ncols=3, handletextpad=0.1)
         canvas.footnote(figure, notes)
@@ -90,23 +91,15 @@ def _panel(axes: Axes, table: Table, rows: Array, cutoffs: Array, scale: Scale, 
     low, high = cutoffs
     if np.isfinite(cutoffs).any():
         axes.axhspan(max(low, scale.low), min(high, scale.high), color="#f0f0f0", zorder=0)
-    for name, value, side in (
-        [("cutoff", low, "bottom")] if low == high else [("c_L", low, "top"), ("c_H", high, "bottom")]
-    ):
+    for value, side in [(low, "bottom")] if low == high else [(low, "top"), (high, "bottom")]:
         if np.isfinite(value):
             axes.axhline(value, color=INK, linestyle="--", linewidth=0.9)
             shift = (0, 2 if side == "bottom" else -3)
             axes.annotate(
-                f"{name} {number(value)}",
-                (2.0, value),
-                shift,
-                textcoords="offset points",
-                ha="right",
-                va=side,
-                size=8.5,
+                number(value), (_RIGHT, value), shift, textcoords="offset points", ha="right", va=side, size=9
             )
     axes.set_xticks([0, 1], ticks)
-    axes.set_xlim(-0.5, 2.0)
+    axes.set_xlim(-0.5, _RIGHT)
     return notes
 
 
@@ -119,9 +112,10 @@ def _confusion(axes: Axes, zone: Array, outcome: Array, labels: tuple[str, str])
         [["", *ZONE_COLOURS], *cells],
         cellLoc="center",
         colWidths=[0.24, 0.23, 0.3, 0.23],
-        bbox=Bbox.from_bounds(0, -0.45, 1, 0.25),
+        bbox=Bbox.unit(),
         edges="horizontal",
     )
+    axes.set_axis_off()
     table.auto_set_font_size(False)
     table.set_fontsize(9)
     for (row, column), cell in table.get_celld().items():

@@ -1,12 +1,16 @@
 """Printing a summary whole."""
 
+import math
 import shutil
+from typing import Any
 
 import polars as pl
 
 from twocutoff_polars._errors import check_integer
 from twocutoff_polars._frame.lazy import FrameLike, as_frame
 from twocutoff_polars._frame.roles import COLUMN
+
+_SAME_SCALE = (("c_L", "c_H"), ("estimate", "auc", "difference", "lower", "upper"))
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -29,7 +33,12 @@ def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None
     digits, rows = check_integer("digits", digits, 1, 17), check_integer("rows", rows, 1)
     width = shutil.get_terminal_size((120, 24)).columns if width is None else check_integer("width", width, 20)
     table = as_frame(frame).lazy().collect()
-    columns = {column.name: _cells(column.head(rows), digits) for column in table if column.name != COLUMN}
+    shown = {column.name: column.head(rows) for column in table if column.name != COLUMN}
+    decimals = {name: _decimals(column, digits) for name, column in shown.items()}
+    for kin in _SAME_SCALE:
+        if counts := [count for name in kin if (count := decimals.get(name)) is not None]:
+            decimals |= {name: max(counts) for name in kin if decimals.get(name) is not None}
+    columns = {name: _cells(column, digits, decimals[name]) for name, column in shown.items()}
     names = list(columns)
     # The keys and the item that a row is about lead every part.
     last = max((i for i, name in enumerate(names) if name in ("method", "score", "metric", "zone")), default=1)
@@ -45,19 +54,26 @@ def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None
         print(f"... and {table.height - rows:,} more rows")
 
 
-def _cells(column: pl.Series, digits: int) -> list[str]:
+def _decimals(column: pl.Series, digits: int) -> int | None:
+    """The decimals at which a column's points line up, or None if it has no such number."""
+    if not column.dtype.is_float():
+        return None
+    sizes = [abs(value) for value in column.to_list() if value and math.isfinite(value)]
+    if max(sizes, default=0) > 1 and all(size.is_integer() for size in sizes):
+        return 0
+    needed = max(0, digits - 1 - math.floor(math.log10(min([*sizes, 0.5] if max(sizes, default=0) <= 1 else sizes))))
+    return needed if needed <= digits + 1 else None
+
+
+def _cells(column: pl.Series, digits: int, decimals: int | None) -> list[str]:
     """The heading and the values, padded to one width."""
-    values = column.to_list()
-    if column.dtype.is_float():
-        cells = [number(value, digits) for value in values]
-        finite = [cell for cell in cells if cell[-1].isdigit()]
-        decimals = max((len(cell.partition(".")[2]) for cell in finite), default=0)
-        if decimals <= digits + 1 and not any("e" in cell for cell in finite):  # then the points can line up
-            cells = [
-                f"{value:.{decimals}f}" if cell in finite else cell for value, cell in zip(values, cells, strict=True)
-            ]
-    else:
-        cells = ["–" if value is None else str(value) for value in values]
+
+    def text(value: Any) -> str:
+        if not isinstance(value, float):
+            return "–" if value is None else str(value)
+        return number(value, digits) if decimals is None or math.isnan(value) else f"{value:.{decimals}f}"
+
+    cells = [text(value) for value in column.to_list()]
     cells.insert(0, column.name)
     size = max(map(len, cells))
     return [cell.rjust(size) if column.dtype.is_numeric() else cell.ljust(size) for cell in cells]

@@ -163,7 +163,5 @@ def _derive(table: Table, rule: Rule, used: Array, barred: Array) -> tuple[Array
             cutoffs = derive(rule, oriented(sample.take(rows), signs[group]), None if risk is None else risk[rows])
         return cutoffs.flagged(*flags[group], *["opposite_direction"] * against)
 
-    # Threads help only where NumPy, which runs without the interpreter's lock, has the most to do.
-    threaded = isinstance(rule, SensSpec) or groups.are_large
     with serial_blas():
-        return signs, spread(of_group, range(len(groups)), cores() if threaded else 1)
+        return signs, spread(of_group, range(len(groups)), cores() if groups.are_large else 1)

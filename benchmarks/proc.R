@@ -1,0 +1,15 @@
+# Prints pROC's seconds for cutoffs at 95% sensitivity and specificity, or for ci.sp with 2,000 resamples.
+#
+#   Rscript proc.R IN.csv cutoffs|ci
+suppressMessages({library(pROC); library(data.table)})
+args <- commandArgs(trailingOnly = TRUE)
+rows <- fread(args[1])
+cat(system.time({
+  curve <- roc(rows$disease, rows$marker, levels = c(0, 1), direction = "<")
+  if (args[2] == "ci") {
+    ci.sp(curve, sensitivities = 0.95, boot.n = 2000)
+  } else {
+    points <- coords(curve, "all")
+    c(max(points$threshold[points$sensitivity >= 0.95]), min(points$threshold[points$specificity >= 0.95]))
+  }
+})[["elapsed"]], "\n")
