@@ -118,6 +118,7 @@ def spoilt(name, text):
         (spoilt("ptau217", "<0.05"), {}, r"'ptau217'.*site='S2'.*'<0.05'.*parse\(censored="),
         (spoilt("ptau217", "0,25"), {}, r"'0,25'.*parse\(decimal=\",\""),
         (spoilt("ptau217", "haemolysed"), {}, r"parse\(missing=\['haemolysed'\]"),
+        (spoilt("ptau217", "1,262"), {}, "separate thousands"),
         (spoilt("age", ">89"), {}, r"'age'.*'>89'.*parse"),
         (pl.col("egfr").cast(pl.String).str.replace(".", ",", literal=True), {}, "decimal="),
         (pl.col("amyloid") + 1, {}, "labels 1, 2.*positive="),

@@ -76,7 +76,7 @@ FLAGS = {
         "audit() lists them; if they are codes, remove them with pl.col(...).twocutoff.parse(missing=[...]).",
     ),
     "similar_names": Flag(
-        "Some names of sites or categories differ only in letter case or spaces. They were kept apart.",
+        "Some names of sites or categories differ only in letter case, spaces or a final period. They were kept apart.",
         "If they are the same, make their spelling agree.",
     ),
     "no_site": Flag(

@@ -44,6 +44,7 @@ class RoleArguments(OtherRoles, total=False):
 
 def column_names(option: str, given: object, schema: Collection[str]) -> tuple[str, ...]:
     names: list[Any] = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+    option += "=" * option.isidentifier()
     for name in names:
         if not isinstance(name, str):
             raise OptionError(f"{option} takes column names, got {name!r}.")

@@ -39,7 +39,7 @@ def read_confounder(column: pl.Series, where: Where, repeats: int) -> Confounder
     name = column.name
     if is_text(column.dtype):
         text = column.alias("text").cast(pl.String)
-        levels = tidy_text(text.unique()).drop_nulls().unique().sort()
+        levels = _labels(text.unique()).drop_nulls().unique().sort()
         numeric = levels.cast(pl.Float64, strict=False).null_count() == 0
         if not numeric and len(dates := levels.filter(levels.str.contains(_DATE))) > len(levels) / 2:
             raise DataError(f"The confounder {name!r} holds dates, such as {examples(dates)}. {_INSTEAD_OF_DATE}")
@@ -69,9 +69,14 @@ def as_categories(column: pl.Series, levels: tuple[str, ...]) -> Confounder:
     text = column.alias("text").cast(pl.String)
     spellings = text.unique().drop_nulls()
     places = {level: code for code, level in enumerate(levels)}
-    codes = [None if label is None else places.get(label, len(levels)) for label in tidy_text(spellings)]
+    codes = [None if label is None else places.get(label, len(levels)) for label in _labels(spellings)]
     coded = text.replace_strict(spellings, pl.Series(codes, dtype=pl.Float32), default=None, return_dtype=pl.Float32)
     return Confounder(column.name, coded.to_numpy(), levels)
+
+
+def _labels(spellings: pl.Series) -> pl.Series:
+    """Spellings that look the same are the same category. Letter case counts, as it does in the genotype Aa."""
+    return tidy_text(spellings).str.replace_all(r"\s+", " ").str.normalize("NFC")
 
 
 def _check_levels(name: str, levels: pl.Series, rows: int) -> None:

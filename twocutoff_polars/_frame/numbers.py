@@ -65,16 +65,19 @@ def whole_numbers(column: pl.Series) -> Array:
 
 
 def _not_numbers(name: str, values: pl.Series, place: str) -> str:
-    fixes = []
+    fixes, caution = [], ""
     if values.str.contains(r"^\s*[<>≤≥]").any():
         fixes.append('censored="limit"')
-    if values.str.contains(r"\d,\d").any():
+    commas = values.filter(values.str.contains(r"\d,\d"))
+    if len(commas) and commas.str.contains(r"^\D*[1-9]\d{0,2}(,\d{3})+(\.\d*)?\s*$").all():
+        caution = " If those commas separate thousands, remove them instead, with .str.replace_all(',', '')."
+    if len(commas):
         fixes.append('decimal=","')
     if len(words := values.filter(~values.str.contains(r"\d"))) or not fixes:
         fixes.append(f"missing={(words if len(words) else values).unique(maintain_order=True).head(3).to_list()}")
     return (
         f"Column {name!r} has text that is not a number in {len(values):,} row(s){place}: {examples(values)}. "
-        f"Say how to read it, for example with pl.col({name!r}).twocutoff.parse({', '.join(fixes)})."
+        f"Say how to read it, for example with pl.col({name!r}).twocutoff.parse({', '.join(fixes)}).{caution}"
     )
 
 

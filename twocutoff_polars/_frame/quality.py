@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from unicodedata import normalize
 
 import numpy as np
 
@@ -70,7 +71,9 @@ def _text(name: str | None, code: float, count: int) -> str:
 
 
 def _lookalikes(names: Iterable[str | None]) -> set[str]:
-    folded = {name: "".join(name.split()).casefold() for name in set(names) if name is not None}
+    folded = {
+        name: normalize("NFKC", "".join(name.split())).casefold().rstrip(".") for name in set(names) if name is not None
+    }
     counts = Counter(folded.values())
     return {name for name, fold in folded.items() if counts[fold] > 1}
 

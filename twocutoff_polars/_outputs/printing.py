@@ -16,7 +16,7 @@ _SAME_SCALE = (("c_L", "c_H"), ("estimate", "auc", "difference", "lower", "upper
 def number(value: float | None, digits: int = 3) -> str:
     """A number to a few significant digits, without an exponent unless it is tiny."""
     if value is None or value != value:
-        return "–"
+        return "-"
     text = f"{value:.{digits}g}"
     return f"{value:.0f}" if "e+" in text else text
 
@@ -70,7 +70,7 @@ def _cells(column: pl.Series, digits: int, decimals: int | None) -> list[str]:
 
     def text(value: Any) -> str:
         if not isinstance(value, float):
-            return "–" if value is None else str(value)
+            return "-" if value is None else str(value)
         return number(value, digits) if decimals is None or math.isnan(value) else f"{value:.{decimals}f}"
 
     cells = [text(value) for value in column.to_list()]
