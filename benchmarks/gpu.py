@@ -14,7 +14,7 @@ from twocutoff_polars._numeric.em import fit_mixtures, pose
 
 WORK = [
     *(("plasma", 1, rows) for rows in (1000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 5_000_000, 20_000_000)),
-    ("nonlinear", 1, 20_000_000),
+    ("nonlinear", 1, 2_000_000),
     ("plasma", 200, 1000),
     ("plasma", 32, 100_000),
     ("plasma", 16, 500_000),

@@ -50,9 +50,8 @@ def main():
         model = tc.fit(cohort(kind, sites, rows, 1), "marker", "disease", CONFOUNDERS, by="site")
         new = cohort(kind, sites, 2_000_000 // sites, 2027)
         rate = 2 / common.timed(lambda model=model, new=new: model.predict(new), 3)[0]
-        print(
-            f"predict, {kind}, {sites} site(s), {model.summary()['rounds'].mean():.0f} rounds: {rate:.2f} million rows a second"
-        )
+        rounds = model.summary()["rounds"].mean()
+        print(f"predict, {kind}, {sites} site(s), {rounds:.0f} rounds: {rate:.2f} million rows a second")
 
 
 if __name__ == "__main__":

@@ -155,7 +155,7 @@ def test_limits_are_refused_before_any_fit(monkeypatch):
     big = tc.datasets.registry(1, 100_001)
     with pytest.raises(tc.DataError, match="100,001 groups; the limit is 100,000"):
         adjust(big, by="id")
-    with pytest.raises(tc.DataError, match="1,001 categories.*limit is 1,000"):
+    with pytest.raises(tc.DataError, match=r"1,001 categories.*limit is 1,000"):
         adjust(big.with_columns(sex=pl.format("k{}", ROW % 1001)))
 
 

@@ -113,9 +113,8 @@ def test_sensspec_targets_hold_on_the_marker_scale(target):
     table = tc.evaluate(tc.cutoffs_sensspec(adjusted, sens_target=target, spec_target=target))
     assert table.select(pl.min_horizontal("rule_out_sensitivity", "rule_in_specificity").min()).item() >= target
     mapped = tc.evaluate(tc.cutoffs_sensspec(adjusted, sens_target=target, spec_target=target, enforce_targets=False))
-    assert (mapped["pct_indeterminate"].sum() <= table["pct_indeterminate"].sum()) and "widened" not in str(
-        mapped["flags"].to_list()
-    )
+    assert mapped["pct_indeterminate"].sum() <= table["pct_indeterminate"].sum()
+    assert not mapped["flags"].str.contains("widened").any()
 
 
 @pytest.mark.parametrize("seed", range(20))

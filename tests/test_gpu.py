@@ -1,4 +1,4 @@
-"""CUDA against the CPU. Boosting draws other random numbers on a GPU, so risks agree as two seeds do."""
+"""CUDA against the CPU. XGBoost bins and samples columns differently on a GPU, so risks agree as two seeds do."""
 
 import os
 
@@ -36,13 +36,14 @@ def test_the_mixture_is_the_same(sites, rows, k):
 @pytest.mark.parametrize("recipe", ["robust", "original"])
 def test_risks_and_cutoffs_differ_no_more_than_between_seeds(recipe):
     data = cohort("nonlinear", 1, 30_000, 2)
-    cuda = fit(data, device="cuda", recipe=recipe).data
-    cpus = [fit(data, device="cpu", recipe=recipe, seed=seed).data for seed in (123, 1, 2, 3, 4)]
-    between_seeds = max(rmse(cpus[0]["adjusted_risk"], other["adjusted_risk"]) for other in cpus[1:])
-    assert rmse(cuda["adjusted_risk"], cpus[0]["adjusted_risk"]) < 1.5 * between_seeds
+    cuda, cpu = (
+        [fit(data, device=where, recipe=recipe, seed=seed).data for seed in range(5)] for where in ("cuda", "cpu")
+    )
+    between_seeds = max(rmse(cpu[0]["adjusted_risk"], other["adjusted_risk"]) for other in cpu[1:])
+    assert rmse(cuda[0]["adjusted_risk"], cpu[0]["adjusted_risk"]) < 1.5 * between_seeds
     for step in (tc.cutoffs_percentile, tc.cutoffs_sensspec):
-        found = np.array([step(frame).select("c_L", "c_H").row(0) for frame in (cuda, *cpus)])
-        assert (np.abs(found[0] - found[1:].mean(axis=0)) <= 2 * np.ptp(found[1:], axis=0) + 1e-12).all()
+        a, b = (np.array([step(frame).select("c_L", "c_H").row(0) for frame in frames]) for frames in (cuda, cpu))
+        assert (np.abs(a.mean(axis=0) - b.mean(axis=0)) <= np.ptp(a, axis=0) + np.ptp(b, axis=0) + 1e-12).all(), (a, b)
 
 
 @pytest.mark.parametrize("rows", [800, 60_000])

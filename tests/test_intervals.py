@@ -66,7 +66,8 @@ def test_the_bootstrap_refits_the_model_with_copies_in_one_fold(zones, monkeypat
     site = zones.filter(site="S1")
     found = tc.intervals(site, n_boot=20).tail(2)
     assert seen == [(True, True)] * 20
-    assert (found["lower"] < found["estimate"]).all() and (found["estimate"] < found["upper"]).all()
+    assert (found["lower"] < found["estimate"]).all()
+    assert (found["estimate"] < found["upper"]).all()
     assert_frame_equal(found, tc.intervals(site, n_boot=20).tail(2))
     assert not found.equals(tc.intervals(site, n_boot=20, seed=1).tail(2))
 

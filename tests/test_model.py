@@ -44,7 +44,8 @@ def test_data_is_what_adjust_returns(registry, adjusted):
 
 def test_the_summary_is_on_the_markers_own_scale(model):
     falling = model.summary().filter(biomarker="ab_ratio")
-    assert (falling["mean_1"] > 0).all() and (falling["mean_1"] < falling["mean_2"]).all()
+    assert (falling["mean_1"] > 0).all()
+    assert (falling["mean_1"] < falling["mean_2"]).all()
 
 
 def test_an_unseen_group_or_category_warns(registry, model):

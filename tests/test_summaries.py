@@ -84,8 +84,10 @@ def test_an_infinite_ratio_spoils_nothing():
     frame = binormal(50, 50, 12.0).with_columns(r=pl.col("y") * 1.0)
     found = tc.confusion(tc.classify(frame, "x", 5, 6, outcome="y"))
     assert found["likelihood_ratio"].to_list() == [0, None, np.inf]
-    assert found["probability_upper"][2] == 1 and 0.9 < found["probability_lower"][2] < 1
-    assert found["probability_lower"][0] == 0 and 0 < found["probability_upper"][0] < 0.1
+    assert found["probability_upper"][2] == 1
+    assert 0.9 < found["probability_lower"][2] < 1
+    assert found["probability_lower"][0] == 0
+    assert 0 < found["probability_upper"][0] < 0.1
     assert tc.dca(frame, [0, 0.5, 0.999], outcome="y", risk="r")["model"].to_list() == [0.5] * 3
     ratios = binormal(50, 50).with_columns(x=pl.when(pl.int_range(100) == 70).then(np.inf).otherwise("x"))
     assert_frame_equal(

@@ -65,8 +65,8 @@ def test_blas_has_one_thread_during_a_fit_and_gets_its_own_back(registry, monkey
     def blas():
         return {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
 
-    before, during, real = blas(), set(), fitting._boost
-    monkeypatch.setattr(fitting, "_boost", lambda *arguments: during.update(blas()) or real(*arguments))
+    before, during, real = blas(), set(), fitting._finish
+    monkeypatch.setattr(fitting, "_finish", lambda *arguments: during.update(blas()) or real(*arguments))
     adjust(registry)
     assert during <= {1}
     assert blas() == before

@@ -1,27 +1,30 @@
-"""Stage 2: XGBoost on top of a starting margin, with cross-validated early stopping."""
+"""Stage 2: XGBoost on top of a starting margin, with cross-validated early stopping.
+
+The logistic gradients are computed here and handed to XGBoost. Zeroing those of held-out and unsampled rows lets all
+folds share one matrix. It also avoids `base_margin`, with which XGBoost 3.5 predicts every tree again in every round.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from twocutoff_polars._numeric.backend import GPU_BLOCK, Array, Backend, module_of
+from twocutoff_polars._numeric.backend import Array, Backend
+from twocutoff_polars._numeric.forest import Forest, margins_of
 from twocutoff_polars._numeric.options import XGB_DEFAULTS, FitOptions
-from twocutoff_polars._numeric.sample import CASE
 
 FOLDS = 5
-# One booster with an output per fold has a fifth of the fixed cost and memory of five boosters, but five boosters
-# use several cores better. They win between these numbers of rows.
-_SEPARATE_FOLDS = range(20_000, 2_000_000)
 _SMALL_GROUP = 5000
+# Folds in one booster, by the rows from which that holds. A booster has a fixed cost in time and about 26 bytes a row,
+# but several boosters use several cores better than one does.
+_FOLDS_A_BOOSTER = {0: FOLDS, 20_000: 1, 4_000_000: 2}
 _LEAST_GAIN = 2e-5  # in log loss, per round
 _SKETCH_ROWS = 1 << 15
-_PARKED = 40.0  # at this margin a case has a gradient of exactly zero in float32, so no tree learns from it
+_LONGEST_DRAW = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -32,168 +35,162 @@ class _Stopping:
     most_rounds: int
 
 
-@dataclass(frozen=True)
-class Forest:
-    """Boosters whose outputs, side by side, are the models whose margins are averaged."""
-
-    boosters: tuple[Any, ...] = ()
-    rounds: int = 0
-
-    def mean_margin(self, features: Array) -> Array:
-        total, outputs = 0.0, 0
-        for booster in self.boosters:
-            margins = _margins(booster, features, 0, self.rounds)
-            for column in margins.T:
-                total, outputs = total + column.astype(np.float64), outputs + 1
-        return total / max(outputs, 1)
-
-    def dump(self) -> list[bytes]:
-        return [bytes(booster[: self.rounds].save_raw("ubj")) for booster in self.boosters]
-
-    @classmethod
-    def load(cls, dumps: Sequence[bytes], rounds: int, threads: int) -> "Forest":
-        """A forest that predicts on the CPU, wherever it was grown."""
-        import xgboost
-
-        return cls(tuple(xgboost.Booster({"nthread": threads}, model_file=bytearray(dump)) for dump in dumps), rounds)
-
-
 class Trainer:
     """Grows forests on one group's labelled rows."""
 
     def __init__(
-        self, features: Array, outcome: Array, categorical: Sequence[bool], options: FitOptions, backend: Backend
+        self,
+        features: Array,
+        categorical: Sequence[bool],
+        outcome: Array,
+        start: Array,
+        fold: Array,
+        options: FitOptions,
+        backend: Backend,
     ) -> None:
-        self.features, self.outcome, self._backend = features, outcome, backend
+        """`start` has a column of margins for each fold."""
+        self.outcome, self.backend, self.seed = outcome[:, None], backend, options.seed
         small = len(outcome) < _SMALL_GROUP
-        self._params: dict[str, Any] = {
+        self.params: dict[str, Any] = {
             **XGB_DEFAULTS,
             "max_bin": min(64, max(16, len(outcome) // 10)) if options.robust and small else 256,
             **options.xgb_params,
-            "objective": "binary:logistic",
-            "base_score": 0.5,
+            "objective": "reg:squarederror",  # never used for gradients; it leaves the margins as they are
+            "base_score": 0.0,
             "seed": options.seed,
             "seed_per_iteration": True,  # or boosters that take turns on one thread would share its random numbers
             "device": backend.device,
         }
+        self.case_weight = self.params.pop("scale_pos_weight", 1.0)
         self._stopping = _Stopping(1, 20, 0.0, 500)
         if options.robust:
-            self._params["monotone_constraints"] = "(1,1)"  # the posterior and the marker
+            self.params["monotone_constraints"] = "(1,1)"  # the posterior and the marker
             # A small group's loss is noisy, and waiting for it to fall again would only reward luck.
             every, patience = (4, 4) if small else (5, 10)
-            pace = min(1.0, self._params["eta"] / XGB_DEFAULTS["eta"])
+            pace = min(1.0, self.params["eta"] / XGB_DEFAULTS["eta"])
             self._stopping = _Stopping(every, patience, _LEAST_GAIN * patience * pace, 2000)
-        self._layout: dict[str, Any] = {}
-        if any(categorical):
-            self._layout |= {"feature_types": ["c" if c else "q" for c in categorical], "enable_categorical": True}
-        # A quantised matrix saves memory, and a plain one is quicker to set up.
-        self._quantised = not small
-        if self._quantised:
-            self._layout["max_bin"] = self._params["max_bin"]
-        if len(outcome) > _SKETCH_ROWS:
-            self._layout["ref"] = self._sketch(categorical)
+        width = [folds for rows, folds in _FOLDS_A_BOOSTER.items() if len(outcome) >= rows][-1]
+        width = width if backend.device == "cpu" else FOLDS
+        self.matrix = _matrix(features, categorical, None if small else self.params["max_bin"], backend)
+        self.features = features if backend.device == "cuda" else None
+        # Each round samples the rows that a window at a random place in these draws marks.
+        wanted = 2 * len(outcome) * width
+        draws = np.random.default_rng(self.seed).random(min(wanted, _LONGEST_DRAW)) < self.params.pop("subsample")
+        self.draws = backend.xp.tile(backend.xp.asarray(draws), -(-wanted // len(draws)))
+        self._teams = [
+            _Team(self, start[:, first : first + width], fold, first, max(1, backend.threads * width // FOLDS))
+            for first in range(0, FOLDS, width)
+        ]
 
-    def cross_validate(self, starts: Callable[[], Array], fold: Array) -> tuple[Forest, Array]:
+    def cross_validate(self) -> tuple[Forest, Array]:
         """Boost every fold in step. Gives the forest at the best round, and each row's out-of-fold margin."""
-        xp, stopping = self._backend.xp, self._stopping
-        separate = self._backend.device == "cpu" and len(fold) in _SEPARATE_FOLDS
-        bundles = [slice(k, k + 1) for k in range(FOLDS)] if separate else [slice(0, FOLDS)]
-        threads = max(1, self._backend.threads // len(bundles))
-        with _lanes(len(bundles), self._backend.threads) as each:
-            teams = each(partial(self._team, starts(), fold, bundles, threads))  # the starts are freed after this
-            best_loss = noted_loss = sum(team.loss() for team in teams) / len(fold)
-            best, best_round, noted_round, rounds = [team.margin for team in teams], 0, 0, 0
+        stopping, teams, self._teams, n = self._stopping, self._teams, [], len(self.outcome)
+        best_loss = noted_loss = sum(team.score(team.margins()) for team in teams) / n
+        best, best_round, noted_round, rounds = [team.held_margin for team in teams], 0, 0, 0
+        with _lanes(len(teams), self.backend.threads) as each:
             while rounds - noted_round < stopping.patience and rounds < stopping.most_rounds:
-                self._backend.tick()
-                loss = sum(each(lambda i: teams[i].advance(stopping.every))) / len(fold)
+                self.backend.tick()
+                loss = sum(each(lambda lane: teams[lane].advance(stopping.every))) / n
                 rounds += stopping.every
                 if loss < best_loss:
-                    best, best_loss, best_round = [team.margin for team in teams], loss, rounds
+                    best, best_loss, best_round = [team.held_margin for team in teams], loss, rounds
                 if loss < noted_loss - stopping.least_gain:
                     noted_loss, noted_round = loss, rounds
-        margin = xp.empty(len(fold), np.float32)
+        margin = self.backend.xp.empty(n, np.float32)
         for team, part in zip(teams, best, strict=True):
-            margin[team.held] = part
+            margin[team.held // team.outputs] = part
         return Forest(tuple(team.booster for team in teams) if best_round else (), best_round), margin
 
-    def _team(self, start: Array, fold: Array, bundles: Sequence[slice], threads: int, lane: int) -> "_Team":
-        return _Team(self, start, fold, bundles[lane], threads)
+    def refit(self, start: float, rounds: int) -> tuple[Forest, Array]:
+        """One booster on all rows, and their margins."""
+        xp, shape = self.backend.xp, self.outcome.shape
+        team = _Team(
+            self, xp.full(shape, start, np.float32), xp.zeros(len(self.outcome), np.int16), FOLDS, self.backend.threads
+        )
+        for _ in range(rounds):
+            self.backend.tick()
+            team.advance(1)
+        return Forest((team.booster,) if rounds else (), rounds), team.margins()[:, 0]
 
-    def refit(self, start: Array, rounds: int) -> Forest:
-        """One booster on all rows."""
-        booster, matrix = self.booster(slice(None), self.outcome, start, self._backend.threads)
-        for number in range(rounds):
-            self._backend.tick()
-            booster.update(matrix, number)
-        return Forest((booster,) if rounds else (), rounds)
 
-    def booster(self, rows: Array, label: Array, start: Array, threads: int) -> tuple[Any, Any]:
-        import xgboost
+def _matrix(features: Array, categorical: Sequence[bool], bins: int | None, backend: Backend) -> Any:
+    """Given `bins`, a quantised matrix, which saves memory; else a plain one, which is quicker to set up."""
+    import xgboost
 
-        kind = xgboost.QuantileDMatrix if self._quantised else xgboost.DMatrix
-        matrix = kind(self.features[rows], label=label, base_margin=start, nthread=threads, **self._layout)
-        return xgboost.Booster({**self._params, "nthread": threads}, [matrix]), matrix
-
-    def _sketch(self, categorical: Sequence[bool]) -> Any:
-        """Histogram bins from evenly spaced rows, plus a row that has every confounder's last category."""
-        import xgboost
-
-        xp, features = self._backend.xp, self.features
+    layout: dict[str, Any] = {"nthread": backend.threads}
+    if any(categorical):
+        layout |= {"feature_types": ["c" if c else "q" for c in categorical], "enable_categorical": True}
+    if bins is None:
+        return xgboost.DMatrix(features, **layout)
+    if len(features) >= 2 * _SKETCH_ROWS:
+        # The bins come from evenly spaced rows, plus a row that has every confounder's last category.
         some = features[:: len(features) // _SKETCH_ROWS]
         last = some[-1:].copy()
         for column in np.flatnonzero(categorical).tolist():
-            last[0, column] = xp.fmax(features[:, column], 0).max()
-        return xgboost.QuantileDMatrix(xp.concatenate([some, last]), nthread=self._backend.threads, **self._layout)
+            last[0, column] = backend.xp.fmax(features[:, column], 0).max()
+        layout["ref"] = xgboost.QuantileDMatrix(backend.xp.concatenate([some, last]), max_bin=bins, **layout)
+    return xgboost.QuantileDMatrix(features, max_bin=bins, **layout)
 
 
 class _Team:
-    """One booster that trains some of the folds, with one output for each, and scores their held-out rows."""
+    """One booster that trains the folds from `first` on, with an output for each column of `start`."""
 
-    def __init__(self, trainer: Trainer, start: Array, fold: Array, folds: slice, threads: int) -> None:
-        xp = module_of(fold)
-        numbers = xp.arange(FOLDS, dtype=fold.dtype)[folds]
-        rows: Array = slice(None)
-        self.held: Array = slice(None)
-        if len(numbers) == 1:
-            rows, self.held = xp.flatnonzero(fold != folds.start), xp.flatnonzero(fold == folds.start)
-        parked = fold[rows, None] == numbers
-        label = (parked | (trainer.outcome[rows, None] == CASE)).astype(np.float32)
-        base = xp.where(parked, np.float32(_PARKED), start[rows, folds])
-        self.booster, self._matrix = trainer.booster(rows, label, base, threads)
-        self._features = trainer.features[self.held]
-        self._against = 1 - 2 * trainer.outcome[self.held]
-        self._output = fold[self.held] - folds.start
-        self.margin = self._own(start[self.held, folds].__getitem__)
-        self._rounds = 0
+    def __init__(self, trainer: Trainer, start: Array, fold: Array, first: int, threads: int) -> None:
+        import xgboost
 
-    def _own(self, margins_of: Callable[[slice], Array]) -> Array:
-        """For each held-out row, the output of its own fold. Rows are taken a few at a time, to bound memory."""
-        xp = module_of(self._output)
-        own = xp.empty(len(self._output), np.float32)
-        for first in range(0, len(own), GPU_BLOCK):
-            rows = slice(first, first + GPU_BLOCK)
-            margins = margins_of(rows)
-            own[rows] = margins.ravel().take(xp.arange(0, margins.size, margins.shape[1]) + self._output[rows])
-        return own
+        xp = trainer.backend.xp
+        self._trainer, self._known, self._rounds = trainer, xp.ascontiguousarray(start), 0
+        self._rng = np.random.default_rng([trainer.seed, first + 1])
+        self.outputs = start.shape[1]
+        self._fold, self._numbers = fold[:, None], xp.arange(first, first + self.outputs, dtype=fold.dtype)
+        self.held = xp.flatnonzero(self._fold == self._numbers).astype(np.uint32)  # places in the flattened margins
+        self.held_margin: Array = None
+        self._against = 1 - 2 * trainer.outcome[self.held // self.outputs, 0]
+        params = {**trainer.params, "num_target": self.outputs, "nthread": threads}
+        self.booster = xgboost.Booster(params, [trainer.matrix])
 
-    def loss(self) -> float:
-        xp = module_of(self.margin)
-        return float(xp.log1p(xp.exp(xp.minimum(self._against * self.margin, np.float32(80)))).sum(dtype=np.float64))
+    def margins(self) -> Array:
+        """A new array of every row's margins. On the CPU, XGBoost has the trees' share cached."""
+        if self._trainer.features is not None or not self._rounds:
+            return self._known.copy()
+        trees = self.booster.predict(self._trainer.matrix, output_margin=True, validate_features=False)
+        trees = trees.reshape(self._known.shape)
+        trees += self._known
+        return trees
+
+    def score(self, margins: Array) -> float:
+        """The total log loss of the held-out rows."""
+        xp = self._trainer.backend.xp
+        self.held_margin = margins.ravel().take(self.held)
+        wrongness = xp.minimum(self._against * self.held_margin, np.float32(80))
+        return float(xp.log1p(xp.exp(wrongness)).sum(dtype=np.float64))
 
     def advance(self, rounds: int) -> float:
-        first, self._rounds = self._rounds, self._rounds + rounds
-        for number in range(first, self._rounds):
-            self.booster.update(self._matrix, number)
-        added = self._own(lambda rows: _margins(self.booster, self._features[rows], first, self._rounds))
-        self.margin = self.margin + added
-        return self.loss()
+        trainer = self._trainer
+        for number in range(self._rounds, self._rounds + rounds):
+            self.booster.boost(trainer.matrix, number, **self._gradients(self.margins()))
+            self._rounds += 1
+            if trainer.features is not None:  # on a GPU, reading the cache would copy it to the host
+                self._known += margins_of(self.booster, trainer.features, number, number + 1)
+        return self.score(self.margins())
 
-
-def _margins(booster: Any, features: Array, first: int, last: int) -> Array:
-    margins = booster.inplace_predict(
-        features, iteration_range=(first, last), predict_type="margin", validate_features=False
-    )
-    return margins.reshape(len(features), -1)
+    def _gradients(self, margins: Array) -> dict[str, Array]:
+        """Overwrites `margins`."""
+        trainer, xp = self._trainer, self._trainer.backend.xp
+        first = int(self._rng.integers(margins.size))
+        weight = (self._fold != self._numbers) & trainer.draws[first : first + margins.size].reshape(margins.shape)
+        if trainer.case_weight != 1:
+            weight = weight * xp.where(trainer.outcome, np.float32(trainer.case_weight), np.float32(1))
+        risk = xp.maximum(margins, np.float32(-80), out=margins)
+        xp.exp(xp.negative(risk, out=risk), out=risk)
+        risk += 1
+        xp.reciprocal(risk, out=risk)
+        hessian = 1 - risk
+        hessian *= risk
+        hessian *= weight
+        risk -= trainer.outcome
+        risk *= weight
+        return {"grad": risk, "hess": hessian}
 
 
 @contextmanager

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import cast
 
 import numpy as np
 
 from twocutoff_polars._errors import DeviceError
 from twocutoff_polars._numeric import device
 from twocutoff_polars._numeric.backend import Array, Backend, expit, module_of, serial_blas, spread, to_host
-from twocutoff_polars._numeric.boosting import FOLDS, Forest, Trainer
+from twocutoff_polars._numeric.boosting import FOLDS, Trainer
 from twocutoff_polars._numeric.draws import deal_folds
 from twocutoff_polars._numeric.em import Problem, fit_mixtures, pose
+from twocutoff_polars._numeric.forest import Forest
 from twocutoff_polars._numeric.logistic import Start, fit_start
 from twocutoff_polars._numeric.mixture import Mixture
 from twocutoff_polars._numeric.options import FitOptions
@@ -71,15 +72,16 @@ def _fit_batch(samples: Sequence[Sample], options: FitOptions, keep: bool, cpu: 
 
     first = backend(min(map(len, samples)), device.MIXTURE_CROSSOVER)
     groups = [_prepare(sample.apply(first.move), options, first) for sample in samples]
-    problems = [group.problem for group in groups if isinstance(group, _Ready)]
-    mixtures = iter(fit_mixtures(problems, options.maxit, options.epsilon, first))
+    mixtures = fit_mixtures([g.problem for g in groups if isinstance(g, _Ready)], options.maxit, options.epsilon, first)
     fits = []
-    for group in groups:
-        if isinstance(group, _Ready):
-            second = backend(len(group.sample), device.BOOSTING_CROSSOVER)
-            fits.append(_adjust(group, next(mixtures), options, keep, first, second))
-        else:
-            fits.append(GroupFit((group,)))
+    for sample in samples:
+        if isinstance(groups[0], str):
+            fits.append(GroupFit((str(groups.pop(0)),)))
+            continue
+        second = backend(len(sample), device.BOOSTING_CROSSOVER)
+        # Popped, so that a large group's sorted copy is freed before the boosting needs the memory.
+        started = _start(cast(_Ready, groups.pop(0)), mixtures.pop(0), options, second)
+        fits.append(replace(_finish(*started, keep), devices=(first.device, second.device)))
     return fits
 
 
@@ -111,56 +113,49 @@ def _people(sample: Sample, label: int) -> int:
     return int(members.sum()) if sample.subject is None else len(module_of(members).unique(sample.subject[members]))
 
 
-def _adjust(
-    group: _Ready, mixture: Mixture, options: FitOptions, keep: bool, first: Backend, backend: Backend
-) -> GroupFit:
+def _start(
+    group: _Ready, mixture: Mixture, options: FitOptions, backend: Backend
+) -> tuple[Sample, Array, Scorer, Trainer]:
+    """The group's sample, the places of its labelled training rows, a scorer with no trees yet, and their trainer."""
     xp = backend.xp
     mixture = mixture.flattened() if options.robust else mixture
     labelled, rows = group.training.apply(backend.move), backend.move(group.order)
     if (labelled.outcome == UNLABELLED).any():
         known = xp.flatnonzero(labelled.outcome != UNLABELLED)
         labelled, rows = labelled.take(known), rows[known]
-    p_labelled = posterior(mixture, labelled.marker, backend)
-    start, forest, margin = _boost(labelled, p_labelled, options, backend)
-    p_disease, risk = xp.empty(len(group.sample)), xp.full(len(group.sample), np.nan)
+    fold = deal_folds(labelled.outcome, labelled.subject, FOLDS, options.seed)
+    start: Start | float
+    if options.robust:
+        start = fit_start(labelled, fold, FOLDS, backend)
+        margins = start.margins(labelled, backend)
+    else:
+        prevalence = float(labelled.outcome.mean())
+        start = float(np.log(prevalence / (1 - prevalence)))
+        margins = xp.full((len(labelled), FOLDS), start, np.float32)
+    matrix = features(start, labelled, posterior(mixture, labelled.marker, backend), backend)
+    categorical = (False,) * (matrix.shape[1] - len(labelled.categorical)) + labelled.categorical
+    trainer = Trainer(matrix, categorical, labelled.outcome, margins, fold, options, backend)
+    return group.sample, rows.astype(np.uint32), Scorer(mixture, group.levels, start, Forest()), trainer
+
+
+def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, keep: bool) -> GroupFit:
+    backend = trainer.backend
+    forest, margin = trainer.cross_validate()
+    if isinstance(scorer.start, float):
+        forest, margin = trainer.refit(scorer.start, forest.rounds)
+    risk = backend.xp.full(len(sample), np.nan)
 
     def fill(block: slice) -> None:
-        p_disease[rows[block]], risk[rows[block]] = p_labelled[block], expit(margin[block].astype(np.float64))
+        risk[rows[block]] = expit(margin[block].astype(np.float64))
 
     backend.blocks(fill, len(rows))
-
-    scorer = Scorer(mixture, group.levels, start, forest)
-    if len(labelled) < len(group.sample):
-        rest = xp.flatnonzero(xp.isnan(risk))
-        p_disease[rest], risk[rest] = scorer.score(group.sample.apply(backend.move).take(rest), backend)
+    if len(rows) < len(sample):
+        rest = backend.xp.flatnonzero(backend.xp.isnan(risk))
+        risk[rest] = replace(scorer, forest=forest).score(sample.apply(backend.move).take(rest), backend)[1]
     return GroupFit(
-        () if mixture.reliable else ("mixture_unreliable",),
-        to_host(p_disease),
+        () if scorer.mixture.reliable else ("mixture_unreliable",),
+        to_host(posterior(scorer.mixture, backend.move(sample.marker), backend)),
         to_host(risk),
         replace(scorer, forest=Forest((), forest.rounds)) if keep else None,
         tuple(forest.dump()) if keep else (),
-        (first.device, backend.device),
     )
-
-
-def _boost(
-    sample: Sample, p_disease: Array, options: FitOptions, backend: Backend
-) -> tuple[Start | float, Forest, Array]:
-    """The start, the trees, and the margin of each labelled row."""
-    fold = deal_folds(sample.outcome, sample.subject, FOLDS, options.seed)
-    start: Start | float
-    if options.robust:
-        start = fit_start(sample, fold, FOLDS, backend)
-        margins = partial(start.margins, sample, backend)
-    else:
-        prevalence = float(sample.outcome.mean())
-        start = float(np.log(prevalence / (1 - prevalence)))
-        margins = partial(backend.xp.full, (len(sample), FOLDS), start, np.float32)
-    matrix = features(start, sample, p_disease, backend)
-    categorical = (False,) * (matrix.shape[1] - len(sample.categorical)) + sample.categorical
-    trainer = Trainer(matrix, sample.outcome, categorical, options, backend)
-    forest, margin = trainer.cross_validate(margins, fold)
-    if options.robust:
-        return start, forest, margin
-    forest = trainer.refit(backend.xp.full(len(sample), start, np.float32), forest.rounds)
-    return start, forest, backend.xp.full(len(sample), start) + forest.mean_margin(matrix)

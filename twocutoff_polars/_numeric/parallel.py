@@ -28,7 +28,7 @@ _GROUP_COST = 1500  # the fixed cost of a group, in rows
 _BATCH_COST = 20_000
 _THREADED_ROWS = 100_000  # rows of one group for each core's worth that threads gain
 _MOST_THREAD_GAIN = 3
-_ROWS_A_THREAD = 5000
+_ROWS_A_THREAD = 10_000
 _COST_A_PROCESS = 60_000  # the work that repays the start of one more process
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 
@@ -102,7 +102,7 @@ def fit_groups(
         advance(0)
 
     for batch in _batches(whole_machine, costs, GPU_BLOCK if options.device == "cuda" else 0):
-        threads = min(cores(), 1 + costs[batch[0]] // _ROWS_A_THREAD)
+        threads = min(cores(), max(1, len(samples[batch[0]]) // _ROWS_A_THREAD))
         fits.update(zip(batch, fit_batch([samples[i] for i in batch], options, keep, threads, tick), strict=True))
         advance(len(batch))
     total = sum(costs[index] for index in shared)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from twocutoff_polars._numeric.backend import Array, Backend, expit
-from twocutoff_polars._numeric.boosting import Forest
+from twocutoff_polars._numeric.forest import Forest
 from twocutoff_polars._numeric.logistic import Start
 from twocutoff_polars._numeric.mixture import Mixture
 from twocutoff_polars._numeric.sample import Sample

@@ -117,7 +117,7 @@ def _held_out(replay: Replay, fold: Array, workers: Workers) -> dict[str, pl.Ser
     _flags.announce(flags, groups.name)
     columns = {name: pl.Series(column, nan_to_null=True) for name, column in values.items()}
     score = values["adjusted_risk"] if table.roles.on_risk else table.marker
-    zone = zone_rule(score, values["c_L"], values["c_H"], np.append(replay.signs, 0)[groups.ids], "both")
+    zone = zone_rule(score, values["c_L"], values["c_H"], np.append(replay.signs, [0])[groups.ids], "both")
     columns["zone"] = zone_column(zone)
     fresh = pl.Series(texts or [""]).gather(np.where(had, fold.astype(np.intp) * len(groups) + groups.ids, 0))
     columns["cutoff_flags"] = fresh.zip_with(pl.Series(had), table.column("cutoff_flags").cast(pl.String))

@@ -19,8 +19,8 @@ from twocutoff_polars._frame.quality import codes_by_group
 from twocutoff_polars._frame.roles import CUTOFF_COLUMNS, FIT_COLUMNS, Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._numeric.backend import Array, Backend, cores, serial_blas, spread
-from twocutoff_polars._numeric.boosting import Forest
 from twocutoff_polars._numeric.fitting import GroupFit
+from twocutoff_polars._numeric.forest import Forest
 from twocutoff_polars._numeric.roc import auc_of
 from twocutoff_polars._numeric.rules import Percentile
 from twocutoff_polars._numeric.sample import Sample

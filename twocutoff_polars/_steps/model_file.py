@@ -15,8 +15,8 @@ import polars as pl
 from twocutoff_polars._errors import FormatError
 from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._numeric.boosting import Forest
 from twocutoff_polars._numeric.design import Design
+from twocutoff_polars._numeric.forest import Forest
 from twocutoff_polars._numeric.logistic import Start
 from twocutoff_polars._numeric.mixture import Mixture
 from twocutoff_polars._numeric.scorer import Scorer

@@ -58,7 +58,7 @@ def cutoff_columns(
     if barred is not None and barred.any():
         columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
     lows, highs = np.vstack([limits, [np.nan, np.nan]]).T.copy()
-    ways, closed, score = np.append(signs, 0).astype(np.int8), roles.options.get("closed", "both"), table.score
+    ways, closed, score = np.append(signs, [0]).astype(np.int8), roles.options.get("closed", "both"), table.score
 
     def zones(rows: slice) -> Array:
         own = groups.ids[rows].astype(np.intp)

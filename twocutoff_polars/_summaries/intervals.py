@@ -27,8 +27,8 @@ from twocutoff_polars._summaries.common import classified, flags_column, method_
 
 _ITEMS = [*METRICS, "c_L", "c_H"]
 # The smaller class's size from which each kind of interval was seen to hold its level; see docs/validation.md.
-_ENOUGH_FOR_METRICS = 30
-_ENOUGH_FOR_BOOTSTRAP = 100
+_ENOUGH = 30
+_ENOUGH_FOR_PREDICTIVE_CUTOFFS = 300
 
 
 @framewise
@@ -72,10 +72,11 @@ def intervals_table(
     if _has_cutoff_limits(table.roles, resamples) and len(groups):
         limits, failed = _cutoff_limits(table, level, resamples, seed, workers or Workers())
     fewest = tables.smaller_class()[:, None]
+    enough = _ENOUGH_FOR_PREDICTIVE_CUTOFFS if table.roles.method == "empirical" else _ENOUGH
     small = np.hstack(
         [
-            np.repeat((fewest > 0) & (fewest < _ENOUGH_FOR_METRICS), len(METRICS), axis=1),
-            ~np.isnan(failed) & (fewest < _ENOUGH_FOR_BOOTSTRAP),
+            np.repeat((fewest > 0) & (fewest < _ENOUGH), len(METRICS), axis=1),
+            ~np.isnan(failed) & (fewest < enough),
         ]
     )
     failed = np.hstack([np.full((len(groups), len(METRICS)), np.nan), failed])

@@ -101,7 +101,7 @@ def _pairs_by_site(table: Table, visit: str | None) -> Iterator[list[tuple[int, 
         pairs = []
         for (first, a), (second, b) in combinations(members, 2):
             place = np.searchsorted(sample[b], sample[a])
-            shared = np.append(sample[b], -1)[place] == sample[a]
+            shared = np.append(sample[b], [-1])[place] == sample[a]
             both = a[shared], b[place[shared]]
             if (table.outcome[both[0]] != table.outcome[both[1]]).any():
                 raise DataError(
