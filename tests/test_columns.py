@@ -224,3 +224,18 @@ def test_audit_accounts_for_every_row(data, clean):
     assert visits["repeat_visits"].to_list() == [10, 0]
     floored = tc.audit(data.with_columns(pl.col("ptau217").clip(0.15)), biomarker="ptau217")
     assert floored["floor_share"].item() == pytest.approx((data["ptau217"] <= 0.15).mean())
+
+
+def test_long_columns_of_small_whole_numbers_give_the_same_result():
+    """Above 100,000 rows they are held as bytes, which a site alone is not."""
+    data = tc.datasets.registry(12, 9000).with_columns(
+        pl.col("ptau217").round(2), pl.col("egfr").fill_null(0).clip(0, 255)
+    )
+    data = data.with_columns(
+        pl.when(pl.col("egfr") > 0).then(pl.col("egfr").clip(60)).otherwise(0), pl.col("amyloid").fill_null(0)
+    )
+    among, alone = (
+        tc.adjust(rows, "ptau217", "amyloid", ["age", "apoe4", "egfr"], by="site") for rows in (data, data.head(9000))
+    )
+    assert_frame_equal(among.head(9000), alone, check_exact=True)
+    assert "egfr=0" in tc.audit(among)["missing_codes"][0]

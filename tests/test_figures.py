@@ -135,7 +135,7 @@ def test_the_report(registry, tmp_path):
     for expected in (
         f"S1{NASTY}. A value of ab_ratio below {first['c_L']:.4g} rules the disease in",
         f"{100 * metric['estimate']:.1f} ({100 * metric['lower']:.1f} to {100 * metric['upper']:.1f})",
-        "too few people",
+        "Too few people",
         "adjusting for age, sex, egfr",
         f"twocutoff_polars {tc.__version__}",
         "not a medical device",

@@ -33,7 +33,7 @@ def test_a_frame_with_roles_and_a_mirror(stored, tmp_path):
     with duckdb.connect(path) as connection:
         performance = connection.sql("SELECT *, group_label AS site FROM tc_performance WHERE run = 'default'").pl()
         zones = connection.sql("SELECT zone FROM tc_subjects WHERE run = 'default' ORDER BY id, biomarker DESC").pl()
-    expected = tc.evaluate(stored)
+    expected = tc.evaluate(stored).cast({"split": pl.String})
     assert_frame_equal(performance.select(expected.columns), expected, check_row_order=False)
     assert zones["zone"].to_list() == stored["zone"].to_list()
     assert tc.cross_validate(stored, folds=2)["zone"].null_count() == stored["zone"].null_count()

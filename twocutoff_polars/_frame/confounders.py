@@ -8,9 +8,10 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.numbers import Where, examples, is_text, numbers, tidy_text
-from twocutoff_polars._numeric.backend import Array, by_blocks
+from twocutoff_polars._numeric.backend import Array, by_blocks, each_block
 
 MOST_LEVELS = 1000
+_LONG = 100_000
 _MOST_NUMERIC_LEVELS = 10  # text with more numbers than this among its values is a numeric column with errors
 _DATE = (
     r"^(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}|\d{1,2}[- ]?[A-Za-z]{3}[- ]?\d{2,4})([T ].*)?$"
@@ -23,7 +24,7 @@ _INSTEAD_OF_DATE = "Use a number derived from it, such as age at the visit or th
 @dataclass(frozen=True)
 class Confounder:
     name: str
-    values: Array  # float32, NaN where missing
+    values: Array  # float32, NaN where missing; or uint8
     levels: tuple[str, ...] | None = None  # for categories, the label of each code
 
 
@@ -61,6 +62,13 @@ def as_numbers(column: pl.Series, where: Where) -> Confounder:
         values[~np.isfinite(values)] = np.nan
         return values
 
+    def are_bytes(rows: slice) -> bool:
+        with np.errstate(invalid="ignore"):
+            return bool((exact[rows] == exact[rows].astype(np.uint8)).all())
+
+    # Age, sex and scores fit in a byte, which matters where the rows run to millions.
+    if len(column) > _LONG and are_bytes(slice(1000)) and all(each_block(are_bytes, len(column))):
+        return Confounder(column.name, by_blocks(exact.__getitem__, len(column), np.uint8))
     return Confounder(column.name, by_blocks(narrowed, len(column), np.float32))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._numeric.backend import Array, thinned
+from twocutoff_polars._numeric.backend import Array, picked, thinned
 
 _REPEATED = [float(digit * count) for digit in "789" for count in range(2, 8)]
 _HIGH = {*_REPEATED, 98.0, 998.0, 9998.0, 88.8, 99.9, 99.99, 888.8, 999.9, 999.99, 8888.8, 9999.9}
@@ -25,18 +25,18 @@ def suspected_codes(values: Array, low: float, high: float) -> list[float]:
     """
     if low not in _ANY_PRECISION and high not in _ANY_PRECISION:
         return []
-    codes = _CODES.astype(values.dtype)
-    some = thinned(values, 2000)
+    codes = _CODES.astype(np.result_type(values.dtype, np.float32))
+    some = thinned(values, 2000).astype(float)
     some = np.unique(some[~np.isnan(some)])
     if np.count_nonzero(some > 0) <= _MANY:  # a scale of scores, in which only a far-out code shows
         top, bottom = some[some < high].max(initial=0), some[some > low].min(initial=np.inf)
         far = (low, low <= -4 and 0 <= bottom < np.inf), (high, high >= 77 and 0 < top < high / 5)
         return [code for code, apart in far if apart and code in _ANY_PRECISION]
     coded = np.isin(values, codes)
-    rest = values[~coded & ~np.isnan(values)]
+    rest = picked(values, ~coded & ~np.isnan(values))
     if not len(rest):
         return []
-    least, most = rest.min(), rest.max()
+    least, most = float(rest.min()), float(rest.max())
     bottom, lower, upper, top = np.quantile(thinned(rest, 20_000), [0.01, 0.25, 0.75, 0.99])
     found = np.unique(values[coded])
     negative = found[found < 0]

@@ -19,9 +19,8 @@ from twocutoff_polars._numeric.options import XGB_DEFAULTS, FitOptions
 
 FOLDS = 5
 _SMALL_GROUP = 5000
-# Folds in one booster, by the rows from which that holds. A booster has a fixed cost in time and about 26 bytes a row,
-# but several boosters use several cores better than one does.
-_FOLDS_A_BOOSTER = {0: FOLDS, 20_000: 1, 4_000_000: 2}
+# One booster with an output per fold has a fifth of the fixed cost of five boosters, but five use several cores better.
+_SEPARATE_FOLDS = 20_000
 _LEAST_GAIN = 2e-5  # in log loss, per round
 _SKETCH_ROWS = 1 << 15
 _LONGEST_DRAW = 1 << 19
@@ -69,14 +68,15 @@ class Trainer:
             every, patience = (4, 4) if small else (5, 10)
             pace = min(1.0, self.params["eta"] / XGB_DEFAULTS["eta"])
             self._stopping = _Stopping(every, patience, _LEAST_GAIN * patience * pace, 2000)
-        width = [folds for rows, folds in _FOLDS_A_BOOSTER.items() if len(outcome) >= rows][-1]
-        width = width if backend.device == "cpu" else FOLDS
+        width = 1 if backend.device == "cpu" and len(outcome) >= _SEPARATE_FOLDS else FOLDS
         self.matrix = _matrix(features, categorical, None if small else self.params["max_bin"], backend)
         self.features = features if backend.device == "cuda" else None
         # Each round samples the rows that a window at a random place in these draws marks.
-        wanted = 2 * len(outcome) * width
-        draws = np.random.default_rng(self.seed).random(min(wanted, _LONGEST_DRAW)) < self.params.pop("subsample")
-        self.draws = backend.xp.tile(backend.xp.asarray(draws), -(-wanted // len(draws)))
+        window = len(outcome) * width
+        draws = np.random.default_rng(self.seed).random(min(2 * window, _LONGEST_DRAW)) < self.params.pop("subsample")
+        self.draws = backend.xp.tile(
+            backend.xp.asarray(draws), 1 if 2 * window == len(draws) else window // len(draws) + 2
+        )
         self._teams = [
             _Team(self, start[:, first : first + width], fold, first, max(1, backend.threads * width // FOLDS))
             for first in range(0, FOLDS, width)
@@ -177,8 +177,9 @@ class _Team:
     def _gradients(self, margins: Array) -> dict[str, Array]:
         """Overwrites `margins`."""
         trainer, xp = self._trainer, self._trainer.backend.xp
-        first = int(self._rng.integers(margins.size))
-        weight = (self._fold != self._numbers) & trainer.draws[first : first + margins.size].reshape(margins.shape)
+        first = int(self._rng.integers(len(trainer.draws) - margins.size))
+        weight = self._fold != self._numbers
+        weight &= trainer.draws[first : first + margins.size].reshape(margins.shape)
         if trainer.case_weight != 1:
             weight = weight * xp.where(trainer.outcome, np.float32(trainer.case_weight), np.float32(1))
         risk = xp.maximum(margins, np.float32(-80), out=margins)

@@ -16,7 +16,7 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 class Sample:
     marker: Array  # float64
     outcome: Array  # int8: CASE, CONTROL or UNLABELLED
-    confounders: tuple[Array, ...] = ()  # float32, NaN where missing; categories are codes from 0
+    confounders: tuple[Array, ...] = ()  # float32 (NaN where missing) or uint8; categories are codes from 0
     categorical: tuple[bool, ...] = ()
     subject: Array | None = None  # integer codes
     train: Array | None = None  # None means every row
