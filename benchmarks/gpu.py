@@ -41,7 +41,10 @@ def main():
     print("| Sites × rows | CPU | CUDA | auto | CPU ÷ CUDA | auto ÷ better | `adjust` alone: CPU, CUDA |")
     print("|---" * 7 + "|")
     for kind, sites, rows in WORK:
-        data, repeats = cohort(kind, sites, rows, 2027), 7 if sites * rows < 150_000 else 3 if rows < 2e6 else 1
+        data, repeats = (
+            cohort(kind, sites, rows, 2027),
+            7 if sites * rows < 150_000 else 3 if sites == 1 and rows < 2e6 else 1,
+        )
         job, alone = {}, {}
         for device in ("cuda", "auto", "cpu"):
             parts = [
@@ -56,10 +59,10 @@ def main():
         data = cohort("plasma", 1, rows, 2027)
         cpu, cuda = mixture_seconds(data, np), mixture_seconds(data, cupy)
         print(f"EM alone on {rows:,} rows: CPU {cpu:.3g} s, CUDA {cuda:.3g} s, ratio {cpu / cuda:.3g}")
-    data = cohort("nonlinear", 1, 1_000_000, 2027)
+    data = cohort("nonlinear", 1, 300_000, 2027)
     for device in ("cpu", "cuda"):
         found = np.array([cutoffs(common.job(data, device=device, seed=seed)) for seed in range(5)])
-        print(f"Percentile cutoffs on a million rows over five seeds, {device}: {found.min(0)} to {found.max(0)}")
+        print(f"Percentile cutoffs on 300,000 rows over five seeds, {device}: {found.min(0)} to {found.max(0)}")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ class Trainer:
         if options.robust:
             self.params["monotone_constraints"] = "(1,1)"  # the posterior and the marker
             # A small group's loss is noisy, and waiting for it to fall again would only reward luck.
-            every, patience = (4, 4) if small else (5, 10)
+            every, patience = (3, 3) if small else (5, 10)
             pace = min(1.0, self.params["eta"] / XGB_DEFAULTS["eta"])
             self._stopping = _Stopping(every, patience, _LEAST_GAIN * patience * pace, 2000)
         width = 1 if backend.device == "cpu" and len(outcome) >= _SEPARATE_FOLDS else FOLDS
@@ -85,12 +85,12 @@ class Trainer:
     def cross_validate(self) -> tuple[Forest, Array]:
         """Boost every fold in step. Gives the forest at the best round, and each row's out-of-fold margin."""
         stopping, teams, self._teams, n = self._stopping, self._teams, [], len(self.outcome)
-        best_loss = noted_loss = sum(team.score(team.margins()) for team in teams) / n
+        best_loss = noted_loss = sum(team.score() for team in teams) / n
         best, best_round, noted_round, rounds = [team.held_margin for team in teams], 0, 0, 0
-        with _lanes(len(teams), self.backend.threads) as each:
+        with _lanes(teams, self.backend.threads) as advance:
             while rounds - noted_round < stopping.patience and rounds < stopping.most_rounds:
                 self.backend.tick()
-                loss = sum(each(lambda lane: teams[lane].advance(stopping.every))) / n
+                loss = sum(advance(stopping.every)) / n
                 rounds += stopping.every
                 if loss < best_loss:
                     best, best_loss, best_round = [team.held_margin for team in teams], loss, rounds
@@ -109,7 +109,7 @@ class Trainer:
         )
         for _ in range(rounds):
             self.backend.tick()
-            team.advance(1)
+            team.grow()
         return Forest((team.booster,) if rounds else (), rounds), team.margins()[:, 0]
 
 
@@ -158,21 +158,20 @@ class _Team:
         trees += self._known
         return trees
 
-    def score(self, margins: Array) -> float:
+    def score(self) -> float:
         """The total log loss of the held-out rows."""
         xp = self._trainer.backend.xp
-        self.held_margin = margins.ravel().take(self.held)
+        self.held_margin = self.margins().ravel().take(self.held)
         wrongness = xp.minimum(self._against * self.held_margin, np.float32(80))
         return float(xp.log1p(xp.exp(wrongness)).sum(dtype=np.float64))
 
-    def advance(self, rounds: int) -> float:
-        trainer = self._trainer
-        for number in range(self._rounds, self._rounds + rounds):
-            self.booster.boost(trainer.matrix, number, **self._gradients(self.margins()))
-            self._rounds += 1
-            if trainer.features is not None:  # on a GPU, reading the cache would copy it to the host
-                self._known += margins_of(self.booster, trainer.features, number, number + 1)
-        return self.score(self.margins())
+    def grow(self) -> None:
+        """One round."""
+        trainer, number = self._trainer, self._rounds
+        self.booster.boost(trainer.matrix, number, **self._gradients(self.margins()))
+        self._rounds += 1
+        if trainer.features is not None:  # on a GPU, reading the cache would copy it to the host
+            self._known += margins_of(self.booster, trainer.features, number, number + 1)
 
     def _gradients(self, margins: Array) -> dict[str, Array]:
         """Overwrites `margins`."""
@@ -195,20 +194,26 @@ class _Team:
 
 
 @contextmanager
-def _lanes(count: int, threads: int) -> Iterator[Callable[[Callable[[int], Any]], list[Any]]]:
-    """Gives a function that runs a job for each of `count` lanes, at most `threads` at a time.
+def _lanes(teams: Sequence[_Team], threads: int) -> Iterator[Callable[[int], list[float]]]:
+    """Gives a function that grows every team by some rounds, `threads` of them at a time, and scores them.
 
-    A lane keeps its thread, because XGBoost keeps its cache of training margins per thread.
+    A team keeps its thread, because XGBoost keeps its cache of margins per thread.
     """
-    if count == 1 or threads == 1:
-        yield lambda job: [job(lane) for lane in range(count)]
+    permits, turnstile = threading.Semaphore(threads), threading.Lock()
+
+    def advance(team: _Team, rounds: int) -> float:
+        for _ in range(rounds):
+            with turnstile:  # teams take turns, so that they finish together and no core waits for the last
+                permits.acquire()
+            try:
+                team.grow()
+            finally:
+                permits.release()
+        return team.score()
+
+    if len(teams) == 1 or threads == 1:
+        yield lambda rounds: [advance(team, rounds) for team in teams]
         return
-    permits = threading.Semaphore(threads)
-
-    def permitted(job: Callable[[int], Any], lane: int) -> Any:
-        with permits:
-            return job(lane)
-
     with ExitStack() as stack:
-        pools = [stack.enter_context(ThreadPoolExecutor(1)) for _ in range(count)]
-        yield lambda job: [f.result() for f in [pool.submit(permitted, job, i) for i, pool in enumerate(pools)]]
+        lanes = [(stack.enter_context(ThreadPoolExecutor(1)), team) for team in teams]
+        yield lambda rounds: [job.result() for job in [pool.submit(advance, team, rounds) for pool, team in lanes]]

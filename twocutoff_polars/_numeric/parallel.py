@@ -25,7 +25,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _GROUP_COST = 1500  # the fixed cost of a group, in rows
-_BATCH_COST = 20_000
+_BATCH_COST = 12_000
 _THREADED_ROWS = 100_000  # rows of one group for each core's worth that threads gain
 _MOST_THREAD_GAIN = 3
 _ROWS_A_THREAD = 10_000
@@ -193,9 +193,10 @@ def _pool(
 
     def enlist(started: Future[int]) -> None:
         if processes and not started.cancelled() and not started.exception():
-            free.put(lambda batch: processes.submit(job, batch).result())
+            for _ in range(2):  # one batch to work on and one waiting, so that the helper never idles
+                free.put(lambda batch: processes.submit(job, batch).result())
 
-    with ThreadPoolExecutor(count) as threads:
+    with ThreadPoolExecutor(count + helpers) as threads:
         try:
             for _ in range(helpers):
                 processes.submit(int).add_done_callback(enlist)  # type: ignore[union-attr]
