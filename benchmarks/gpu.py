@@ -13,11 +13,10 @@ from twocutoff_polars._numeric.backend import Backend, cores, serial_blas
 from twocutoff_polars._numeric.em import fit_mixtures, pose
 
 WORK = [
-    *(("plasma", 1, rows) for rows in (1000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 5_000_000, 20_000_000)),
-    ("nonlinear", 1, 2_000_000),
-    ("plasma", 200, 1000),
+    *(("plasma", 1, rows) for rows in (1000, 10_000, 30_000, 100_000, 1_000_000, 20_000_000)),
+    ("plasma", 100, 1000),
     ("plasma", 32, 100_000),
-    ("plasma", 16, 500_000),
+    ("nonlinear", 1, 1_000_000),
 ]
 
 
@@ -38,12 +37,16 @@ def main():
     warm = cohort("plasma", 1, 300_000, 0)
     print(f"{name}, {cores()} cores. First CUDA call: {common.timed(lambda: common.job(warm, device='cuda'))[0]:.1f} s")
     common.job(cohort("plasma", 500, 200, 0), device="cpu")
+    for rows in (10_000, 30_000, 20_000_000):
+        data = cohort("plasma", 1, rows, 2027)
+        cpu, cuda = mixture_seconds(data, np), mixture_seconds(data, cupy)
+        print(f"EM alone on {rows:,} rows: CPU {cpu:.3g} s, CUDA {cuda:.3g} s, ratio {cpu / cuda:.3g}")
     print("| Sites × rows | CPU | CUDA | auto | CPU ÷ CUDA | auto ÷ better | `adjust` alone: CPU, CUDA |")
     print("|---" * 7 + "|")
     for kind, sites, rows in WORK:
         data, repeats = (
             cohort(kind, sites, rows, 2027),
-            7 if sites * rows < 150_000 else 3 if sites == 1 and rows < 2e6 else 1,
+            7 if sites == 1 and rows <= 100_000 else 1,
         )
         job, alone = {}, {}
         for device in ("cuda", "auto", "cpu"):
@@ -55,14 +58,10 @@ def main():
         cells += [f"{job['cpu'] / job['cuda']:.1f}", f"{job['auto'] / min(job['cpu'], job['cuda']):.2f}"]
         print("| " + " | ".join(cells) + f" | {alone['cpu']:.3g} s, {alone['cuda']:.3g} s |", flush=True)
 
-    for rows in (1000, 10_000, 30_000, 100_000, 1_000_000, 20_000_000):
-        data = cohort("plasma", 1, rows, 2027)
-        cpu, cuda = mixture_seconds(data, np), mixture_seconds(data, cupy)
-        print(f"EM alone on {rows:,} rows: CPU {cpu:.3g} s, CUDA {cuda:.3g} s, ratio {cpu / cuda:.3g}")
-    data = cohort("nonlinear", 1, 300_000, 2027)
+    data = cohort("nonlinear", 1, 100_000, 2027)
     for device in ("cpu", "cuda"):
         found = np.array([cutoffs(common.job(data, device=device, seed=seed)) for seed in range(5)])
-        print(f"Percentile cutoffs on 300,000 rows over five seeds, {device}: {found.min(0)} to {found.max(0)}")
+        print(f"Percentile cutoffs on 100,000 rows over five seeds, {device}: {found.min(0)} to {found.max(0)}")
 
 
 if __name__ == "__main__":

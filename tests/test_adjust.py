@@ -3,6 +3,7 @@ import warnings
 import numpy as np
 import polars as pl
 import pytest
+import xgboost
 from cohorts import CONFOUNDERS as NOISE
 from cohorts import cohort
 from polars.testing import assert_frame_equal
@@ -10,7 +11,9 @@ from sklearn.metrics import roc_auc_score
 from support import CONFOUNDERS, adjust
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric import device, fitting
+from twocutoff_polars._numeric import boosting, device, fitting
+from twocutoff_polars._numeric.backend import Backend
+from twocutoff_polars._numeric.options import FitOptions
 from twocutoff_polars._numeric.draws import deal_folds
 
 # The root mean squared error of benchmarks/vignette.R against the true risk, on cohort(kind, 20, 1000, seed=1).
@@ -245,6 +248,30 @@ def test_running_out_of_device_memory_finishes_on_the_cpu(registry, adjusted, mo
     with pytest.warns(tc.TwoCutoffWarning, match="finished on the CPU"):
         frame = adjust(registry.filter(site="S1"))
     assert frame["adjusted_risk"].equals(adjusted.filter(site="S1")["adjusted_risk"])
+
+
+def test_the_gpus_way_of_tracking_margins_agrees_with_the_cache(monkeypatch):
+    data, build = cohort("nonlinear", 1, 8000, 4), boosting.Trainer.__init__
+    expected = scored(data)["adjusted_risk"]
+
+    def keeping_features(self, features, *rest):
+        build(self, features, *rest)
+        self.features = features
+
+    monkeypatch.setattr(boosting.Trainer, "__init__", keeping_features)
+    np.testing.assert_allclose(scored(data)["adjusted_risk"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("weight", [1, 3])
+def test_our_gradients_grow_the_trees_of_xgboosts_own_logistic_objective(weight):
+    rng = np.random.default_rng(0)
+    x = rng.random((2000, 3)).astype(np.float32)
+    y = (rng.random(2000) < x[:, 0] * x[:, 1]).astype(np.int8)
+    params = {"subsample": 1.0, "colsample_bytree": 1.0, "scale_pos_weight": weight, "eta": 0.1, "max_depth": 2}
+    options, start = FitOptions(recipe="original", xgb_params=params), np.zeros((2000, 5), np.float32)
+    trainer = boosting.Trainer(x, [False] * 3, y, start, deal_folds(y, None, 5, 0), options, Backend())
+    theirs = xgboost.train({**params, "objective": "binary:logistic", "base_score": 0.5}, xgboost.DMatrix(x, y), 20)
+    np.testing.assert_allclose(trainer.refit(0.0, 20)[1], theirs.inplace_predict(x, predict_type="margin"), atol=1e-4)
 
 
 def test_progress_shows_only_when_watched_or_asked_for(registry, capsys):

@@ -58,6 +58,7 @@ def test_regrouping_keeps_the_zones(zones):
 def test_a_frame_from_elsewhere(zones):
     foreign = zones.select("site", "amyloid", zone=pl.col("zone").cast(pl.String).str.to_uppercase(), p="adjusted_risk")
     assert tc.evaluate(foreign, outcome="amyloid", by="site")["npv"].equals(tc.evaluate(zones)["npv"])
+    assert tc.evaluate(foreign, outcome="amyloid")["n_excluded"].item() == zones["amyloid"].null_count()
     assert tc.dca(foreign, outcome="amyloid", by="site", risk="p")["model"].equals(tc.dca(zones)["model"])
 
 

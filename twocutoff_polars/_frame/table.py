@@ -66,7 +66,7 @@ class Table:
     def blank(self) -> Array | None:
         """Which rows are wholly empty, if any are. Steps give them a null direction, which marks them from then on."""
         roles = self.roles
-        names = ["direction" if self.ours("direction") else None, roles.marker, roles.outcome]
+        names = ["direction" if self.ours("direction") else None, roles.marker, roles.outcome, "zone", roles.risk]
         rows = None
         for name in [*names, roles.biomarker_name, *roles.by, roles.subject, *roles.confounders]:
             if name is not None and self.has(name):

@@ -164,7 +164,7 @@ def _summaries(table: Table, first_group: int) -> dict[str, pl.DataFrame]:
     closed = pl.Series([table.roles.options.get("closed", "both")] * len(table.groups), dtype=pl.String)
     groups = {"group_id": first_group + np.arange(len(table.groups)), "closed": closed}
     summaries = {
-        "groups": table.groups.table(groups).drop(["split"] if table.ours("split") else [], strict=False),
+        "groups": table.groups.table(groups).drop({"split"} - set(table.roles.by), strict=False),
         "cutoffs": cutoffs_table(table.together()),
     }
     if table.has(table.roles.outcome):
