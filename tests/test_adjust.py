@@ -13,8 +13,8 @@ from support import CONFOUNDERS, adjust
 import twocutoff_polars as tc
 from twocutoff_polars._numeric import boosting, device, fitting
 from twocutoff_polars._numeric.backend import Backend
-from twocutoff_polars._numeric.options import FitOptions
 from twocutoff_polars._numeric.draws import deal_folds
+from twocutoff_polars._numeric.options import FitOptions
 
 # The root mean squared error of benchmarks/vignette.R against the true risk, on cohort(kind, 20, 1000, seed=1).
 R_ERROR = {"vignette": 0.0900, "plasma": 0.0842, "weak": 0.1156, "nonlinear": 0.0973}
