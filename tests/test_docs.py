@@ -23,8 +23,8 @@ def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def words(text):
-    return [float(word) if re.fullmatch(r"-?[\d.]*\d", word) else word for word in text.split()]
+def words(text, number=float):
+    return [number(float(word)) if re.fullmatch(r"-?[\d.]*\d", word) else word for word in text.split()]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
@@ -38,7 +38,7 @@ def test_every_code_block_runs_and_prints_what_the_page_shows(page, tmp_path, mo
                 exec(code, names)
             printed = output.getvalue()
         elif language == "text":  # boosted risks differ a little between XGBoost versions
-            assert words(printed) == pytest.approx(words(code), rel=0.05)
+            assert words(printed) == words(code, lambda value: pytest.approx(value, rel=0.05))
         elif language == "sql":
             with duckdb.connect("registry.duckdb") as connection:
                 assert connection.execute(code).fetchall()

@@ -5,11 +5,11 @@ import multiprocessing
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -67,14 +67,19 @@ def run_all(
 ) -> Iterator[tuple[int, R]]:
     """Each job's number and result, as it finishes. If this ends early, jobs that have not begun are cancelled."""
     pending: dict[Future[R], int] = {}
+    # Not concurrent.futures.wait: it locks every pending future on each call, and Ctrl-C can leave them locked.
+    finished: SimpleQueue[Future[R]] = SimpleQueue()
     try:
         for number, job in enumerate(jobs):
-            pending[executor.submit(function, job)] = number
+            pending[future := executor.submit(function, job)] = number
+            future.add_done_callback(finished.put)
         while pending:
-            # The timeout lets Ctrl-C through on Windows.
-            for future in wait(pending, timeout=0.25, return_when=FIRST_COMPLETED).done:
+            try:
+                future = finished.get(timeout=0.25)  # the timeout lets Ctrl-C through on Windows
+            except Empty:
+                waiting()
+            else:
                 yield pending.pop(future), future.result()
-            waiting()
     finally:
         for future in pending:
             future.cancel()
