@@ -84,3 +84,9 @@ def test_no_rows(registry):
     with pytest.raises(tc.DataError, match="no rows"):
         adjust(registry.clear())
     assert tc.classify(registry.clear(), "ptau217", 0.1, 0.2, outcome="amyloid", by="site").height == 0
+
+
+@pytest.mark.parametrize("later", [tc.cutoffs_percentile, tc.cutoffs_sensspec, tc.dca])
+def test_a_risk_turned_into_percent_is_refused(adjusted, later):
+    with pytest.raises(tc.DataError, match="Divide percentages by 100"):
+        later(adjusted.with_columns(pl.col("adjusted_risk") * 100))

@@ -14,7 +14,7 @@ from twocutoff_polars._frame.numbers import examples, is_text, numbers, tidy_tex
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.zones import ZONES, sign_codes, zone_codes
-from twocutoff_polars._numeric.backend import Array, each_block
+from twocutoff_polars._numeric.backend import Array, by_blocks, each_block
 from twocutoff_polars._numeric.sample import UNLABELLED, Sample
 
 
@@ -100,7 +100,8 @@ class Table:
     @cached_property
     def risk(self) -> Array:
         values = self.floats(self.roles.risk)
-        if not self.ours(str(self.roles.risk)) and len(odd := np.flatnonzero((values < 0) | (values > 1))):
+        outside = by_blocks(lambda rows: (values[rows] < 0) | (values[rows] > 1), len(values), bool)
+        if len(odd := np.flatnonzero(outside)):
             raise DataError(
                 f"The risk {self.roles.risk!r} must lie between 0 and 1, but has {examples(pl.Series(values[odd]))}"
                 f"{self.where(pl.Series(odd))}. Divide percentages by 100."
