@@ -192,10 +192,10 @@ class Table:
     def flag_columns(self) -> list[str]:
         return [name for name in ("fit_flags" if self.roles.scored else "", "cutoff_flags") if self.ours(name)]
 
-    def flags(self, columns: Iterable[str] | None = None) -> list[set[str]]:
+    def flags(self) -> list[set[str]]:
         """Every flag that each group's rows carry."""
         found: list[set[str]] = [set() for _ in range(len(self.groups) + 1)]
-        for name in self.flag_columns if columns is None else columns:
+        for name in self.flag_columns:
             column = self.column(name).cast(pl.String)
             if is_constant(column):
                 found = [own | set(_flags.split(column[0])) for own in found]

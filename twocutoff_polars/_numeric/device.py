@@ -7,7 +7,7 @@ import numpy as np
 
 from twocutoff_polars._errors import DeviceError
 
-# Rows of one group from which a stage is faster on the GPU. docs/performance.md has the measurements.
+# Rows of one group from which a stage is faster on the GPU. benchmarks/gpu.py measures them.
 MIXTURE_CROSSOVER = 20_000
 BOOSTING_CROSSOVER = 20_000
 _WORTH_STARTING = 1_500_000  # below this, starting CUDA costs a process more than it saves

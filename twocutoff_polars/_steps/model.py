@@ -32,6 +32,8 @@ from twocutoff_polars._steps.scoring import SCORE_SCHEMA, Fitting, Scores, orien
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_OF_THE_FIT = ("mixture_unreliable", "gpu_out_of_memory")  # flags that `fit` has already warned of
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Model:
@@ -98,7 +100,7 @@ class Model:
                 spread(score, jobs, cores() // self._threads)
             if self._stored.roles.options["complete_cases"]:
                 risk[~_sample(table, confounders).complete()] = np.nan
-            _flags.announce(flags, table.groups.name, skip=("mixture_unreliable", "gpu_out_of_memory"))
+            _flags.announce(flags, table.groups.name, skip=_OF_THE_FIT)
             return Scores(p_disease, risk, signs, flags).columns(table)
 
         names = reads(frame, replace(roles, made=()), "marker", "confounders", maybe=[roles.outcome])
@@ -141,7 +143,7 @@ class Model:
                 rule_out = scorer.crossing(sample, limits.low_thresh, Backend())[1]
                 rule_in = scorer.crossing(sample, limits.high_thresh, Backend())[0]
                 cutoffs[:, where] = (sign * np.array([rule_out, np.maximum(rule_in, rule_out)]))[::sign]
-            _flags.announce(flags, table.groups.name, skip=("mixture_unreliable", "gpu_out_of_memory"))
+            _flags.announce(flags, table.groups.name, skip=_OF_THE_FIT)
             usual, endless = (
                 table.groups.spread([_flags.joined([*own, *extra]) for own in flags], pl.String)
                 for extra in ([], ["unreachable"])
