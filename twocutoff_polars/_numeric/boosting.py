@@ -4,34 +4,25 @@ The logistic gradients are computed here and handed to XGBoost. Zeroing those of
 folds share one matrix. It also avoids `base_margin`, with which XGBoost 3.5 predicts every tree again in every round.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from twocutoff_polars._numeric.backend import Array, Backend
 from twocutoff_polars._numeric.forest import Forest, margins_of
-from twocutoff_polars._numeric.options import XGB_DEFAULTS, FitOptions
+from twocutoff_polars._numeric.options import FitOptions
+from twocutoff_polars._numeric.schedule import SMALL_GROUP, schedule
 
 FOLDS = 5
-_SMALL_GROUP = 5000
 # One booster with an output per fold has a fifth of the fixed cost of five boosters, but five use several cores better.
 _SEPARATE_FOLDS = 20_000
-_LEAST_GAIN = 2e-5  # in log loss, per round
 _SKETCH_ROWS = 1 << 15
 _LONGEST_DRAW = 1 << 19
-
-
-@dataclass(frozen=True)
-class _Stopping:
-    every: int
-    patience: int
-    least_gain: float
-    most_rounds: int
 
 
 class Trainer:
@@ -49,27 +40,18 @@ class Trainer:
     ) -> None:
         """`start` has a column of margins for each fold."""
         self.outcome, self.backend, self.seed = outcome[:, None], backend, options.seed
-        small = len(outcome) < _SMALL_GROUP
+        params, self._stopping = schedule(len(outcome), options)
         self.params: dict[str, Any] = {
-            **XGB_DEFAULTS,
-            "max_bin": min(64, max(16, len(outcome) // 10)) if options.robust and small else 256,
-            **options.xgb_params,
+            **params,
             "objective": "reg:squarederror",  # never used for gradients; it leaves the margins as they are
             "base_score": 0.0,
-            "seed": options.seed,
             "seed_per_iteration": True,  # or boosters that take turns on one thread would share its random numbers
             "device": backend.device,
         }
         self.case_weight = self.params.pop("scale_pos_weight", 1.0)
-        self._stopping = _Stopping(1, 20, 0.0, 500)
-        if options.robust:
-            self.params["monotone_constraints"] = "(1,1)"  # the posterior and the marker
-            # A small group's loss is noisy, and waiting for it to fall again would only reward luck.
-            every, patience = (3, 3) if small else (5, 10)
-            pace = min(1.0, self.params["eta"] / XGB_DEFAULTS["eta"])
-            self._stopping = _Stopping(every, patience, _LEAST_GAIN * patience * pace, 2000)
         width = 1 if backend.device == "cpu" and len(outcome) >= _SEPARATE_FOLDS else FOLDS
-        self.matrix = _matrix(features, categorical, None if small else self.params["max_bin"], backend)
+        bins = None if len(outcome) < SMALL_GROUP else self.params["max_bin"]
+        self.matrix = _matrix(features, categorical, bins, backend)
         self.features = features if backend.device == "cuda" else None
         # Each round samples the rows that a window at a random place in these draws marks.
         window = len(outcome) * width
@@ -85,16 +67,19 @@ class Trainer:
     def cross_validate(self) -> tuple[Forest, Array]:
         """Boost every fold in step. Gives the forest at the best round, and each row's out-of-fold margin."""
         stopping, teams, self._teams, n = self._stopping, self._teams, [], len(self.outcome)
-        best_loss = noted_loss = sum(team.score() for team in teams) / n
+        best_loss = noted_loss = sum(team.score()[0] for team in teams) / n
         best, best_round, noted_round, rounds = [team.held_margin for team in teams], 0, 0, 0
         with _lanes(teams, self.backend.threads) as advance:
             while rounds - noted_round < stopping.patience and rounds < stopping.most_rounds:
                 self.backend.tick()
-                loss = sum(advance(stopping.every)) / n
-                rounds += stopping.every
+                step = stopping.every if rounds else 1
+                loss, variance = (sum(parts) / n for parts in zip(*advance(step), strict=True))
+                rounds += step
                 if loss < best_loss:
                     best, best_loss, best_round = [team.held_margin for team in teams], loss, rounds
-                if loss < noted_loss - stopping.least_gain:
+                if rounds == 1 and stopping.on_trial and noted_loss - loss <= math.sqrt(variance / n):
+                    break
+                if loss < noted_loss - stopping.least_gain * (rounds - noted_round):
                     noted_loss, noted_round = loss, rounds
         margin = self.backend.xp.empty(n, np.float32)
         for team, part in zip(teams, best, strict=True):
@@ -145,8 +130,9 @@ class _Team:
         self._fold, self._numbers = fold[:, None], xp.arange(first, first + self.outputs, dtype=fold.dtype)
         self.held = xp.flatnonzero(self._fold == self._numbers).astype(np.uint32)  # places in the flattened margins
         self.held_margin: Array = None
+        self._losses: Array = 0.0
         self._against = 1 - 2 * trainer.outcome[self.held // self.outputs, 0]
-        params = {**trainer.params, "num_target": self.outputs, "nthread": threads}
+        params = {**trainer.params, "num_target": self.outputs, "nthread": threads, "seed": trainer.seed + first}
         self.booster = xgboost.Booster(params, [trainer.matrix])
 
     def margins(self) -> Array:
@@ -158,12 +144,14 @@ class _Team:
         trees += self._known
         return trees
 
-    def score(self) -> float:
-        """The total log loss of the held-out rows."""
+    def score(self) -> tuple[float, float]:
+        """The total log loss of the held-out rows, and the sum of the squares of their changes since the last call."""
         xp = self._trainer.backend.xp
         self.held_margin = self.margins().ravel().take(self.held)
         wrongness = xp.minimum(self._against * self.held_margin, np.float32(80))
-        return float(xp.log1p(xp.exp(wrongness)).sum(dtype=np.float64))
+        losses = xp.log1p(xp.exp(wrongness))
+        change, self._losses = losses - self._losses, losses
+        return float(losses.sum(dtype=np.float64)), float((change * change).sum(dtype=np.float64))
 
     def grow(self) -> None:
         """One round."""
@@ -194,14 +182,14 @@ class _Team:
 
 
 @contextmanager
-def _lanes(teams: Sequence[_Team], threads: int) -> Iterator[Callable[[int], list[float]]]:
+def _lanes(teams: Sequence[_Team], threads: int) -> Iterator[Callable[[int], list[tuple[float, float]]]]:
     """Gives a function that grows every team by some rounds, `threads` of them at a time, and scores them.
 
     A team keeps its thread, because XGBoost keeps its cache of margins per thread.
     """
     permits, turnstile = threading.Semaphore(threads), threading.Lock()
 
-    def advance(team: _Team, rounds: int) -> float:
+    def advance(team: _Team, rounds: int) -> tuple[float, float]:
         for _ in range(rounds):
             with turnstile:  # teams take turns, so that they finish together and no core waits for the last
                 permits.acquire()

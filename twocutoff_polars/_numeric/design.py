@@ -1,6 +1,6 @@
-"""The terms of the logistic start: three scales of the marker, and the confounders as lines, bends and dummies."""
+"""The terms of the logistic start: three scales of the marker, and confounders' lines, bends, dummies and products."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 from statistics import NormalDist
@@ -19,13 +19,15 @@ _LOOK = 1 << 15  # quantiles are read from at most this many evenly spaced rows
 
 @dataclass(frozen=True)
 class Design:
-    """Built without the outcome, so all folds can share it."""
+    """All folds share it. Only `pairs` depends on the outcome, so a fold uses only those that it chose itself."""
 
     knots: Array  # quantiles of the marker; the outer two winsorise it
     scores: Array  # their normal scores
     ramps: Array  # rows of (confounder, from, to, median): the confounder clipped to that range
     dummies: Array  # rows of (confounder, code), where the code -1 stands for "missing"
     families: Array  # for each confounder term, a number that it shares with the terms that shrink with it
+    # Rows of (term, term, centre, centre): the product of two confounder terms, each less its centre.
+    pairs: Array = field(default_factory=lambda: np.empty((0, 4)))
 
     @property
     def size(self) -> int:
@@ -35,6 +37,11 @@ class Design:
     def bends(self) -> Array:
         """Which confounder terms change a slope. A confounder's families are its line, its bends and its dummies."""
         return self.families % 3 == 1
+
+    def with_pairs(self, pairs: Array) -> "Design":
+        """Each product is a family of its own."""
+        families = 3 * (self.families.max() + 1 + np.arange(len(pairs)))
+        return replace(self, pairs=pairs, families=np.concatenate([self.families, families]))
 
     def matrix(self, sample: Sample) -> Array:
         """One row per term, one column per row of `sample`. Each term spans about four units."""
@@ -50,7 +57,8 @@ class Design:
         if not len(self.families):
             return terms
         columns = xp.stack(sample.confounders)
-        ramps, dummies = terms[SCALES.stop :][: len(self.ramps)], terms[SCALES.stop + len(self.ramps) :]
+        own = terms[SCALES.stop :]
+        ramps, dummies = own[: len(self.ramps)], own[len(self.ramps) :][: len(self.dummies)]
         source, start, end, median = xp.asarray(self.ramps.T[:, :, None])
         xp.minimum(xp.maximum(columns[source[:, 0].astype(np.intp)], start), end, out=ramps)
         ramps -= median
@@ -60,6 +68,8 @@ class Design:
             source, code = xp.asarray(self.dummies.T[:, :, None])
             values = columns[source[:, 0].astype(np.intp)]
             dummies[...] = 2 * xp.where(code < 0, xp.isnan(values), values == code)
+        for place, (first, second, *centres) in enumerate(self.pairs.tolist(), len(own) - len(self.pairs)):
+            xp.multiply(own[int(first)] - centres[0], own[int(second)] - centres[1], out=own[place])
         return terms
 
 

@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from twocutoff_polars._numeric.backend import Array, Backend, module_of, to_host
+from twocutoff_polars._numeric.backend import Array, Backend, expit, module_of, to_host
 from twocutoff_polars._numeric.design import SCALES, Design, plan_design
+from twocutoff_polars._numeric.interactions import choose_pairs
 from twocutoff_polars._numeric.sample import CASE, CONTROL, Sample
 
 _PER_CLASS = 1 << 13  # rows of each class that choose the scale and the ridge of a large group
@@ -52,12 +53,19 @@ def fit_start(sample: Sample, fold: Array, folds: int, backend: Backend) -> Star
     rows, weight = _pilot_rows(sample.outcome) if large else (slice(None), 1.0)
     pilot = sample.take(rows)
     training = _training(fold[rows], folds) * weight
-    evaluate: Callable[[Array], Derivatives] = partial(_derivatives, design.matrix(pilot), pilot.outcome, training)
+    terms = design.matrix(pilot)
+    evaluate: Callable[[Array], Derivatives] = partial(_derivatives, terms, pilot.outcome, training)
 
     ridge = np.ones((folds, design.size))
     ridge[:, 0], ridge[:, SCALES] = 1e-3, 0.1
     ridge[:, SCALES.stop :][:, design.bends] = 30.0
     coefficients, pull, hessian = _newton(evaluate, np.zeros_like(ridge), ridge, 0.05)
+    residuals = training * (pilot.outcome - expit(backend.xp.asarray(coefficients) @ terms))
+    pairs, chosen = choose_pairs(design, terms, residuals)
+    if len(pairs):
+        design, ridge = design.with_pairs(pairs), np.hstack([ridge, np.where(chosen, 1.0, _PINNED)])
+        evaluate = partial(_derivatives, design.matrix(pilot), pilot.outcome, training)
+        coefficients, pull, hessian = _newton(evaluate, np.hstack([coefficients, np.zeros(chosen.shape)]), ridge, 0.05)
     ridge = _pin_other_scales(pull, hessian, ridge)
     coefficients, ridge = _shrink(pull, hessian, ridge, design.families)
     coefficients = _newton(evaluate, coefficients, ridge, 0.005)[0]
@@ -153,5 +161,5 @@ def _shrink(pull: Array, hessian: Array, ridge: Array, families: Array) -> tuple
         coefficients = (covariance @ pull[..., None])[..., 0]
         determined = 1 - ridge * covariance.diagonal(axis1=1, axis2=2)
         evidence = (determined[:, terms] @ kin + 0.1) / (coefficients[:, terms] ** 2 @ kin + 1e-4)
-        ridge[:, terms] = np.clip(evidence, 1.0, 1e4)
+        ridge[:, terms] = np.where(ridge[:, terms] < _PINNED, np.clip(evidence, 1.0, 1e4), _PINNED)
     return _solve(hessian, ridge, pull) * (ridge < _PINNED), ridge

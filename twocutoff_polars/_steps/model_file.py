@@ -108,7 +108,8 @@ def _decode(stored: dict[str, Any]) -> Scorer:
     start = stored["start"]
     if isinstance(start, dict):
         parts = _arrays(start)
-        ramps, dummies = parts["ramps"].reshape(-1, 4), parts["dummies"].reshape(-1, 2)
-        start = Start(Design(parts["knots"], parts["scores"], ramps, dummies, parts["families"]), parts["coefficients"])
+        coefficients = parts.pop("coefficients")
+        parts["ramps"] = parts["ramps"].reshape(-1, 4)  # JSON does not keep the shape of an empty array
+        start = Start(Design(**parts), coefficients)
     levels = tuple(None if codes is None else np.array(codes) for codes in stored["levels"])
     return Scorer(Mixture(**_arrays(stored["mixture"])), levels, start, Forest((), stored["rounds"]))
