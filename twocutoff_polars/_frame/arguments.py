@@ -9,7 +9,7 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_choice, suggestion
 from twocutoff_polars._frame.confounders import check_confounder_type
-from twocutoff_polars._frame.lazy import Compute, Frame, positions, with_computed
+from twocutoff_polars._frame.lazy import Compute, Frame, names_of, positions, with_computed
 from twocutoff_polars._frame.numbers import check_numeric_type
 from twocutoff_polars._frame.outcomes import check_outcome_type, labels_of
 from twocutoff_polars._frame.roles import COLUMN, CUTOFF_COLUMNS, FIT_COLUMNS, STACK_COLUMNS, Roles, stored_roles
@@ -67,11 +67,11 @@ def prepare(frame: Frame, given: Mapping[str, Any], *, anew: bool = False) -> tu
         settled = "fit_direction" if stored.on_risk else "direction"
         made = (*stored.made, COLUMN)
         roles = replace(stored, made=made, marker_direction=settled if settled in made else None)
-    schema = frame.collect_schema()
-    for option in ("outcome", "biomarker_name", "subject", "risk"):
-        if option in given and not isinstance(given[option], str):
+    schema = names_of(frame)
+    for option in filter(given.__contains__, ("outcome", "biomarker_name", "subject", "risk")):
+        if not isinstance(given[option], str):
             raise OptionError(f"{option} takes one column name, got {given[option]!r}.")
-        column_names(option, given.get(option, ()), schema)
+        column_names(option, given[option], schema)
 
     markers = column_names("biomarker", given["biomarker"], schema) if "biomarker" in given else None
     wide = markers is not None and not isinstance(given["biomarker"], str)
@@ -175,7 +175,7 @@ def with_confounders(roles: Roles, given: Names | None, schema: pl.Schema) -> Ro
 
 def reads(frame: Frame, roles: Roles, *needs: str, maybe: Iterable[str | None] = ()) -> list[str]:
     """The columns to read: the keys, those of the roles in `needs`, and those in `maybe` that exist."""
-    schema = frame.collect_schema()
+    schema = names_of(frame)
     hints = {
         "marker": "a biomarker: pass biomarker=, or start from the result of a step",
         "score": "the values that were classified: pass biomarker=",
@@ -207,7 +207,7 @@ def add_columns(
 
 
 def refuse_overwrite(frame: Frame, roles: Roles, names: Iterable[str]) -> None:
-    schema = frame.collect_schema()
+    schema = names_of(frame)
     if taken := [name for name in names if name in schema and name not in roles.made]:
         raise OptionError(
             f"This step adds the column {taken[0]!r}, but the frame has its own. "

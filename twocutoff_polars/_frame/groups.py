@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -69,11 +70,16 @@ class Groups:
         else:
             size = height if self._order is None else len(self._order)
             self.sizes = np.array([size] if size else [], np.intp)
-        self._ends = [0, *np.cumsum(self.sizes).tolist()]
-        self.keys = pl.DataFrame(
+        self._ends = [0, *accumulate(self.sizes.tolist())]
+        self._keys = {name: found.get(name, key) for name, key in keys.items()}
+
+    @cached_property
+    def keys(self) -> pl.DataFrame:
+        """One row for each group."""
+        return pl.DataFrame(
             {
-                name: found[name] if name in found else pl.Series([key] * len(self), dtype=pl.String)
-                for name, key in keys.items()
+                name: key if isinstance(key, pl.Series) else pl.Series([key] * len(self), dtype=pl.String)
+                for name, key in self._keys.items()
             }
         )
 
@@ -119,11 +125,12 @@ class Groups:
         column = pl.Series([*values, None], dtype=dtype)
         if len(set(values)) == 1 and self._ends[-1] == self.height:
             return repeated(column, self.height)
-        return column.gather(self.ids)
+        return column[pl.Series(self.ids)]
 
     @cached_property
     def biomarkers(self) -> list[str | None]:
-        return self.keys["biomarker"].to_list()
+        key = self._keys["biomarker"]
+        return key.to_list() if isinstance(key, pl.Series) else [key] * len(self)
 
     @cached_property
     def labels(self) -> list[tuple[str | None, ...]]:
@@ -141,7 +148,10 @@ class Groups:
         """A summary: each group's keys `each` times (or those of the groups listed), then the columns, NaN as null."""
         if taken := [name for name in columns if name in self.keys.columns]:
             raise OptionError(f"The key {taken[0]!r} has the name of one of this summary's columns. Rename it first.")
-        keys = self.keys[np.repeat(np.arange(len(self)), each) if isinstance(each, int) else each]
+        if isinstance(each, int):
+            keys = self.keys if each == 1 else self.keys[np.repeat(np.arange(len(self)), each)]
+        else:
+            keys = self.keys[each]
         series = (v if isinstance(v, pl.Series) else pl.Series(v.ravel(), nan_to_null=True) for v in columns.values())
         return keys.hstack([column.alias(name) for name, column in zip(columns, series, strict=True)])
 

@@ -53,9 +53,13 @@ def framewise(function: Callable[Concatenate[Frame, P], Frame]) -> FrameFunction
     return cast(FrameFunction[P], wrapper)
 
 
+def names_of(frame: Frame) -> list[str]:
+    return frame.columns if isinstance(frame, pl.DataFrame) else frame.collect_schema().names()
+
+
 def positions(frame: Frame, names: Iterable[str]) -> list[int]:
     # By position, because Polars takes a name such as "^a$" or "*" for a pattern.
-    columns = frame.collect_schema().names()
+    columns = names_of(frame)
     return [columns.index(name) for name in dict.fromkeys(names)]
 
 
@@ -83,10 +87,13 @@ def with_computed(
     frame: Frame, reads: Sequence[str], compute: Compute, schema: Mapping[str, Any], drop: Iterable[str] = ()
 ) -> Frame:
     """Add the columns that `compute` makes from those in `reads`, in place of `drop` and of any of the same name."""
-    present = frame.collect_schema()
+    present = names_of(frame)
     stale = [name for name in {*drop, *schema} if name in present]
     if isinstance(frame, pl.DataFrame):
-        return pl.DataFrame([*(c for c in frame if c.name not in stale), *compute(gather(frame, reads))])
+        kept = frame.clone()
+        for name in stale:
+            kept.drop_in_place(name)
+        return kept.hstack(compute(gather(frame, reads)))
     # The cache keeps a later filter or head above the computation, and makes a branched plan run it once.
     return frame.with_columns(_packed(frame, reads, compute, schema)).drop(stale).unnest(_PACKED).cache()
 

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from typing import Any
 
 import polars as pl
 
 from twocutoff_polars._errors import FormatError
+from twocutoff_polars._frame.lazy import names_of
 
 COLUMN = "twocutoff"
 FORMAT = 1
@@ -103,7 +105,9 @@ class Roles:
 
 def stored_roles(frame: pl.DataFrame | pl.LazyFrame) -> Roles | None:
     """The roles that a frame carries, if any."""
-    dtype = frame.collect_schema().get(COLUMN)
+    if COLUMN not in names_of(frame):
+        return None
+    dtype = frame.get_column(COLUMN).dtype if isinstance(frame, pl.DataFrame) else frame.collect_schema()[COLUMN]
     if isinstance(dtype, pl.Enum):
         texts = dtype.categories.to_list()
     elif dtype in (pl.String, pl.Categorical):  # the Enum has been through CSV, pandas or DuckDB
@@ -114,7 +118,12 @@ def stored_roles(frame: pl.DataFrame | pl.LazyFrame) -> Roles | None:
         return None
     if len(texts) > 1:
         raise FormatError(f"The {COLUMN!r} column mixes rows from different analyses. Pass them to compare() apart.")
+    return _parsed(texts[0])
+
+
+@lru_cache(maxsize=64)
+def _parsed(text: str) -> Roles:
     try:
-        return Roles.from_dict(json.loads(texts[0]))
+        return Roles.from_dict(json.loads(text))
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise FormatError(f"The {COLUMN!r} column is damaged. Drop it, and name the columns instead.") from error

@@ -14,6 +14,8 @@ from twocutoff_polars._numeric.backend import Array
 ZONES = pl.Enum(["Negative", "Indeterminate", "Positive"])
 DIRECTIONS = pl.Enum(["higher", "lower"])
 CLOSED = ("both", "left", "right", "none")
+_ZONES_AND_NULL = pl.Series([*ZONES.categories, None], dtype=ZONES)
+_LOWER = pl.Series(["lower"], dtype=DIRECTIONS)
 
 
 def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -> Array:
@@ -26,18 +28,22 @@ def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -
     return (side + 2) * known - 1
 
 
+# These three index and compare, since `cat.to` and `to_physical` wake the query engine, at 0.3 ms a call.
 def zone_column(codes: Array) -> pl.Series:
-    column = pl.Series(codes.view(np.uint8))
-    return (column.set(pl.Series(codes < 0), None) if codes.min(initial=0) < 0 else column).cat.to(ZONES)
+    zones = _ZONES_AND_NULL if codes.min(initial=0) < 0 else _ZONES_AND_NULL.head(3)
+    return zones[pl.Series(codes.view(np.uint8) & 3).cast(pl.UInt32)]
 
 
 def zone_codes(zones: pl.Series) -> Array:
-    return whole_numbers(zones.to_physical())
+    if len(zones) > 100_000:
+        return whole_numbers(zones.to_physical())
+    negative, positive = _ZONES_AND_NULL.slice(0, 1), _ZONES_AND_NULL.slice(2, 1)
+    return whole_numbers(zones != negative) + (whole_numbers(zones == positive) > 0)
 
 
 def sign_codes(directions: pl.Series) -> Array:
     """+1 for higher, -1 for lower and 0 for null."""
-    codes = whole_numbers(directions.cast(DIRECTIONS).to_physical())
+    codes = whole_numbers(directions.cast(DIRECTIONS) == _LOWER)
     return (1 - 2 * codes) * (codes >= 0)
 
 

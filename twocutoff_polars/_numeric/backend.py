@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
@@ -61,7 +61,9 @@ def threads_for(rows: int) -> int:
 
 def each_block(function: Callable[[slice], R], rows: int) -> list[R]:
     """A simple pass over host arrays, in blocks that stay in the cache, on all cores."""
-    blocks = [slice(first, first + _PASS_BLOCK) for first in range(0, max(rows, 1), _PASS_BLOCK)]
+    if rows <= _PASS_BLOCK:
+        return [function(slice(0, rows))]
+    blocks = [slice(first, first + _PASS_BLOCK) for first in range(0, rows, _PASS_BLOCK)]
     return spread(function, blocks, threads_for(rows))
 
 
@@ -73,6 +75,8 @@ def by_blocks(function: Callable[[slice], Array], rows: int, dtype: type) -> Arr
 
 
 def module_of(array: Array) -> Any:
+    if isinstance(array, np.ndarray):
+        return np
     if hasattr(array, "__cuda_array_interface__"):
         import cupy
 
@@ -109,23 +113,28 @@ def cores() -> int:
     return int(cpu_count())
 
 
+@cache
+def _blas_libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
 class _SerialBlas:
     """Holds BLAS to one thread while any fit runs; overlapping fits restore the setting only once."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._limit = ExitStack()
-        self._controller: Any = None
+        self._before: list[int] = []
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        from threadpoolctl import ThreadpoolController
-
         with self._lock:
             if not self._users:
-                self._controller = self._controller or ThreadpoolController()
-                self._limit.enter_context(self._controller.limit(limits=1, user_api="blas"))
+                self._before = [library.get_num_threads() for library in _blas_libraries()]
+                for library in _blas_libraries():
+                    library.set_num_threads(1)
             self._users += 1
         try:
             yield
@@ -133,7 +142,8 @@ class _SerialBlas:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    self._limit.close()
+                    for library, threads in zip(_blas_libraries(), self._before, strict=True):
+                        library.set_num_threads(threads)
 
 
 serial_blas = _SerialBlas()

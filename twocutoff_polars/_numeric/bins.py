@@ -10,6 +10,12 @@ def rank_edges(n: int, bins: int) -> Array:
 
     Bins narrow to single rows in both tails, so that a skewed marker or a wild value keeps its shape.
     """
-    body = n * (1 - np.cos(np.linspace(0, np.pi, bins + 1))) / 2
-    tail = np.geomspace(1, max(1.0, body[min(8, bins)]), 16)
-    return np.unique(np.concatenate([body, tail, n - tail]).round().astype(np.intp))
+    body = n * (1 - np.cos(np.arange(bins + 1) * (np.pi / bins))) / 2
+    tail = max(1.0, body[min(8, bins)]) ** (np.arange(16) / 15)
+    ranks = np.sort(np.rint(np.concatenate([body, tail, n - tail])).astype(np.intp))
+    return ranks[tie_starts(ranks)]
+
+
+def tie_starts(ascending: Array) -> Array:
+    """Where each run of equal values begins."""
+    return np.concatenate([[True], ascending[1:] > ascending[:-1]]).nonzero()[0]

@@ -30,13 +30,14 @@ def deal_folds(outcome: Array, subject: Array | None, folds: int, seed: int) -> 
     xp = module_of(outcome)
     unit, stratum = units(outcome, subject)
     fold = xp.empty(len(stratum), np.int16)
-    dealt = 0
+    dealt, rng = 0, np.random.default_rng([seed, 0])
     for label in (CASE, CONTROL, UNLABELLED):
         members = stratum == label
         if not (count := int(members.sum())):
             continue
         deck = ((dealt + np.arange(min(count, _LONGEST_DEAL))) % folds).astype(np.int16)
-        fold[members] = xp.asarray(np.resize(np.random.default_rng([seed, label + 1]).permutation(deck), count))
+        rng.shuffle(deck)
+        fold[members] = xp.asarray(deck if count == len(deck) else np.resize(deck, count))
         dealt += count
     return fold[unit]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -59,7 +59,7 @@ def fit_start(sample: Sample, fold: Array, folds: int, backend: Backend) -> Star
     ridge = np.ones((folds, design.size))
     ridge[:, 0], ridge[:, SCALES] = 1e-3, 0.1
     ridge[:, SCALES.stop :][:, design.bends] = 30.0
-    coefficients, pull, hessian = _newton(evaluate, np.zeros_like(ridge), ridge, 0.05)
+    coefficients, pull, hessian = _newton(evaluate, _discriminant(terms, pilot.outcome, training, ridge), ridge, 0.05)
     residuals = training * (pilot.outcome - expit(backend.xp.asarray(coefficients) @ terms))
     pairs, chosen = choose_pairs(design, terms, residuals)
     if len(pairs):
@@ -105,18 +105,40 @@ def _pilot_rows(outcome: Array) -> tuple[Array, Array]:
 
 def _derivatives(terms: Array, outcome: Array, weight: Array, coefficients: Array) -> Derivatives:
     xp = module_of(terms)
-    margin = xp.clip(xp.asarray(coefficients) @ terms, -300.0, 300.0)
+    margin = (xp.asarray(coefficients) @ terms).clip(-300.0, 300.0)
     odds = xp.exp(margin)
     rest = 1 / (1 + odds)
     risk = odds * rest
     loss = -(weight * (xp.log(rest) + outcome * margin)).sum(axis=1)
     gradient = (weight * (outcome - risk)) @ terms.T
-    rooted = (terms * root for root in xp.sqrt(weight * risk * rest))
-    return to_host(loss), to_host(gradient), to_host(xp.stack([matrix @ matrix.T for matrix in rooted]))
+    return to_host(loss), to_host(gradient), _grams(terms, weight * risk * rest)
+
+
+def _grams(terms: Array, weights: Array) -> Array:
+    """For each row of `weights`, the weighted sums of the products of the terms."""
+    xp = module_of(terms)
+    grams, rooted = xp.empty((len(weights), len(terms), len(terms))), xp.empty_like(terms)
+    for gram, root in zip(grams, xp.sqrt(weights), strict=True):
+        xp.matmul(xp.multiply(terms, root, out=rooted), rooted.T, out=gram)
+    return to_host(grams)
+
+
+def _discriminant(terms: Array, outcome: Array, weight: Array, ridge: Array) -> Array:
+    """Fisher's linear discriminant, nearly. From there Newton's method needs a step or two less than from zero."""
+    gradient = to_host((weight * (outcome - 0.5)) @ terms.T)
+    hessian = _grams(terms, weight / 4)
+    step = _solve(hessian, ridge, gradient)
+    explained = (step * gradient).sum(axis=1) / (4 * hessian[:, 0, 0])
+    return step / np.maximum(1 - explained, 0.3)[:, None]
+
+
+@cache
+def _identity(size: int) -> Array:
+    return np.eye(size)
 
 
 def _ridged(hessian: Array, ridge: Array) -> Array:
-    return hessian + ridge[..., None] * np.eye(ridge.shape[-1])
+    return hessian + ridge[..., None] * _identity(ridge.shape[-1])
 
 
 def _solve(hessian: Array, ridge: Array, pull: Array) -> Array:

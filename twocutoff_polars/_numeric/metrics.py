@@ -3,6 +3,8 @@
 A table is six counts: the controls and the cases that are Negative, then Indeterminate, then Positive.
 """
 
+from functools import reduce
+
 import numpy as np
 
 from twocutoff_polars._numeric.backend import Array, each_block
@@ -44,7 +46,7 @@ def tabulate(zone: Array, outcome: Array, group: Array, groups: int) -> Array:
     def of_block(rows: slice) -> Array:
         return np.bincount(group[rows] * np.intp(7) + cell_of(zone[rows], outcome[rows]), minlength=7 * groups + 7)
 
-    counts = of_block(slice(None)) if groups > len(zone) // 100 else np.sum(each_block(of_block, len(zone)), axis=0)
+    counts = of_block(slice(None)) if groups > len(zone) // 100 else reduce(np.add, each_block(of_block, len(zone)))
     return counts.reshape(-1, 7)[:-1, :6]
 
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from twocutoff_polars._numeric.backend import Array, by_blocks, spread, threads_for
-from twocutoff_polars._numeric.bins import rank_edges
+from twocutoff_polars._numeric.bins import rank_edges, tie_starts
 
 SPAN = 0.75
 GRID = 200
 _LARGEST_DIP = 0.01
+_QUANTILES = np.linspace(0, 1, GRID)
 _BINS = 128
+_CUTS = np.linspace(0, 1, _BINS // 4)
 _STEPS = 1 << 16  # with more rows, isotonic regression pools neighbours into about this many bins
 _TICKS = 2**24 - 1
 
@@ -49,7 +51,7 @@ def risk_curve(marker: Array, risk: Array) -> Curve:
         return Curve(grid, smooth, isotonic=False)
     from scipy.optimize import isotonic_regression
 
-    starts = _tie_starts(marker) if len(marker) <= _STEPS else _starts_of(marker, marker[:: len(marker) // _STEPS])
+    starts = tie_starts(marker) if len(marker) <= _STEPS else _starts_of(marker, marker[:: len(marker) // _STEPS])
     means, counts = _bin_means(ticks, starts)
     return Curve(marker[starts], isotonic_regression(means, weights=counts).x, isotonic=True)
 
@@ -71,18 +73,14 @@ def by_marker(marker: Array, risk: Array) -> tuple[Array, Array]:
     return columns[0], np.bitwise_and(columns[1], _TICKS, out=columns[1])
 
 
-def _tie_starts(ascending: Array) -> Array:
-    return np.flatnonzero(np.concatenate([[True], ascending[1:] > ascending[:-1]]))
-
-
 def _starts_of(ascending: Array, cuts: Array) -> Array:
     """Where bins that begin at the values `cuts` start. No bin splits a tie."""
     starts = np.searchsorted(ascending, np.sort(cuts))
-    return starts[_tie_starts(starts)]
+    return starts[tie_starts(starts)]
 
 
 def _bin_means(ticks: Array, starts: Array) -> tuple[Array, Array]:
-    counts = np.diff(starts, append=len(ticks))
+    counts = np.concatenate([starts[1:], [len(ticks)]]) - starts
     return np.add.reduceat(ticks, starts) / (counts * _TICKS), counts
 
 
@@ -92,7 +90,7 @@ def loess(ascending: Array, ticks: Array) -> tuple[Array, Array]:
     The neighbourhoods are exact. Within them, neighbouring rows are pooled into bins that never split a tie.
     """
     n = len(ascending)
-    place = np.linspace(0, n - 1, GRID)
+    place = _QUANTILES * (n - 1)
     below = np.minimum(place.astype(np.intp), n - 2)
     grid = ascending[below] + (place - below) * (ascending[below + 1] - ascending[below])
     near = max(1, int(n * SPAN + 1e-5))
@@ -100,39 +98,45 @@ def loess(ascending: Array, ticks: Array) -> tuple[Array, Array]:
     radius = np.maximum(grid - ascending[first], ascending[first + near - 1] - grid)
 
     if np.count_nonzero(ascending[1:] > ascending[:-1]) < 2 * _BINS:
-        starts = _tie_starts(ascending)
+        starts = tie_starts(ascending)
     else:  # cuts by value as well as by rank, so that no bin is wide where the rows are sparse
         ranks = rank_edges(n, _BINS if n < 5000 else 8 * _BINS)[:-1]
-        starts = _starts_of(ascending, np.append(ascending[ranks], np.linspace(grid[1], grid[-2], _BINS // 4)))
+        starts = _starts_of(ascending, np.concatenate([ascending[ranks], grid[1] + _CUTS * (grid[-2] - grid[1])]))
     y, counts = _bin_means(ticks, starts)
     x = np.clip(np.add.reduceat(ascending, starts) / counts, ascending[starts], ascending[starts + counts - 1])
 
     # Where the neighbourhood is one tied value, its radius is zero and the fit is the mean of the ties.
-    u = np.clip(x - grid[:, None], -(reach := np.maximum(radius, 1e-300)[:, None]), reach) / reach
-    weight = 1 - np.abs(u * u * u)
-    weight *= weight * weight * counts
-    return grid, _local_quadratic(u, y, weight, np.interp(grid, x, y))
+    u = x - grid[:, None]
+    with np.errstate(over="ignore"):
+        u *= 1 / np.maximum(radius, 1e-300)[:, None]
+    u.clip(-1.0, 1.0, out=u)
+    cube = u * u
+    cube *= u
+    np.subtract(1, np.abs(cube, out=cube), out=cube)
+    weight = cube * cube
+    weight *= cube
+    return grid, _local_quadratic(u, y, counts, weight, np.interp(grid, x, y))
 
 
-def _local_quadratic(u: Array, y: Array, weight: Array, unweighted: Array) -> Array:
-    """Each row's weighted fit at u = 0, by orthogonal polynomials. A degree that the data cannot fix is left out."""
+def _local_quadratic(u: Array, y: Array, counts: Array, weight: Array, unweighted: Array) -> Array:
+    """Each row's weighted fit at u = 0, by orthogonal polynomials. A degree that the data cannot fix is left out.
 
-    def total(a: Array, b: Array) -> Array:
-        return np.einsum("ij,ij->i", a, b)
-
-    mass = weight.sum(axis=1)
+    Overwrites `u` and `weight`.
+    """
+    totals = np.array([counts, counts * y]).T
+    mass, level = (weight @ totals).T
     empty = mass == 0
     mass[empty] = 1
-    centre = total(weight, u) / mass
-    line = u - centre[:, None]
-    weighted = weight * line
-    scatter = total(weighted, line)
-    scatter[scatter <= 1e-20 * mass] = np.inf
-    skew, variance = total(weighted * line, line) / scatter, np.where(np.isinf(scatter), 0, scatter / mass)
-    bend = line * (line - skew[:, None]) - variance[:, None]
-    fit = weight @ y / mass - centre * (weighted @ y) / scatter
-    weighted = weight * bend
-    size = total(weighted, bend)
-    size[(size <= 1e-14 * mass * variance**2) | np.isinf(scatter)] = np.inf
-    fit += (centre * (centre + skew) - variance) * (weighted @ y) / size
-    return np.where(empty, unweighted, fit)
+    centre = (weight * u) @ totals[:, 0] / mass
+    u -= centre[:, None]
+    # The weighted means of each power of the centred u, and of its product with y.
+    (_, y1), (m2, y2), (m3, _), (m4, _) = ((np.multiply(weight, u, out=weight) @ totals).T / mass for _ in range(4))
+    level = level / mass
+    flat = m2 <= 1e-20
+    m2[flat] = 1
+    skew = m3 / m2
+    size = m4 - skew * m3 - m2 * m2
+    size[flat | (size <= 1e-11 * m4)] = np.inf
+    line = np.where(flat, 0, -centre * y1 / m2)
+    bend = (centre * (centre + skew) - m2) * (y2 - skew * y1 - m2 * level) / size
+    return np.where(empty, unweighted, level + line + bend)

@@ -57,7 +57,7 @@ def cutoff_columns(
     }
     if barred is not None and barred.any():
         columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
-    lows, highs = np.vstack([limits, [np.nan, np.nan]]).T.copy()
+    lows, highs = np.concatenate([limits, [[np.nan, np.nan]]]).T.copy()
     ways, closed, score = np.append(signs, [0]).astype(np.int8), roles.options.get("closed", "both"), table.score
 
     def zones(rows: slice) -> Array:
@@ -69,12 +69,14 @@ def cutoff_columns(
     columns["direction"], columns["zone"] = direction_column(groups, signs), zone_column(zone)
 
     zone = (zone + 1) * used - 1
-    tables = tabulate(zone, table.outcome, groups.ids, len(groups))
     filled = tabulate(zone, np.zeros(table.height, np.int8), groups.ids, len(groups))[:, ::2] > 0
-    inaccurate = (estimates(tables)[:, _PROMISES] < _LOW_ACCURACY).any(axis=1) & (roles.method == "percentile")
+    inaccurate = np.zeros(len(groups), bool)
+    if roles.method == "percentile":
+        tables = tabulate(zone, table.outcome, groups.ids, len(groups))
+        inaccurate = (estimates(tables)[:, _PROMISES] < _LOW_ACCURACY).any(axis=1)
     flags = []
     for cutoff, (negative, gray, positive), low in zip(cutoffs, filled.tolist(), inaccurate.tolist(), strict=True):
-        empty = (np.isfinite(cutoff.rule_out) and not negative) or (np.isfinite(cutoff.rule_in) and not positive)
+        empty = (math.isfinite(cutoff.rule_out) and not negative) or (math.isfinite(cutoff.rule_in) and not positive)
         empty = bool(empty) and (negative or gray or positive)
         flags.append([*cutoff.flags, *["empty_zone"] * empty, *["low_accuracy"] * low])
     columns["cutoff_flags"] = groups.spread([_flags.joined(own) for own in flags], pl.String)

@@ -10,7 +10,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.arguments import prepare, reads
-from twocutoff_polars._frame.lazy import Frame, summarised
+from twocutoff_polars._frame.lazy import Frame, names_of, summarised
 from twocutoff_polars._frame.roles import Roles, stored_roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._numeric.backend import Array
@@ -21,9 +21,9 @@ CUTOFFS_AND_FLAGS = ("c_L", "c_H", "fit_flags", "cutoff_flags")
 
 def classified(frame: Frame, given: Mapping[str, Any]) -> tuple[Frame, Roles]:
     """The frame and its roles, provided that it has zones."""
-    before = stored_roles(frame)
-    frame, roles = prepare(frame, given)
-    if "zone" not in frame.collect_schema() or ("zone" in roles.made and roles.method is None):
+    original, (frame, roles) = frame, prepare(frame, given)
+    if "zone" not in names_of(frame) or ("zone" in roles.made and roles.method is None):
+        before = stored_roles(original)
         which = " for that biomarker" if before and before.method and not roles.method else ""
         raise OptionError(
             f"The frame has no zones{which}. Run cutoffs_percentile, cutoffs_sensspec, cutoffs_empirical or classify "
