@@ -9,7 +9,7 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_choice, suggestion
 from twocutoff_polars._frame.confounders import check_confounder_type
-from twocutoff_polars._frame.lazy import Compute, Frame, names_of, positions, with_computed
+from twocutoff_polars._frame.lazy import Compute, Frame, dtype_of, names_of, positions, with_computed
 from twocutoff_polars._frame.numbers import check_numeric_type
 from twocutoff_polars._frame.outcomes import check_outcome_type, labels_of
 from twocutoff_polars._frame.roles import COLUMN, CUTOFF_COLUMNS, FIT_COLUMNS, STACK_COLUMNS, Roles, stored_roles
@@ -62,8 +62,9 @@ def prepare(frame: Frame, given: Mapping[str, Any], *, anew: bool = False) -> tu
         raise OptionError(f"Unknown argument {unknown[0]!r}. {suggestion(unknown[0], known)}")
     given = {name: value for name, value in given.items() if value is not None}
     stored = stored_roles(frame)
-    roles = Roles()
-    if stored is not None:
+    if stored is None:
+        roles = Roles()
+    else:
         settled = "fit_direction" if stored.on_risk else "direction"
         made = (*stored.made, COLUMN)
         roles = replace(stored, made=made, marker_direction=settled if settled in made else None)
@@ -87,7 +88,7 @@ def prepare(frame: Frame, given: Mapping[str, Any], *, anew: bool = False) -> tu
     if anew:
         kept = {name: getattr(roles, name) for name in ("markers", "stacked", "biomarker_name", "made")}
         roles = Roles(**kept)
-    roles = _overridden(roles, given, frame.collect_schema())
+    roles = _overridden(roles, given, frame)
     return _stack(frame, roles) if wide and not same else (frame, roles)
 
 
@@ -108,7 +109,8 @@ def _with_other_marker(
     return frame, Roles(markers, wide, name or (None if wide else roles.biomarker_name), made=made, **kept)
 
 
-def _overridden(roles: Roles, given: Mapping[str, Any], schema: pl.Schema) -> Roles:
+def _overridden(roles: Roles, given: Mapping[str, Any], frame: Frame) -> Roles:
+    schema = names_of(frame)
     changes = {option: given[option] for option in ("outcome", "subject", "risk") if option in given}
     if given.get("outcome", roles.outcome) != roles.outcome or "positive" in given:
         changes |= {"positive": (), "negative": ()}
@@ -126,22 +128,22 @@ def _overridden(roles: Roles, given: Mapping[str, Any], schema: pl.Schema) -> Ro
         changes["risk"] = "adjusted_risk"
     grouping = ("by", "outcome", "positive", "negative", "risk")
     regrouped = any(changes[name] != getattr(roles, name) for name in grouping if name in changes)
-    roles = replace(roles, **changes, regrouped=regrouped)
+    roles = replace(roles, **changes, regrouped=regrouped) if changes else roles
     if clash := set(roles.positive) & set(roles.negative):
         raise OptionError(f"The label {clash.pop()!r} is both positive and negative.")
     for name in (*roles.markers, roles.risk):
         if name is not None and name in schema:
-            check_numeric_type(name, schema[name])
+            check_numeric_type(name, dtype_of(frame, name))
     if roles.outcome is not None and roles.outcome in schema:
-        check_outcome_type(roles.outcome, schema[roles.outcome])
+        check_outcome_type(roles.outcome, dtype_of(frame, roles.outcome))
         if roles.outcome in roles.markers:
             raise OptionError(f"The column {roles.outcome!r} cannot be both the biomarker and the outcome.")
     for name in roles.by:
         if name in ("biomarker", roles.outcome, roles.marker):
             advice = "Pass it as biomarker_name=." if name == "biomarker" else "by= names sites or subgroups."
             raise OptionError(f"The column {name!r} cannot be a key. {advice}")
-        if name in schema and schema[name].is_nested():
-            raise OptionError(f"The key {name!r} must hold plain values, but its type is {schema[name]}.")
+        if name in schema and (dtype := dtype_of(frame, name)).is_nested():
+            raise OptionError(f"The key {name!r} must hold plain values, but its type is {dtype}.")
     return roles
 
 

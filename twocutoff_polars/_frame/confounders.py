@@ -9,6 +9,7 @@ import polars as pl
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.numbers import Where, examples, is_text, numbers, tidy_text
 from twocutoff_polars._numeric.backend import Array, by_blocks, each_block
+from twocutoff_polars._numeric.bins import distinct
 
 MOST_LEVELS = 1000
 _LONG = 100_000
@@ -99,8 +100,7 @@ def _check_levels(name: str, levels: pl.Series, rows: int) -> None:
 
 def _check_not_identifier(name: str, values: Array) -> None:
     """Whole numbers that are named like an identifier, or that count the rows."""
-    some = np.unique(values[:5000])
-    some = some[~np.isnan(some)]
+    some = distinct(values[:5000])
     if len(some) <= 20 or (some != some.round()).any():
         return
     counts_rows = len(some) == len(values[:5000]) >= 50 and np.nanmax(values) - np.nanmin(values) < 2 * len(values)

@@ -1,7 +1,7 @@
 """The groups of a frame: each biomarker at each combination of keys."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
+from twocutoff_polars._frame.lazy import frame_of
 from twocutoff_polars._frame.numbers import is_text
 from twocutoff_polars._numeric.backend import Array
 
@@ -40,9 +41,15 @@ def is_constant(column: pl.Series) -> bool:
     if not len(column) or column.null_count() or column[0] != column[-1]:
         return False
     if len(column) < _PIECE:
-        return bool((column == column.head(1)).all())
+        return column.equals(column.new_from_index(0, len(column)))
     same = column.alias("key").to_frame().lazy().select((pl.first() == pl.lit(column.head(1)).first()).all())
     return bool(same.collect(engine="streaming").item())
+
+
+@lru_cache(maxsize=256)
+def word(text: str | None, dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
+    """A column of one row. It is shared, so it must not be changed in place."""
+    return pl.Series([text], dtype=dtype)
 
 
 def repeated(column: pl.Series, times: int) -> pl.Series:
@@ -76,9 +83,9 @@ class Groups:
     @cached_property
     def keys(self) -> pl.DataFrame:
         """One row for each group."""
-        return pl.DataFrame(
+        return frame_of(
             {
-                name: key if isinstance(key, pl.Series) else pl.Series([key] * len(self), dtype=pl.String)
+                name: key if isinstance(key, pl.Series) else repeated(word(key, pl.String), len(self))
                 for name, key in self._keys.items()
             }
         )
@@ -122,10 +129,10 @@ class Groups:
 
     def spread(self, values: Sequence[Any], dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
         """A column with each group's value on its rows."""
-        column = pl.Series([*values, None], dtype=dtype)
         if len(set(values)) == 1 and self._ends[-1] == self.height:
-            return repeated(column, self.height)
-        return column[pl.Series(self.ids)]
+            one = word(values[0], dtype) if isinstance(values[0], str) else pl.Series(values[:1], dtype=dtype)
+            return repeated(one, self.height)
+        return pl.Series([*values, None], dtype=dtype)[pl.Series(self.ids)]
 
     @cached_property
     def biomarkers(self) -> list[str | None]:

@@ -10,6 +10,7 @@ from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._numeric.backend import Array, picked, thinned
+from twocutoff_polars._numeric.bins import distinct
 
 _REPEATED = [float(digit * count) for digit in "789" for count in range(2, 8)]
 _HIGH = {*_REPEATED, 98.0, 998.0, 9998.0, 88.8, 99.9, 99.99, 888.8, 999.9, 999.99, 8888.8, 9999.9}
@@ -26,8 +27,7 @@ def suspected_codes(values: Array, low: float, high: float) -> list[float]:
     if low not in _ANY_PRECISION and high not in _ANY_PRECISION:
         return []
     codes = _CODES.astype(np.result_type(values.dtype, np.float32))
-    some = thinned(values, 2000).astype(float)
-    some = np.unique(some[~np.isnan(some)])
+    some = distinct(thinned(values, 2000).astype(float))
     if np.count_nonzero(some > 0) <= _MANY:  # a scale of scores, in which only a far-out code shows
         top, bottom = some[some < high].max(initial=0), some[some > low].min(initial=np.inf)
         far = (low, low <= -4 and 0 <= bottom < np.inf), (high, high >= 77 and 0 < top < high / 5)

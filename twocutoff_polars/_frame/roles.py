@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from twocutoff_polars._errors import FormatError
-from twocutoff_polars._frame.lazy import names_of
+from twocutoff_polars._frame.lazy import dtype_of, names_of
 
 COLUMN = "twocutoff"
 FORMAT = 1
@@ -78,7 +78,7 @@ class Roles:
         return self.direction if isinstance(self.direction, str) else self.direction.get(str(biomarker), "auto")
 
     def to_dict(self) -> dict[str, Any]:
-        values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
+        values = {name: getattr(self, name) for name in _STORED}
         return {"format": FORMAT, **values, "fit": self.fit and self.fit.to_dict()}
 
     def to_json(self) -> str:
@@ -100,14 +100,22 @@ class Roles:
         text = self.to_json()
         if isinstance(frame, pl.LazyFrame):
             return frame.with_columns(pl.lit(text, pl.Enum([text])).alias(COLUMN))
-        return frame.hstack([pl.Series(COLUMN, [text], pl.Enum([text])).new_from_index(0, frame.height)])
+        return frame.hstack([_column(text).new_from_index(0, frame.height)])
+
+
+_STORED = [f.name for f in fields(Roles) if f.compare]
+
+
+@lru_cache(maxsize=64)
+def _column(text: str) -> pl.Series:
+    return pl.Series(COLUMN, [text], pl.Enum([text]))
 
 
 def stored_roles(frame: pl.DataFrame | pl.LazyFrame) -> Roles | None:
     """The roles that a frame carries, if any."""
     if COLUMN not in names_of(frame):
         return None
-    dtype = frame.get_column(COLUMN).dtype if isinstance(frame, pl.DataFrame) else frame.collect_schema()[COLUMN]
+    dtype = dtype_of(frame, COLUMN)
     if isinstance(dtype, pl.Enum):
         texts = dtype.categories.to_list()
     elif dtype in (pl.String, pl.Categorical):  # the Enum has been through CSV, pandas or DuckDB

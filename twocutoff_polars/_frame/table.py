@@ -24,14 +24,14 @@ class Table:
     def __init__(self, rows: pl.DataFrame, roles: Roles, *, apart: bool = False) -> None:
         """`apart` makes the train and test rows separate groups."""
         self.rows, self.roles, self.height = rows, roles, rows.height
-        self._apart = apart
+        self._apart, self._names = apart, set(rows.columns)
 
     def together(self) -> "Table":
         """The same rows, with train and test rows in one group."""
         return Table(self.rows, self.roles) if self._apart and self.ours("split") else self
 
     def has(self, name: str | None) -> bool:
-        return name in self.rows.columns
+        return name in self._names
 
     def ours(self, name: str) -> bool:
         return name in self.roles.made and self.has(name)

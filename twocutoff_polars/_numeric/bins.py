@@ -12,10 +12,16 @@ def rank_edges(n: int, bins: int) -> Array:
     """
     body = n * (1 - np.cos(np.arange(bins + 1) * (np.pi / bins))) / 2
     tail = max(1.0, body[min(8, bins)]) ** (np.arange(16) / 15)
-    ranks = np.sort(np.rint(np.concatenate([body, tail, n - tail])).astype(np.intp))
-    return ranks[tie_starts(ranks)]
+    return distinct(np.rint(np.concatenate([body, tail, n - tail]))).astype(np.intp)
+
+
+def distinct(values: Array) -> Array:
+    """The different values in order, without NaN."""
+    ascending = np.sort(values)
+    ascending = ascending[: ascending.searchsorted(np.nan)]
+    return ascending[tie_starts(ascending)]
 
 
 def tie_starts(ascending: Array) -> Array:
     """Where each run of equal values begins."""
-    return np.concatenate([[True], ascending[1:] > ascending[:-1]]).nonzero()[0]
+    return np.concatenate([[True], ascending[1:] > ascending[:-1]])[: len(ascending)].nonzero()[0]

@@ -8,6 +8,7 @@ from statistics import NormalDist
 import numpy as np
 
 from twocutoff_polars._numeric.backend import Array, module_of, thinned, to_host
+from twocutoff_polars._numeric.bins import distinct
 from twocutoff_polars._numeric.sample import Sample
 
 SCALES = slice(1, 4)  # the rows of the raw, log and normal-score marker; row 0 is the intercept
@@ -109,11 +110,12 @@ def _normal_grid(count: int) -> tuple[Array, Array]:
 def _marker_knots(marker: Array) -> tuple[Array, Array]:
     n = len(marker)
     scores, shares = _normal_grid(min(25, max(3, n // 10)))
-    ranks = np.clip((shares * (n - 1)).round().astype(np.intp), 1, n - 2)
-    values = to_host(marker[module_of(marker).asarray(np.r_[0, ranks, n - 1])])
+    ranks = np.rint(shares * (n - 1)).clip(1, n - 2)
+    values = to_host(marker[module_of(marker).asarray(np.concatenate([[0], ranks, [n - 1]]).astype(np.intp))])
     if values[1] == values[-2]:
         return values[[0, -1]], np.array([-2.0, 2.0])
-    knots, tie = np.unique(values[1:-1], return_inverse=True)
+    knots = distinct(values[1:-1])
+    tie = knots.searchsorted(values[1:-1])
     return knots, np.bincount(tie, scores) / np.bincount(tie)
 
 

@@ -22,10 +22,12 @@ def choose_pairs(design: Design, terms: Array, residuals: Array) -> tuple[Array,
     if not tried.any():
         return np.empty((0, 4)), np.empty((len(residuals), 0), bool)
     centres = terms[SCALES.stop :].mean(axis=1, keepdims=True)
-    centred = terms[SCALES.stop :] - centres
+    centred = (terms[SCALES.stop :] - centres).astype(np.float32)
 
     def sums(factors: Array, weights: Array) -> Array:
-        return to_host(module_of(terms).stack([(factors * weight) @ factors.T for weight in weights]))[:, tried]
+        return to_host(
+            module_of(terms).stack([(factors * weight) @ factors.T for weight in weights.astype(np.float32)])
+        )[:, tried]
 
     scores, variances = sums(centred, residuals), sums(centred * centred, residuals * residuals)
     # Products with no bend are the fewest and the likeliest, so they compete only with each other.

@@ -129,7 +129,7 @@ def _discriminant(terms: Array, outcome: Array, weight: Array, ridge: Array) -> 
     hessian = _grams(terms, weight / 4)
     step = _solve(hessian, ridge, gradient)
     explained = (step * gradient).sum(axis=1) / (4 * hessian[:, 0, 0])
-    return step / np.maximum(1 - explained, 0.3)[:, None]
+    return step / np.maximum(1 - explained, 0.5)[:, None]  # a longer stretch overshoots on a skewed marker
 
 
 @cache

@@ -9,7 +9,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.arguments import Names, OtherRoles, RoleArguments, add_columns, prepare, reads
-from twocutoff_polars._frame.lazy import Frame, framewise
+from twocutoff_polars._frame.lazy import Frame, frame_of, framewise
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
 from twocutoff_polars._frame.roles import CUTOFF_COLUMNS, Roles
 from twocutoff_polars._frame.table import Table
@@ -115,7 +115,7 @@ def derived(frame: Frame, rule: Rule, given: dict[str, Any], *, whole: bool = Tr
                 raise nothing_usable(table, flags)
             told = ("too_few", "constant", "opposite_direction") if _checked_by_model(table) else ()
             _flags.announce(flags, table.groups.name, skip=told)
-        return pl.DataFrame({name: columns[name] for name in schema})
+        return frame_of({name: columns[name] for name in schema})
 
     names = step_reads(frame, roles, *needs)
     return add_columns(frame, roles, names, compute, schema, CUTOFF_COLUMNS)

@@ -10,6 +10,7 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, listing
+from twocutoff_polars._frame.lazy import frame_of
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
@@ -42,7 +43,7 @@ class Scores:
     flags: Sequence[Sequence[str]]
 
     def columns(self, table: Table) -> pl.DataFrame:
-        return pl.DataFrame(
+        return frame_of(
             {
                 "p_disease": pl.Series(self.p_disease, nan_to_null=True),
                 "adjusted_risk": pl.Series(self.risk, nan_to_null=True),
