@@ -8,6 +8,7 @@ from support import adjust, binormal, published
 
 import twocutoff_polars as tc
 from twocutoff_polars._numeric import fitting
+from twocutoff_polars._numeric.parallel import InlineExecutor
 
 
 def limits(table, metric):
@@ -64,7 +65,7 @@ def test_the_bootstrap_refits_the_model_with_copies_in_one_fold(zones, monkeypat
 
     monkeypatch.setattr(fitting, "deal_folds", spy)
     site = zones.filter(site="S1")
-    found = tc.intervals(site, n_boot=20).tail(2)
+    found = tc.intervals(site, n_boot=20, executor=InlineExecutor()).tail(2)  # a helper process would have no spy
     assert seen == [(True, True)] * 20
     assert (found["lower"] < found["estimate"]).all()
     assert (found["estimate"] < found["upper"]).all()

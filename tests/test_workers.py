@@ -1,15 +1,15 @@
 """Helper processes, in scripts as people write and interrupt them."""
 
+import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import BrokenExecutor
 
 import pytest
-from support import adjust
-from threadpoolctl import threadpool_info
 
-from twocutoff_polars._numeric import fitting
 from twocutoff_polars._numeric.backend import cores
+from twocutoff_polars._numeric.helpers import Helpers
 
 pytestmark = pytest.mark.skipif(cores() < 2, reason="one core needs no workers")
 
@@ -61,12 +61,29 @@ except KeyboardInterrupt:
             child.kill()
 
 
-def test_blas_has_one_thread_during_a_fit_and_gets_its_own_back(registry, monkeypatch):
-    def blas():
-        return {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
+def test_blas_has_one_thread_during_a_fit_and_gets_its_own_back():
+    """In a process of its own, since an earlier fit that lost the setting would hide the loss."""
+    script = """
+import twocutoff_polars as tc
+from threadpoolctl import threadpool_info
+from twocutoff_polars._numeric import fitting
+blas = lambda: {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
+before, during, real = blas(), set(), fitting._finish
+fitting._finish = lambda *arguments: during.update(blas()) or real(*arguments)
+for sites in (1, 2, 3, 4, 1):
+    tc.adjust(tc.datasets.registry(sites, 300), "ptau217", "amyloid", by="site")
+    assert during <= {1} and blas() == before, (before, during, blas())"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
-    before, during, real = blas(), set(), fitting._finish
-    monkeypatch.setattr(fitting, "_finish", lambda *arguments: during.update(blas()) or real(*arguments))
-    adjust(registry)
-    assert during <= {1}
-    assert blas() == before
+
+def test_small_calls_share_a_helper_once_they_repay_it_and_a_dead_one_is_replaced():
+    helpers = Helpers()
+    try:
+        assert [len(helpers.hire(25_000, 3)) for _ in range(4)] == [0, 0, 1, 1]
+        assert helpers.hire(1000, 3) == []
+        [(helper, _)] = helpers.hire(25_000, 3)
+        with pytest.raises(BrokenExecutor):
+            helper.submit(os._exit, 1).result(60)
+        assert [started.result(60) for _, started in helpers.hire(500_000, 2)] == [0, 0]
+    finally:
+        helpers.kill()

@@ -120,6 +120,14 @@ def _blas_libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _set_blas_threads(counts: Sequence[int]) -> None:
+    for library, count in zip(_blas_libraries(), counts, strict=True):
+        library.set_num_threads(count)
+        # Or threadpoolctl would ignore the thread that restores the count, unless it is this one.
+        if hasattr(library, "clear_controlling_thread"):
+            library.clear_controlling_thread()
+
+
 class _SerialBlas:
     """Holds BLAS to one thread while any fit runs; overlapping fits restore the setting only once."""
 
@@ -133,8 +141,7 @@ class _SerialBlas:
         with self._lock:
             if not self._users:
                 self._before = [library.get_num_threads() for library in _blas_libraries()]
-                for library in _blas_libraries():
-                    library.set_num_threads(1)
+                _set_blas_threads([1] * len(self._before))
             self._users += 1
         try:
             yield
@@ -142,8 +149,7 @@ class _SerialBlas:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    for library, threads in zip(_blas_libraries(), self._before, strict=True):
-                        library.set_num_threads(threads)
+                    _set_blas_threads(self._before)
 
 
 serial_blas = _SerialBlas()

@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -67,9 +67,9 @@ class Trainer:
     def cross_validate(self) -> tuple[Forest, Array]:
         """Boost every fold in step. Gives the forest at the best round, and each row's out-of-fold margin."""
         stopping, teams, self._teams, n = self._stopping, self._teams, [], len(self.outcome)
-        best_loss = noted_loss = sum(team.score()[0] for team in teams) / n
-        best, best_round, noted_round, rounds = [team.held_margin for team in teams], 0, 0, 0
         with _lanes(teams, self.backend.threads) as advance:
+            best_loss = noted_loss = sum(loss for loss, _ in advance(0)) / n
+            best, best_round, noted_round, rounds = [team.held_margin for team in teams], 0, 0, 0
             while rounds - noted_round < stopping.patience and rounds < stopping.most_rounds:
                 self.backend.tick()
                 step = stopping.every if rounds else 1
@@ -137,7 +137,8 @@ class _Team:
 
     def margins(self) -> Array:
         """A new array of every row's margins. On the CPU, XGBoost has the trees' share cached."""
-        if self._trainer.features is not None or not self._rounds:
+        # Asking before the first round starts the cache, which spares a large group one walk through the trees.
+        if self._trainer.features is not None or (not self._rounds and self.outputs > 1):
             return self._known.copy()
         trees = self.booster.predict(self._trainer.matrix, output_margin=True, validate_features=False)
         trees = trees.reshape(self._known.shape)
@@ -187,21 +188,30 @@ def _lanes(teams: Sequence[_Team], threads: int) -> Iterator[Callable[[int], lis
 
     A team keeps its thread, because XGBoost keeps its cache of margins per thread.
     """
+    if len(teams) == 1 or threads == 1:
+        yield lambda rounds: [_advance(team, rounds, nullcontext) for team in teams]
+        return
     permits, turnstile = threading.Semaphore(threads), threading.Lock()
 
-    def advance(team: _Team, rounds: int) -> tuple[float, float]:
-        for _ in range(rounds):
-            with turnstile:  # teams take turns, so that they finish together and no core waits for the last
-                permits.acquire()
-            try:
-                team.grow()
-            finally:
-                permits.release()
-        return team.score()
+    @contextmanager
+    def turn() -> Iterator[None]:
+        with turnstile:  # teams take turns, so that they finish together and no core waits for the last
+            permits.acquire()
+        try:
+            yield
+        finally:
+            permits.release()
 
-    if len(teams) == 1 or threads == 1:
-        yield lambda rounds: [advance(team, rounds) for team in teams]
-        return
     with ExitStack() as stack:
         lanes = [(stack.enter_context(ThreadPoolExecutor(1)), team) for team in teams]
-        yield lambda rounds: [job.result() for job in [pool.submit(advance, team, rounds) for pool, team in lanes]]
+        yield lambda rounds: [
+            job.result() for job in [pool.submit(_advance, team, rounds, turn) for pool, team in lanes]
+        ]
+
+
+def _advance(team: _Team, rounds: int, turn: Callable[[], AbstractContextManager[None]]) -> tuple[float, float]:
+    for _ in range(rounds):
+        with turn():
+            team.grow()
+    with turn():
+        return team.score()

@@ -149,12 +149,14 @@ def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, keep:
         risk[rows[block]] = expit(margin[block].astype(np.float64))
 
     backend.blocks(fill, len(rows))
+    p_disease = posterior(scorer.mixture, backend.move(sample.marker), backend)
     if len(rows) < len(sample):
         rest = backend.xp.flatnonzero(backend.xp.isnan(risk))
-        risk[rest] = replace(scorer, forest=forest).score(sample.apply(backend.move).take(rest), backend)[1]
+        others = sample.apply(backend.move).take(rest)
+        risk[rest] = replace(scorer, forest=forest).risk(others, p_disease[rest], backend)
     return GroupFit(
         () if scorer.mixture.reliable else ("mixture_unreliable",),
-        to_host(posterior(scorer.mixture, backend.move(sample.marker), backend)),
+        to_host(p_disease),
         to_host(risk),
         replace(scorer, forest=Forest((), forest.rounds)) if keep else None,
         tuple(forest.dump()) if keep else (),

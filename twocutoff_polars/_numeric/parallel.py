@@ -1,7 +1,6 @@
 """Spreading groups over threads, processes, a GPU or the caller's executor, with a progress bar."""
 
 import math
-import multiprocessing
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +17,7 @@ from twocutoff_polars._errors import OptionError, check_switch
 from twocutoff_polars._numeric import device
 from twocutoff_polars._numeric.backend import GPU_BLOCK, cores
 from twocutoff_polars._numeric.fitting import GroupFit, fit_batch
+from twocutoff_polars._numeric.helpers import HELPERS
 from twocutoff_polars._numeric.options import FitOptions
 from twocutoff_polars._numeric.sample import Sample
 
@@ -29,8 +29,6 @@ _BATCH_COST = 12_000
 _THREADED_ROWS = 100_000  # rows of one group for each core's worth that threads gain
 _MOST_THREAD_GAIN = 3
 _ROWS_A_THREAD = 10_000
-_COST_A_PROCESS = 60_000  # the work that repays the start of one more process
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 
 
 @dataclass(frozen=True)
@@ -191,38 +189,23 @@ def _pool(
         finally:
             free.put(core)
 
-    helpers = 0 if multiprocessing.current_process().daemon else min(count - 1, cost // _COST_A_PROCESS)
-    for _ in range(count - helpers):
-        free.put(partial(job, tick=tick))
-    processes = _helpers(helpers) if helpers else None
-
-    def enlist(started: Future[int]) -> None:
-        if processes and not started.cancelled() and not started.exception():
+    def enlist(helper: Executor, started: Future[int]) -> None:
+        if not started.cancelled() and not started.exception():
             for _ in range(2):  # one batch to work on and one waiting, so that the helper never idles
-                free.put(lambda batch: processes.submit(job, batch).result())
+                free.put(lambda batch: helper.submit(job, batch).result())
 
-    with ThreadPoolExecutor(count + helpers) as threads:
+    helpers = HELPERS.hire(cost, count - 1)
+    for _ in range(count - len(helpers)):
+        free.put(partial(job, tick=tick))
+    with ThreadPoolExecutor(count + len(helpers)) as threads:
         try:
-            for _ in range(helpers):
-                processes.submit(int).add_done_callback(enlist)  # type: ignore[union-attr]
+            for helper, started in helpers:
+                started.add_done_callback(partial(enlist, helper))
             yield threads, on_a_free_core
         except BaseException:
-            if processes:
-                processes.shutdown(wait=False, kill_workers=True)
+            if helpers:
+                HELPERS.kill()
             raise
         finally:
             stop.set()
             threads.shutdown(cancel_futures=True)
-
-
-def _helpers(count: int) -> Any:
-    """Processes that start afresh on every platform, never import the user's script, and leave after a minute idle."""
-    from loky import get_reusable_executor
-
-    return get_reusable_executor(max_workers=count, timeout=60, initializer=_start_helper, env=_ONE_THREAD)
-
-
-def _start_helper() -> None:
-    # XGBoost imports scikit-learn if it can, which takes longer than all the rest and is of no use here.
-    sys.modules["sklearn"] = None  # type: ignore[assignment]
-    import xgboost  # noqa: F401

@@ -24,12 +24,15 @@ class Scorer:
 
     def score(self, sample: Sample, backend: Backend) -> tuple[Array, Array]:
         """`p_disease` and `adjusted_risk`."""
-        sample = sample.recoded(self.levels)
-        p_disease, risk = posterior(self.mixture, sample.marker, backend), backend.xp.empty(len(sample))
+        p_disease = posterior(self.mixture, sample.marker, backend)
+        return p_disease, self.risk(sample, p_disease, backend)
+
+    def risk(self, sample: Sample, p_disease: Array, backend: Backend) -> Array:
+        sample, risk = sample.recoded(self.levels), backend.xp.empty(len(sample))
         for first in range(0, len(sample), _AT_ONCE):
             rows = slice(first, first + _AT_ONCE)
             risk[rows] = expit(self.margin(sample.take(rows), p_disease[rows], backend))
-        return p_disease, risk
+        return risk
 
     def margin(self, sample: Sample, p_disease: Array, backend: Backend) -> Array:
         start = self.start

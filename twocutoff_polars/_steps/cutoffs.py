@@ -1,5 +1,6 @@
 """The steps that derive cutoffs from the rows."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any, Unpack
 
@@ -163,5 +164,5 @@ def _derive(table: Table, rule: Rule, used: Array, barred: Array) -> tuple[Array
             cutoffs = derive(rule, oriented(sample.take(rows), signs[group]), None if risk is None else risk[rows])
         return cutoffs.flagged(*flags[group], *["opposite_direction"] * against)
 
-    with serial_blas():
+    with serial_blas() if isinstance(rule, SensSpec) else nullcontext():  # only LOESS multiplies matrices
         return signs, spread(of_group, range(len(groups)), cores() if groups.are_large else 1)
