@@ -15,13 +15,15 @@ from cohorts import CONFOUNDERS, cohort
 
 import twocutoff_polars as tc
 
-# Peak memory is read from /proc, in a process of its own.
-LARGE = """
-import sys, common, polars as pl
+# Each size has a process of its own, so that all are timed alike and the peak memory, read from /proc, is its own.
+SIZE = """
+import sys, time, common, polars as pl
 from cohorts import CONFOUNDERS
 data = pl.read_parquet(sys.argv[1], columns=["site", "marker", "disease", *CONFOUNDERS])
-common.job(data.head(1000))
-seconds = common.timed(lambda: common.job(data))[0]
+for _ in range(3):
+    common.job(data.head(100_000))
+time.sleep(1)
+seconds = common.timed(lambda: common.job(data).height, 3 if data.height > 10_000 else 21)[0]
 print(seconds, next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 IMPORT = "import polars, time; t = time.perf_counter(); import twocutoff_polars; print(time.perf_counter() - t)"
@@ -36,13 +38,10 @@ def python(code, *arguments):
 
 def main(folder):
     print(f"import: {1000 * np.median([python(IMPORT) for _ in range(7)]):.0f} ms")
-    common.job(cohort("plasma", 100, 300))
-    for sites, rows in [(1, 1000), (1, 10_000), (1, 100_000), (1, 1_000_000), (10, 1000), (100, 1000), (1000, 1000)]:
-        data = cohort("plasma", sites, rows, 2027)
-        print(f"{sites:,} × {rows:,}: {common.timed(lambda data=data: common.job(data), 3)[0]:.3g} s", flush=True)
-    cohort("plasma", 1, 10_000_000, 2027).write_parquet(folder / "large.parquet")
-    seconds, kilobytes = python(LARGE, folder / "large.parquet")
-    print(f"1 × 10,000,000: {seconds:.3g} s, peak {kilobytes * 1024 / 1e9:.2f} GB")
+    for sites, rows in [*((1, 10**power) for power in range(3, 8)), (10, 1000), (100, 1000), (1000, 1000)]:
+        cohort("plasma", sites, rows, 2027).write_parquet(folder / "size.parquet")
+        seconds, kilobytes = python(SIZE, folder / "size.parquet")
+        print(f"{sites:,} × {rows:,}: {seconds:.3g} s, peak {kilobytes * 1024 / 1e9:.2f} GB", flush=True)
 
     narrow = cohort("plasma", 1, 200_000, 2027)
     unused = pl.DataFrame(np.random.default_rng(0).normal(size=(narrow.height, 200)))

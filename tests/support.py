@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cohorts
 import numpy as np
 import polars as pl
 import pytest
@@ -59,3 +60,11 @@ def python(code, *arguments, **options):
     done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def scored(data, **options):
+    return tc.adjust(data, "marker", "disease", cohorts.CONFOUNDERS, by="site", **options)
+
+
+def error(frame):
+    return ((frame["adjusted_risk"] - frame["true_risk"]) ** 2).mean() ** 0.5

@@ -3,29 +3,17 @@ import warnings
 import numpy as np
 import polars as pl
 import pytest
-import xgboost
-from cohorts import CONFOUNDERS as NOISE
 from cohorts import cohort
 from polars.testing import assert_frame_equal
 from sklearn.metrics import roc_auc_score
-from support import CONFOUNDERS, adjust
+from support import CONFOUNDERS, adjust, error, scored
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric import boosting, device, fitting
-from twocutoff_polars._numeric.backend import Backend
+from twocutoff_polars._numeric import device, fitting
 from twocutoff_polars._numeric.draws import deal_folds
-from twocutoff_polars._numeric.options import FitOptions
 
 # The root mean squared error of benchmarks/vignette.R against the true risk, on cohort(kind, 20, 1000, seed=1).
 R_ERROR = {"vignette": 0.0900, "plasma": 0.0842, "weak": 0.1156, "nonlinear": 0.0973}
-
-
-def scored(data, **options):
-    return tc.adjust(data, "marker", "disease", NOISE, by="site", **options)
-
-
-def error(frame):
-    return ((frame["adjusted_risk"] - frame["true_risk"]) ** 2).mean() ** 0.5
 
 
 @pytest.mark.parametrize(("kind", "share"), [("vignette", 0.7), ("plasma", 0.7), ("weak", 0.7), ("nonlinear", 0.85)])
@@ -43,11 +31,6 @@ def test_the_original_recipe_has_the_r_baselines_error_and_its_optimism():
     frame = scored(cohort("plasma", 20, 1000, 1), recipe="original")
     assert error(frame) == pytest.approx(R_ERROR["plasma"], rel=0.05)
     assert roc_auc_score(frame["disease"], frame["adjusted_risk"]) > roc_auc_score(frame["disease"], frame["true_risk"])
-
-
-@pytest.mark.parametrize("rows", [12_000, 40_000])
-def test_a_large_group_learns_what_a_line_misses(rows):
-    assert error(scored(cohort("nonlinear", 1, rows, 2))) < 0.045
 
 
 def test_rows_keep_their_order_and_columns(registry, adjusted):
@@ -219,15 +202,6 @@ def test_awkward_small_groups_give_sound_results(seed):
     assert tc.cutoffs_percentile(frame).select(pl.col("c_L") <= pl.col("c_H")).to_series().all(ignore_nulls=False)
 
 
-def test_xgb_params_reach_the_booster():
-    data = cohort("nonlinear", 1, 3000, 3)
-    default, alias, same = (
-        scored(data, xgb_params=p)["adjusted_risk"] for p in (None, {"learning_rate": 0.2}, {"eta": 0.2})
-    )
-    assert alias.equals(same)
-    assert not alias.equals(default)
-
-
 @pytest.mark.skipif(not device.gpu_problem(), reason="this machine has a GPU")
 def test_cuda_without_a_gpu_is_refused_at_the_call(registry):
     with pytest.raises(tc.DeviceError, match="needs a working GPU"):
@@ -248,30 +222,6 @@ def test_running_out_of_device_memory_finishes_on_the_cpu(registry, adjusted, mo
     with pytest.warns(tc.TwoCutoffWarning, match="finished on the CPU"):
         frame = adjust(registry.filter(site="S1"))
     assert frame["adjusted_risk"].equals(adjusted.filter(site="S1")["adjusted_risk"])
-
-
-def test_the_gpus_way_of_tracking_margins_agrees_with_the_cache(monkeypatch):
-    data, build = cohort("nonlinear", 1, 8000, 4), boosting.Trainer.__init__
-    expected = scored(data)["adjusted_risk"]
-
-    def keeping_features(self, features, *rest):
-        build(self, features, *rest)
-        self.features = features
-
-    monkeypatch.setattr(boosting.Trainer, "__init__", keeping_features)
-    np.testing.assert_allclose(scored(data)["adjusted_risk"], expected, atol=1e-5)
-
-
-@pytest.mark.parametrize("weight", [1, 3])
-def test_our_gradients_grow_the_trees_of_xgboosts_own_logistic_objective(weight):
-    rng = np.random.default_rng(0)
-    x = rng.random((2000, 3)).astype(np.float32)
-    y = (rng.random(2000) < x[:, 0] * x[:, 1]).astype(np.int8)
-    params = {"subsample": 1.0, "colsample_bytree": 1.0, "scale_pos_weight": weight, "eta": 0.1, "max_depth": 2}
-    options, start = FitOptions(recipe="original", xgb_params=params), np.zeros((2000, 5), np.float32)
-    trainer = boosting.Trainer(x, [False] * 3, y, start, deal_folds(y, None, 5, 0), options, Backend())
-    theirs = xgboost.train({**params, "objective": "binary:logistic", "base_score": 0.5}, xgboost.DMatrix(x, y), 20)
-    np.testing.assert_allclose(trainer.refit(0.0, 20)[1], theirs.inplace_predict(x, predict_type="margin"), atol=1e-4)
 
 
 def test_progress_shows_only_when_watched_or_asked_for(registry, capsys):

@@ -65,14 +65,21 @@ def test_blas_has_one_thread_during_a_fit_and_gets_its_own_back():
     """In a process of its own, since an earlier fit that lost the setting would hide the loss."""
     script = """
 import twocutoff_polars as tc
+from concurrent.futures import ThreadPoolExecutor
 from threadpoolctl import threadpool_info
 from twocutoff_polars._numeric import fitting
+from twocutoff_polars._numeric.backend import serial_blas
 blas = lambda: {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
 before, during, real = blas(), set(), fitting._finish
 fitting._finish = lambda *arguments: during.update(blas()) or real(*arguments)
 for sites in (1, 2, 3, 4, 1):
     tc.adjust(tc.datasets.registry(sites, 300), "ptau217", "amyloid", by="site")
-    assert during <= {1} and blas() == before, (before, during, blas())"""
+    assert during <= {1} and blas() == before, (before, during, blas())
+with ThreadPoolExecutor(1) as other:  # the first to begin is not the last to end
+    other.submit((first := serial_blas()).__enter__).result()
+    with serial_blas():
+        other.submit(first.__exit__, None, None, None).result()
+    assert blas() == before"""
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 

@@ -96,7 +96,7 @@ def _prepare(sample: Sample, options: FitOptions, backend: Backend) -> _Ready | 
     order = training.order()
     columns = [training.marker, training.outcome, *training.recoded(levels).confounders]
     threads = backend.threads if backend.device == "cpu" and len(order) > 50_000 else 1
-    marker, outcome, *confounders = spread(lambda column: column[order], columns, threads)
+    marker, outcome, *confounders = spread(lambda column: column.take(order), columns, threads)
     subject = None if training.subject is None else training.subject[order]
     training = Sample(marker, outcome, tuple(confounders), sample.categorical, subject)
     cases, controls = training.classes()

@@ -11,28 +11,28 @@ from twocutoff_polars._numeric.backend import Array
 
 @dataclass(frozen=True)
 class Forest:
-    """Boosters whose outputs, side by side, are the models whose margins are averaged."""
+    """Boosters whose outputs add up to the total of the folds' margins."""
 
-    boosters: tuple[Any, ...] = ()
+    boosters: tuple[tuple[Any, int], ...] = ()  # each with the number of its iterations that count
     rounds: int = 0
 
-    def mean_margin(self, features: Array) -> Array:
-        total, outputs = 0.0, 0
-        for booster in self.boosters:
-            margins = margins_of(booster, features, 0, self.rounds)
-            for column in margins.T:
-                total, outputs = total + column.astype(np.float64), outputs + 1
-        return total / max(outputs, 1)
+    def total_margin(self, features: Array) -> Array:
+        total = 0.0
+        for booster, iterations in self.boosters:
+            for column in margins_of(booster, features, 0, iterations).T:
+                total = total + column.astype(np.float64)
+        return total
 
     def dump(self) -> list[bytes]:
-        return [bytes(booster[: self.rounds].save_raw("ubj")) for booster in self.boosters]
+        return [bytes(booster[:iterations].save_raw("ubj")) for booster, iterations in self.boosters]
 
     @classmethod
     def load(cls, dumps: Sequence[bytes], rounds: int, threads: int) -> "Forest":
         """A forest that predicts on the CPU, wherever it was grown."""
         import xgboost
 
-        return cls(tuple(xgboost.Booster({"nthread": threads}, model_file=bytearray(dump)) for dump in dumps), rounds)
+        boosters = [xgboost.Booster({"nthread": threads}, model_file=bytearray(dump)) for dump in dumps]
+        return cls(tuple((booster, booster.num_boosted_rounds()) for booster in boosters), rounds)
 
 
 def margins_of(booster: Any, features: Array, first: int, last: int) -> Array:

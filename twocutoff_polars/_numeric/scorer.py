@@ -38,7 +38,8 @@ class Scorer:
         start = self.start
         margin = start.mean_margin(sample, backend) if isinstance(start, Start) else backend.xp.full(len(sample), start)
         if self.forest.rounds:
-            margin += self.forest.mean_margin(features(self.start, sample, p_disease, backend))
+            models = len(start.coefficients) if isinstance(start, Start) else 1
+            margin += self.forest.total_margin(features(start, sample, p_disease, backend)) / models
         return margin
 
     def crossing(self, profiles: Sample, threshold: float, backend: Backend) -> tuple[Array, Array]:

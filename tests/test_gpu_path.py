@@ -1,0 +1,118 @@
+"""The code that runs on a GPU, run on a stand-in for CuPy that refuses to mix host and device arrays.
+
+This checks the logic and the transfers on any machine. Only test_gpu.py checks CUDA itself.
+"""
+
+import sys
+from types import ModuleType
+
+import numpy as np
+import polars as pl
+import pytest
+import xgboost
+from cohorts import CONFOUNDERS as NOISE
+from cohorts import cohort
+
+import twocutoff_polars as tc
+from twocutoff_polars._numeric import boosting, device
+
+MOVED = []  # the size of each array that crossed, either way
+
+
+def inner(value, strict=True):
+    if isinstance(value, list | tuple):
+        return type(value)(inner(item, strict) for item in value)
+    if isinstance(value, dict):
+        return {name: inner(item, strict) for name, item in value.items()}
+    if strict and isinstance(value, np.ndarray) and value.ndim:
+        raise TypeError("a host array met a device array")
+    return value.data if isinstance(value, OnDevice) else value
+
+
+def outer(value):
+    if isinstance(value, tuple):
+        return tuple(map(outer, value))
+    return OnDevice(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def on_device(function):
+    return lambda *args, **kwargs: outer(function(*inner(args), **inner(kwargs)))
+
+
+class OnDevice(np.lib.mixins.NDArrayOperatorsMixin):
+    __cuda_array_interface__ = None
+
+    def __init__(self, data):
+        self.data = data
+
+    def get(self):
+        MOVED.append(self.data.size)
+        return self.data.copy()
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("a device array was read on the host")
+
+    def __array_ufunc__(self, ufunc, method, *args, **kwargs):
+        return on_device(getattr(ufunc, method))(*args, **kwargs)
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        found = getattr(self.data, name)
+        return on_device(found) if callable(found) else outer(found)
+
+
+for name in ("getitem", "setitem", "len", "bool", "int", "float", "index"):
+    setattr(OnDevice, f"__{name}__", on_device(getattr(np.ndarray, f"__{name}__")))
+
+
+def asarray(array):
+    if not isinstance(array, OnDevice):
+        MOVED.append(np.size(array))
+    return OnDevice(np.asarray(inner(array, strict=False)))
+
+
+def stand_in(monkeypatch):
+    cupy = ModuleType("cupy")
+    cupy.__getattr__, cupy.asarray = lambda name: on_device(getattr(np, name)), asarray
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(device, "gpu_problem", lambda: None)
+
+    def patch(owner, name, wrap):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: wrap(real)(*args, **kwargs))
+
+    for name in ("DMatrix", "QuantileDMatrix"):
+        patch(xgboost, name, on_device)
+    for name in ("boost", "inplace_predict"):
+        patch(xgboost.Booster, name, on_device)
+    patch(xgboost.Booster, "set_param", lambda real: lambda self, params: real(self, dict(params, device="cpu")))
+
+
+def cohort_with_gaps(sites, rows):
+    row = pl.int_range(pl.len())
+    return cohort("nonlinear", sites, rows, 4).with_columns(
+        pl.when(row % 7 > 0).then("disease"), pl.when(row % 11 > 0).then("c5"), pl.format("sex {}", "c2").alias("c2")
+    )
+
+
+@pytest.mark.parametrize(("sites", "rows"), [(3, 400), (1, 21_000)])
+@pytest.mark.parametrize("options", [{}, {"validate": True, "subject": "person"}, {"recipe": "original"}])
+def test_it_gives_the_cpus_risks(sites, rows, options, monkeypatch):
+    data = cohort_with_gaps(sites, rows).with_columns(person=pl.int_range(pl.len()) // 2)
+    options = {**options, "xgb_params": {"eta": 0.3, "scale_pos_weight": 1.1}}
+    monkeypatch.setattr(boosting, "_SEPARATE_FOLDS", data.height)  # one booster for all folds, as on a GPU
+    cpu = tc.fit(data, "marker", "disease", NOISE, by="site", device="cpu", **options)
+    stand_in(monkeypatch)
+    gpu = tc.fit(data, "marker", "disease", NOISE, by="site", device="cuda", **options)
+    assert set(gpu.summary()["xgb_device"]) == {"cuda"}
+    np.testing.assert_allclose(gpu.data["adjusted_risk"], cpu.data["adjusted_risk"], atol=1e-5)
+
+
+def test_each_column_crosses_once(monkeypatch):
+    data = cohort("nonlinear", 1, 600_000, 4)
+    stand_in(monkeypatch)
+    MOVED.clear()
+    frame = tc.adjust(data, "marker", "disease", NOISE, device="cuda")
+    assert MOVED.count(data.height) == len(["marker", "disease", *NOISE, "p_disease", "adjusted_risk"])
+    assert ((frame["adjusted_risk"] - frame["true_risk"]) ** 2).mean() ** 0.5 < 0.02
