@@ -57,7 +57,7 @@ def fit_start(sample: Sample, fold: Array, folds: int, backend: Backend) -> Star
     evaluate: Callable[[Array], Derivatives] = partial(_derivatives, terms, pilot.outcome, training)
 
     ridge = np.ones((folds, design.size))
-    ridge[:, 0], ridge[:, SCALES] = 1e-3, 0.1
+    ridge[:, 0], ridge[:, SCALES] = 1e-3, 0.3
     ridge[:, SCALES.stop :][:, design.bends] = 30.0
     coefficients, pull, hessian = _newton(evaluate, _discriminant(terms, pilot.outcome, training, ridge), ridge, 0.05)
     residuals = training * (pilot.outcome - expit(backend.xp.asarray(coefficients) @ terms))
@@ -182,6 +182,6 @@ def _shrink(pull: Array, hessian: Array, ridge: Array, families: Array) -> tuple
         covariance = np.linalg.inv(_ridged(hessian, ridge))
         coefficients = (covariance @ pull[..., None])[..., 0]
         determined = 1 - ridge * covariance.diagonal(axis1=1, axis2=2)
-        evidence = (determined[:, terms] @ kin + 0.1) / (coefficients[:, terms] ** 2 @ kin + 1e-4)
-        ridge[:, terms] = np.where(ridge[:, terms] < _PINNED, np.clip(evidence, 1.0, 1e4), _PINNED)
+        evidence = (determined[:, terms] @ kin + 0.2) / (coefficients[:, terms] ** 2 @ kin + 1e-4)
+        ridge[:, terms] = np.where(ridge[:, terms] < _PINNED, np.clip(evidence, 3.0, 1e4), _PINNED)
     return _solve(hessian, ridge, pull) * (ridge < _PINNED), ridge

@@ -108,35 +108,42 @@ def loess(ascending: Array, ticks: Array) -> tuple[Array, Array]:
     # Where the neighbourhood is one tied value, its radius is zero and the fit is the mean of the ties.
     u = x - grid[:, None]
     with np.errstate(over="ignore"):
-        u *= 1 / np.maximum(radius, 1e-300)[:, None]
+        u /= np.maximum(radius, 1e-300)[:, None]
     u.clip(-1.0, 1.0, out=u)
     cube = u * u
     cube *= u
     np.subtract(1, np.abs(cube, out=cube), out=cube)
     weight = cube * cube
     weight *= cube
-    return grid, _local_quadratic(u, y, counts, weight, np.interp(grid, x, y))
+    weight *= counts.astype(float)
+    return grid, _local_quadratic(u, y, weight, np.interp(grid, x, y))
 
 
-def _local_quadratic(u: Array, y: Array, counts: Array, weight: Array, unweighted: Array) -> Array:
+def _local_quadratic(u: Array, y: Array, weight: Array, unweighted: Array) -> Array:
     """Each row's weighted fit at u = 0, by orthogonal polynomials. A degree that the data cannot fix is left out.
 
-    Overwrites `u` and `weight`.
+    Overwrites `u`. Sums of powers would be quicker, but lose all their digits beside a wild value.
     """
-    totals = np.array([counts, counts * y]).T
-    mass, level = (weight @ totals).T
+
+    def total(a: Array, b: Array) -> Array:
+        return np.einsum("ij,ij->i", a, b)
+
+    mass = weight.sum(axis=1)
     empty = mass == 0
     mass[empty] = 1
-    centre = (weight * u) @ totals[:, 0] / mass
-    u -= centre[:, None]
-    # The weighted means of each power of the centred u, and of its product with y.
-    (_, y1), (m2, y2), (m3, _), (m4, _) = ((np.multiply(weight, u, out=weight) @ totals).T / mass for _ in range(4))
-    level = level / mass
-    flat = m2 <= 1e-20
-    m2[flat] = 1
-    skew = m3 / m2
-    size = m4 - skew * m3 - m2 * m2
-    size[flat | (size <= 1e-11 * m4)] = np.inf
-    line = np.where(flat, 0, -centre * y1 / m2)
-    bend = (centre * (centre + skew) - m2) * (y2 - skew * y1 - m2 * level) / size
-    return np.where(empty, unweighted, level + line + bend)
+    centre = total(weight, u) / mass
+    line = np.subtract(u, centre[:, None], out=u)
+    weighted = weight * line
+    scatter = total(weighted, line)
+    scatter[scatter <= 1e-20 * mass] = np.inf
+    bend = line * line
+    skew, variance = total(weighted, bend) / scatter, np.where(np.isinf(scatter), 0, scatter / mass)
+    np.subtract(line, skew[:, None], out=bend)
+    bend *= line
+    bend -= variance[:, None]
+    fit = weight @ y / mass - centre * (weighted @ y) / scatter
+    np.multiply(weight, bend, out=weighted)
+    size = total(weighted, bend)
+    size[(size <= 1e-14 * mass * variance**2) | np.isinf(scatter)] = np.inf
+    fit += (centre * (centre + skew) - variance) * (weighted @ y) / size
+    return np.where(empty, unweighted, fit)
