@@ -19,7 +19,7 @@ else:
         if name == "__all__" or not name.startswith("_"):
             api = import_module("twocutoff_polars._api")
             if hasattr(api, name):
-                return getattr(api, name)
+                return globals().setdefault(name, getattr(api, name))
         raise AttributeError(f"module 'twocutoff_polars' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ FOLDS = 5
 _SEPARATE_FOLDS = 20_000
 _PAIRED_FOLDS = 5_000_000  # a booster holds about 45 bytes a row, so from here on two folds share one
 _SKETCH_ROWS = 1 << 15
-_LONGEST_DRAW = 1 << 19
+_DRAWS = 1 << 19
 
 
 class Trainer:
@@ -45,14 +46,13 @@ class Trainer:
         width = size = FOLDS  # the outputs of a booster, and the folds that it trains
         if backend.device == "cpu" and n >= _SEPARATE_FOLDS:
             width, size = 1, 2 if n >= _PAIRED_FOLDS else 1
-        window = n * width
-        draws = np.random.default_rng(options.seed).random(min(2 * window, _LONGEST_DRAW)) < params.pop("subsample")
+        window, draws = n * width, backend.xp.asarray(_draws(options.seed, params.pop("subsample")))
         self._training = Training(
             _matrix(features, categorical, None if n < SMALL_GROUP else params["max_bin"], backend),
             features if backend.device == "cuda" else None,
             outcome[:, None],
             fold[:, None],
-            backend.xp.tile(backend.xp.asarray(draws), 1 if 2 * window == len(draws) else window // len(draws) + 2),
+            draws if 2 * window <= len(draws) else backend.xp.tile(draws, window // len(draws) + 2),
             params.pop("scale_pos_weight", 1.0),
             params,
             options.seed,
@@ -104,6 +104,11 @@ class Trainer:
             self.backend.tick()
             team.advance(1)
         return _forest([team], rounds), team.members[0].margins[:, 0]
+
+
+@lru_cache(maxsize=8)
+def _draws(seed: int, share: float) -> Array:
+    return np.random.default_rng(seed).random(_DRAWS) < share
 
 
 def _forest(teams: Sequence[Team], rounds: int) -> Forest:
