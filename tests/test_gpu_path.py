@@ -12,9 +12,12 @@ import pytest
 import xgboost
 from cohorts import CONFOUNDERS as NOISE
 from cohorts import cohort
+from support import scored
 
 import twocutoff_polars as tc
 from twocutoff_polars._numeric import boosting, device
+from twocutoff_polars._numeric.parallel import InlineExecutor
+from twocutoff_polars._numeric.teams import Training
 
 MOVED = []  # the size of each array that crossed, either way
 
@@ -86,7 +89,30 @@ def stand_in(monkeypatch):
         patch(xgboost, name, on_device)
     for name in ("boost", "inplace_predict"):
         patch(xgboost.Booster, name, on_device)
-    patch(xgboost.Booster, "set_param", lambda real: lambda self, params: real(self, dict(params, device="cpu")))
+    patch(
+        xgboost.Booster,
+        "__init__",
+        lambda real: lambda self, p=(), *rest: real(self, dict(p, device="cpu"), *rest),
+    )
+
+
+def boost_as_a_gpu_does(monkeypatch):
+    """One booster for all folds, whose margins come from each new tree and not from XGBoost's cache."""
+    build = boosting.Trainer.__init__
+
+    def keeping_features(self, features, *rest):
+        monkeypatch.setattr(boosting, "Training", lambda matrix, _, *others: Training(matrix, features, *others))
+        build(self, features, *rest)
+
+    monkeypatch.setattr(boosting.Trainer, "__init__", keeping_features)
+    monkeypatch.setattr(boosting, "_SEPARATE_FOLDS", 10**9)
+
+
+def test_its_way_of_tracking_margins_agrees_with_the_cache(monkeypatch):
+    data = cohort("nonlinear", 1, 8000, 4)
+    expected = scored(data, device="cpu")["adjusted_risk"]
+    boost_as_a_gpu_does(monkeypatch)
+    np.testing.assert_allclose(scored(data, device="cpu")["adjusted_risk"], expected, atol=1e-5)
 
 
 def cohort_with_gaps(sites, rows):
@@ -101,8 +127,9 @@ def cohort_with_gaps(sites, rows):
 def test_it_gives_the_cpus_risks(sites, rows, options, monkeypatch):
     data = cohort_with_gaps(sites, rows).with_columns(person=pl.int_range(pl.len()) // 2)
     options = {**options, "xgb_params": {"eta": 0.3, "scale_pos_weight": 1.1}}
-    monkeypatch.setattr(boosting, "_SEPARATE_FOLDS", data.height)  # one booster for all folds, as on a GPU
-    cpu = tc.fit(data, "marker", "disease", NOISE, by="site", device="cpu", **options)
+    boost_as_a_gpu_does(monkeypatch)  # or, over many rounds, a last bit would tip some split
+    cpu = tc.fit(data, "marker", "disease", NOISE, by="site", device="cpu", executor=InlineExecutor(), **options)
+    monkeypatch.undo()
     stand_in(monkeypatch)
     gpu = tc.fit(data, "marker", "disease", NOISE, by="site", device="cuda", **options)
     assert set(gpu.summary()["xgb_device"]) == {"cuda"}

@@ -84,7 +84,8 @@ class Trainer:
                 advance(step := stopping.every if rounds else 1)
                 rounds += step
                 loss = mean_loss(latest := [folds.held_margins() for folds in members])
-                failed = rounds == 1 and stopping.on_trial and best_loss - loss <= error_of_gain(best, latest)
+                trial = stopping.trial if rounds == 1 else None
+                failed = trial is not None and best_loss - loss <= trial * error_of_gain(best, latest)
                 if loss < best_loss:
                     best, best_loss, best_round = latest, loss, rounds
                 if failed:

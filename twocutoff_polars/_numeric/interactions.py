@@ -9,7 +9,7 @@ from twocutoff_polars._numeric.backend import Array, module_of, to_host
 from twocutoff_polars._numeric.design import SCALES, Design
 
 _MOST = 8  # for one fold
-_MARGIN = 6  # by which z² must pass twice the log of the number tried; pure noise does so in about one fold in 100
+_MARGIN = 6  # by which z² must pass twice the log of the number tried; noise does so in about 2% of folds
 
 
 def choose_pairs(design: Design, terms: Array, residuals: Array) -> tuple[Array, Array]:
@@ -25,9 +25,8 @@ def choose_pairs(design: Design, terms: Array, residuals: Array) -> tuple[Array,
     centred = (terms[SCALES.stop :] - centres).astype(np.float32)
 
     def sums(factors: Array, weights: Array) -> Array:
-        return to_host(
-            module_of(terms).stack([(factors * weight) @ factors.T for weight in weights.astype(np.float32)])
-        )[:, tried]
+        products = [(factors * weight) @ factors.T for weight in weights.astype(np.float32)]
+        return to_host(module_of(terms).stack(products))[:, tried]
 
     scores, variances = sums(centred, residuals), sums(centred * centred, residuals * residuals)
     # Products with no bend are the fewest and the likeliest, so they compete only with each other.
