@@ -83,6 +83,23 @@ with ThreadPoolExecutor(1) as other:  # the first to begin is not the last to en
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="OpenMP's limit is not per thread there")
+def test_a_small_fit_starts_no_openmp_team_and_leaves_the_limit_alone():
+    script = """
+import psutil, xgboost, twocutoff_polars as tc
+from threadpoolctl import threadpool_info
+limits = lambda: {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "openmp"}
+before, started, real = limits(), [], xgboost.Booster.boost
+def boost(*arguments, **options):
+    threads = psutil.Process().num_threads()
+    real(*arguments, **options)
+    started.append(psutil.Process().num_threads() - threads)
+xgboost.Booster.boost = boost
+tc.adjust(tc.datasets.registry(1, 1000), "ptau217", "amyloid", "age")
+assert max(started) <= 0 and limits() == before, (started, before, limits())"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
 def test_small_calls_share_a_helper_once_they_repay_it_and_a_dead_one_is_replaced():
     helpers = Helpers()
     try:

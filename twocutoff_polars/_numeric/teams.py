@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,7 +83,7 @@ class Team:
     def __init__(self, training: Training, start: Array, first: int, width: int, threads: int) -> None:
         import xgboost
 
-        self._training, self._iterations = training, 0
+        self._training, self._threads, self._iterations = training, threads, 0
         self.members = [Folds(training, start[:, i : i + width], first + i) for i in range(0, start.shape[1], width)]
         self._rng = np.random.default_rng([training.seed, first + 1])
         self._trees: Array = np.float32(0)  # the total of all the booster's trees
@@ -91,7 +92,7 @@ class Team:
 
     def advance(self, rounds: int, turn: Turn = nullcontext) -> None:
         for folds in self.members * rounds:
-            with turn():
+            with turn(), _openmp_limit(self._threads):
                 self.booster.boost(self._training.matrix, self._iterations, **folds.gradients(self._rng))
                 self._iterations += 1
                 folds.margins += self._newest().reshape(folds.margins.shape)
@@ -104,6 +105,27 @@ class Team:
         before = self._trees
         self._trees = self.booster.predict(training.matrix, output_margin=True, validate_features=False)
         return np.subtract(self._trees, before, out=before if before.ndim else None)
+
+
+@cache
+def _openmp_libraries() -> list[Any]:
+    """Those whose limit is per thread, which Microsoft's is not."""
+    from threadpoolctl import ThreadpoolController
+
+    return [lib for lib in ThreadpoolController().select(user_api="openmp").lib_controllers if lib.prefix != "vcomp"]
+
+
+@contextmanager
+def _openmp_limit(threads: int) -> Iterator[None]:
+    """XGBoost 3.2 copies gradients on all cores whatever its `nthread`, and those threads then spin."""
+    before = [(library, library.get_num_threads()) for library in _openmp_libraries()]
+    try:
+        for library, _ in before:
+            library.set_num_threads(threads)
+        yield
+    finally:
+        for library, count in before:
+            library.set_num_threads(count)
 
 
 @contextmanager
