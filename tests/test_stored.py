@@ -44,3 +44,34 @@ def test_newer_or_damaged_roles_are_refused(stored):
     for text, message in ((json.dumps({**roles, "format": 2}), "Upgrade"), (stored["twocutoff"][0][:40], "damaged")):
         with pytest.raises(tc.FormatError, match=message):
             tc.evaluate(stored.with_columns(twocutoff=pl.lit(text)))
+
+
+@pytest.mark.parametrize("name", ["products", "original"])
+def test_a_model_with_products_of_confounders_and_one_of_the_original_recipe(name):
+    expected = pl.read_parquet(FOLDER / "predictions.parquet")
+    found = tc.load(FOLDER / f"model_{name}.zip").predict(expected)
+    assert found["adjusted_risk"].to_list() == pytest.approx(expected[name].to_list(), abs=1e-6)
+
+
+@pytest.mark.parametrize(("frame", "table"), [("zones", "cutoffs"), ("on_risk", "cutoffs_on_risk")])
+def test_a_cutoffs_table(frame, table):
+    zones = pl.read_parquet(FOLDER / f"{frame}.parquet")
+    values = ["ptau217", "ab_ratio"] if frame == "zones" else "adjusted_risk"
+    again = tc.classify(zones, values, cutoffs=pl.read_csv(FOLDER / f"{table}.csv"))
+    assert_frame_equal(again.select("zone", "c_L", "c_H"), zones.select("zone", "c_L", "c_H"))
+
+
+@pytest.mark.parametrize("name", ["on_risk", "predicted"])
+def test_the_models_direction_and_risk_serve_a_later_step(name):
+    zones = pl.read_parquet(FOLDER / f"{name}.parquet")
+    roles = {"biomarker": "ab_ratio", "outcome": "amyloid", "by": "site", "risk": "adjusted_risk"}
+    bare = zones.select(roles.values())
+    assert tc.evaluate(zones)["method"][0] == {"on_risk": "empirical_risk", "predicted": "fixed"}[name]
+    assert_frame_equal(tc.auc(zones), tc.auc(bare, **roles))
+    assert tc.cutoffs_sensspec(zones)["zone"].equals(tc.cutoffs_sensspec(bare, **roles)["zone"])
+
+
+def test_partitioned_results():
+    expected = pl.read_csv(FOLDER / "partitioned_performance.csv")
+    found = tc.evaluate(pl.scan_parquet(FOLDER / "partitioned")).collect()
+    assert_frame_equal(found.select(expected.columns), expected)
