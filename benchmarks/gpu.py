@@ -9,8 +9,9 @@ import numpy as np
 from cohorts import cohort
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric.backend import Backend, cores, serial_blas
-from twocutoff_polars._numeric.em import fit_mixtures, pose
+from twocutoff_polars._risk.mixture.em import fit_mixtures, pose
+from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._runtime.threads import cores, serial_blas
 
 WORK = [
     *(("plasma", 1, rows) for rows in (1000, 10_000, 30_000, 100_000, 1_000_000, 20_000_000)),
@@ -25,7 +26,7 @@ def mixture_seconds(data, xp):
     x, y = (xp.asarray(data[name].to_numpy()[order]) for name in ("marker", "disease"))
     problem = pose(x, x[y == 1], x[y == 0], 2)
     with serial_blas():
-        return common.timed(lambda: fit_mixtures([problem], 1000, 1e-8, Backend(xp, cores())), 3)[0]
+        return common.timed(lambda: fit_mixtures([problem], 1000, 1e-8, Processor(xp, cores())), 3)[0]
 
 
 def cutoffs(adjusted):

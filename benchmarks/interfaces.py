@@ -13,7 +13,7 @@ import duckdb
 import polars as pl
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric.backend import cores
+from twocutoff_polars._runtime.threads import cores
 
 SHAPES = [(1, 1000), (1000, 1), (1, 2_000_000), (1000, 2000)]
 MODEL = ("ptau217", "amyloid", ["age", "sex", "egfr"])

@@ -15,6 +15,7 @@ import twocutoff_polars as tc
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
 CONFOUNDERS = ["age", "sex", "egfr"]
+HIDDEN = ["twocutoff_check", "twocutoff"]
 RESULTS = ["p_disease", "adjusted_risk", "c_L", "c_H", "zone"]
 
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets (../shared/data) are not here")

@@ -6,11 +6,13 @@ import pytest
 from cohorts import cohort
 from polars.testing import assert_frame_equal
 from sklearn.metrics import roc_auc_score
-from support import CONFOUNDERS, adjust, error, scored
+from support import CONFOUNDERS, HIDDEN, adjust, error, scored
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric import device, fitting
-from twocutoff_polars._numeric.draws import deal_folds
+from twocutoff_polars._model import fitting
+from twocutoff_polars._runtime import device
+from twocutoff_polars._stats.resampling import deal_folds
+from twocutoff_polars._stats.sample import Sample
 
 # The root mean squared error of benchmarks/vignette.R against the true risk, on cohort(kind, 20, 1000, seed=1).
 R_ERROR = {"vignette": 0.0900, "plasma": 0.0842, "weak": 0.1156, "nonlinear": 0.0973}
@@ -34,7 +36,7 @@ def test_the_original_recipe_has_the_r_baselines_error_and_its_optimism():
 
 
 def test_rows_keep_their_order_and_columns(registry, adjusted):
-    assert adjusted.columns == [*registry.columns, "p_disease", "adjusted_risk", "direction", "fit_flags", "twocutoff"]
+    assert adjusted.columns == [*registry.columns, "p_disease", "adjusted_risk", "direction", "fit_flags", *HIDDEN]
     assert_frame_equal(adjusted.select(registry.columns), registry)
     assert adjusted["adjusted_risk"].null_count() == 0  # though many lack an outcome, and some a confounder
     assert set(adjusted["fit_flags"]) == {""}
@@ -67,7 +69,7 @@ def test_repeat_visits_share_a_fold():
 @pytest.mark.parametrize("cases", [5, 7, 333])
 def test_folds_are_stratified(cases):
     outcome = np.r_[np.ones(cases, np.int8), np.zeros(501, np.int8)]
-    fold = deal_folds(outcome, None, 5, 1)
+    fold = deal_folds(Sample(np.zeros(len(outcome)), outcome), 5, 1)
     for rows in (outcome == 1, outcome == 0, outcome >= 0):
         assert np.ptp(np.bincount(fold[rows], minlength=5)) <= 1
 
@@ -132,7 +134,7 @@ def test_a_list_of_biomarkers_and_long_data_equal_single_fits(registry):
 
 def test_adjusting_again_starts_from_the_users_rows(registry, adjusted):
     before = adjust(registry, ["gfap", "ab_ratio"], validate=True).twocutoff.cutoffs_sensspec()
-    assert_frame_equal(adjust(before), adjusted)
+    assert_frame_equal(adjust(before), adjusted, check_column_order=False)
     assert_frame_equal(adjust(adjusted, ["gfap", "ptau217"]), adjust(registry, ["gfap", "ptau217"]))
 
 
@@ -210,14 +212,14 @@ def test_cuda_without_a_gpu_is_refused_at_the_call(registry):
 
 def test_running_out_of_device_memory_finishes_on_the_cpu(registry, adjusted, monkeypatch):
     shortage = type("OutOfMemoryError", (MemoryError,), {"__module__": "cupy.cuda.memory"})
-    real = fitting._fit_batch
+    real = fitting.fit_batch
 
-    def short(samples, options, *rest):
-        if options.device != "cpu":
+    def short(samples, hardware, **options):
+        if hardware.device != "cpu":
             raise shortage
-        return real(samples, options, *rest)
+        return real(samples, hardware, **options)
 
-    monkeypatch.setattr(fitting, "_fit_batch", short)
+    monkeypatch.setattr(fitting, "fit_batch", short)
     monkeypatch.setattr(device, "release_gpu_memory", lambda: None)
     with pytest.warns(tc.TwoCutoffWarning, match="finished on the CPU"):
         frame = adjust(registry.filter(site="S1"))

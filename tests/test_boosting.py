@@ -12,12 +12,11 @@ from scipy.special import expit
 from support import error, scored
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric import boosting
-from twocutoff_polars._numeric.backend import Backend
-from twocutoff_polars._numeric.draws import deal_folds
-from twocutoff_polars._numeric.logistic import fit_start
-from twocutoff_polars._numeric.options import FitOptions
-from twocutoff_polars._numeric.sample import Sample
+from twocutoff_polars._risk.boosting import trainer as boosting
+from twocutoff_polars._risk.recipes import Original, Robust
+from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._stats.resampling import deal_folds
+from twocutoff_polars._stats.sample import Sample
 
 
 @pytest.mark.parametrize("rows", [12_000, 40_000])
@@ -50,9 +49,9 @@ def test_a_fold_has_only_the_products_that_its_own_training_rows_show():
     fold = np.arange(6000) % 5
     outcome = (rng.random(6000) < expit(np.where(fold == 0, 3 * a * b, 0))).astype(np.int8)
     sample = Sample(np.sort(marker), outcome, (a.astype(np.float32), b.astype(np.float32)), (False, False))
-    start = fit_start(sample, fold, 5, Backend())
-    assert len(start.design.pairs) > 0
-    assert start.coefficients[:, -len(start.design.pairs) :].any(axis=1).tolist() == [False, True, True, True, True]
+    start = Robust().start(sample, fold, Processor())
+    assert len(start.design.products) > 0
+    assert start.coefficients[:, -len(start.design.products) :].any(axis=1).tolist() == [False, True, True, True, True]
 
 
 @pytest.mark.parametrize("paired", [False, True])
@@ -92,7 +91,7 @@ def test_our_gradients_grow_the_trees_of_xgboosts_own_logistic_objective(weight)
     x = rng.random((2000, 3)).astype(np.float32)
     y = (rng.random(2000) < x[:, 0] * x[:, 1]).astype(np.int8)
     params = {"subsample": 1.0, "colsample_bytree": 1.0, "scale_pos_weight": weight, "eta": 0.1, "max_depth": 2}
-    options, start = FitOptions(recipe="original", xgb_params=params), np.zeros((2000, 5), np.float32)
-    trainer = boosting.Trainer(x, [False] * 3, y, start, deal_folds(y, None, 5, 0), options, Backend())
+    sample, schedule, start = Sample(x[:, 0], y), Original().schedule(2000, params), np.zeros((2000, 5), np.float32)
+    trainer = boosting.Trainer(sample, x, start, deal_folds(sample, 5, 0), schedule, 123, Processor())
     theirs = xgboost.train({**params, "objective": "binary:logistic", "base_score": 0.5}, xgboost.DMatrix(x, y), 20)
     np.testing.assert_allclose(trainer.refit(0.0, 20)[1], theirs.inplace_predict(x, predict_type="margin"), atol=1e-4)

@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 from support import CONFOUNDERS, RESULTS, adjust, chain
 
 import twocutoff_polars as tc
-from twocutoff_polars._steps.scoring import Fitting
+from twocutoff_polars._model.fitting import Fitting
 
 ROW = pl.int_range(pl.len())
 

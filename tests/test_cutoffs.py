@@ -10,7 +10,8 @@ from skmisc.loess import loess as reference_loess
 from support import MARKERS, SOURCES, adjust, binormal, needs_data, real
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric import smoothing
+from twocutoff_polars._stats import smoothing
+from twocutoff_polars._stats.sample import Sample
 
 
 def row(zones):
@@ -96,7 +97,7 @@ def test_a_threshold_maps_through_a_known_curve():
 def test_a_curve_that_dips_becomes_isotonic(rows):
     x = np.random.default_rng(0).uniform(0, 6, rows)
     risk = 0.4 + 0.3 * np.sin(x) + 0.04 * x
-    curve = smoothing.risk_curve(x, risk)
+    curve = smoothing.risk_curve(Sample(x, np.zeros(rows, np.int8), risk=risk))
     assert curve.isotonic
     np.testing.assert_allclose(curve.risk, IsotonicRegression().fit(x, risk).predict(curve.marker), atol=1e-4)
 

@@ -15,7 +15,7 @@ from matplotlib.text import Text
 from support import CONFOUNDERS, adjust, published
 
 import twocutoff_polars as tc
-from twocutoff_polars._outputs.canvas import BLUE, GRAY, GREEN, RED
+from twocutoff_polars._outputs.figures.canvas import BLUE, GRAY, GREEN, RED
 
 FIGURES = [tc.plot, tc.plot_dca, tc.plot_roc, tc.plot_calibration, tc.plot_sites]
 NASTY = r"<b>$\nope$ & _x"

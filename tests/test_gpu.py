@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 from support import python
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric import device
+from twocutoff_polars._runtime import device
 
 pytestmark = pytest.mark.skipif(bool(device.gpu_problem()), reason=f"no GPU: {device.gpu_problem()}")
 

@@ -15,9 +15,10 @@ from cohorts import cohort
 from support import scored
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric import boosting, device
-from twocutoff_polars._numeric.parallel import InlineExecutor
-from twocutoff_polars._numeric.teams import Training
+from twocutoff_polars._risk.boosting import trainer as boosting
+from twocutoff_polars._risk.boosting.folds import Training
+from twocutoff_polars._runtime import device
+from twocutoff_polars._runtime.workers import InlineExecutor
 
 MOVED = []  # the size of each array that crossed, either way
 
@@ -100,9 +101,9 @@ def boost_as_a_gpu_does(monkeypatch):
     """One booster for all folds, whose margins come from each new tree and not from XGBoost's cache."""
     build = boosting.Trainer.__init__
 
-    def keeping_features(self, features, *rest):
+    def keeping_features(self, sample, features, *rest):
         monkeypatch.setattr(boosting, "Training", lambda matrix, _, *others: Training(matrix, features, *others))
-        build(self, features, *rest)
+        build(self, sample, features, *rest)
 
     monkeypatch.setattr(boosting.Trainer, "__init__", keeping_features)
     monkeypatch.setattr(boosting, "_SEPARATE_FOLDS", 10**9)

@@ -7,8 +7,8 @@ from scipy.stats import binom, binomtest
 from support import adjust, binormal, published
 
 import twocutoff_polars as tc
-from twocutoff_polars._numeric import fitting
-from twocutoff_polars._numeric.parallel import InlineExecutor
+from twocutoff_polars._risk import stages
+from twocutoff_polars._runtime.workers import InlineExecutor
 
 
 def limits(table, metric):
@@ -56,14 +56,14 @@ def test_cutoff_intervals_need_the_rows_that_the_cutoffs_came_from(registry):
 
 
 def test_the_bootstrap_refits_the_model_with_copies_in_one_fold(zones, monkeypatch):
-    deal, seen = fitting.deal_folds, []
+    deal, seen = stages.deal_folds, []
 
-    def spy(outcome, subject, folds, seed):
-        fold = deal(outcome, subject, folds, seed)
+    def spy(sample, folds, seed):
+        subject, fold = sample.subject, deal(sample, folds, seed)
         seen.append((len(set(subject)) < len(subject), len(set(zip(subject, fold, strict=True))) == len(set(subject))))
         return fold
 
-    monkeypatch.setattr(fitting, "deal_folds", spy)
+    monkeypatch.setattr(stages, "deal_folds", spy)
     site = zones.filter(site="S1")
     found = tc.intervals(site, n_boot=20, executor=InlineExecutor()).tail(2)  # a helper process would have no spy
     assert seen == [(True, True)] * 20

@@ -7,7 +7,7 @@ from polars.testing import assert_frame_equal
 from support import adjust, python
 
 import twocutoff_polars as tc
-from twocutoff_polars._steps.scoring import Fitting
+from twocutoff_polars._model.fitting import Fitting
 
 ENGINES = pytest.mark.parametrize("engine", ["in-memory", "streaming"])
 

@@ -4,8 +4,9 @@ import pytest
 from scipy.stats import norm
 from sklearn.mixture import GaussianMixture
 
-from twocutoff_polars._numeric.backend import Backend, expit
-from twocutoff_polars._numeric.em import Problem, fit_mixtures, pose
+from twocutoff_polars._risk.mixture.em import Problem, fit_mixtures, pose
+from twocutoff_polars._runtime.arrays import expit
+from twocutoff_polars._runtime.processor import Processor
 
 
 def problem(seed, n=600, k=2, skewed=True):
@@ -15,8 +16,8 @@ def problem(seed, n=600, k=2, skewed=True):
     return pose(np.sort(x), np.sort(x[y]), np.sort(x[~y]), k)
 
 
-def fit(posed, maxit=1000, backend=None):
-    return fit_mixtures([posed], maxit, 1e-8, backend or Backend())[0]
+def fit(posed, maxit=1000, processor=None):
+    return fit_mixtures([posed], maxit, 1e-8, processor or Processor())[0]
 
 
 def densities(mixture, x):
@@ -54,13 +55,13 @@ def test_running_out_of_iterations_is_unreliable():
 def test_a_second_array_back_end_agrees(n):
     posed = problem(5, n)
     strict = Problem(array_api_strict.asarray(posed.values), posed.start, posed.sd_floor)
-    ours, theirs = fit(posed), fit(strict, backend=Backend(array_api_strict))
+    ours, theirs = fit(posed), fit(strict, processor=Processor(array_api_strict))
     np.testing.assert_allclose([theirs.weights, theirs.means, theirs.sds], [ours.weights, ours.means, ours.sds])
 
 
 def test_a_batch_gives_each_group_its_own_result_bit_for_bit():
     problems = [problem(seed, n) for seed, n in enumerate([100, 110, 120, 700, 720, 5000])]
-    for posed, together in zip(problems, fit_mixtures(problems, 1000, 1e-8, Backend(threads=2)), strict=True):
+    for posed, together in zip(problems, fit_mixtures(problems, 1000, 1e-8, Processor(threads=2)), strict=True):
         alone = fit(posed)
         assert (together.loglik, *together.means) == (alone.loglik, *alone.means)
 

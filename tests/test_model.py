@@ -108,8 +108,8 @@ def test_a_damaged_file_is_a_clear_error_or_harmless(registry, model, tmp_path):
 
 def test_a_newer_file_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "model.zip", "w") as archive:
-        archive.writestr("model.json", json.dumps({"format": 2}))
-    with pytest.raises(tc.FormatError, match=r"format 2.*Upgrade"):
+        archive.writestr("model.json", json.dumps({"format": 99}))
+    with pytest.raises(tc.FormatError, match=r"format 99.*Upgrade"):
         tc.load(tmp_path / "model.zip")
 
 

@@ -15,7 +15,7 @@ from polars.testing import assert_frame_equal
 from support import CONFOUNDERS, RESULTS, adjust
 
 import twocutoff_polars as tc
-from twocutoff_polars._outputs import partitions
+from twocutoff_polars._partitioned.site import Site
 
 MARKERS = ["ptau217", "ab_ratio"]
 
@@ -106,15 +106,15 @@ def test_a_change_of_direction_refits_sites_whose_input_is_unchanged(tmp_path):
 
 
 def test_an_interrupted_run_resumes(run, local, monkeypatch):
-    finish, calls = partitions._finish, []
+    finish, calls = Site.finish, []
 
-    def interrupted(task):
+    def interrupted(*task):
         calls.append(task)
         if len(calls) == 6:
             raise KeyboardInterrupt
-        return finish(task)
+        return finish(*task)
 
-    monkeypatch.setattr(partitions, "_finish", interrupted)
+    monkeypatch.setattr(Site, "finish", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run()
     result = run()

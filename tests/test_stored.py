@@ -41,7 +41,7 @@ def test_a_frame_with_roles_and_a_mirror(stored, tmp_path):
 
 def test_newer_or_damaged_roles_are_refused(stored):
     roles = json.loads(stored["twocutoff"][0])
-    for text, message in ((json.dumps({**roles, "format": 2}), "Upgrade"), (stored["twocutoff"][0][:40], "damaged")):
+    for text, message in ((json.dumps({**roles, "format": 99}), "Upgrade"), (stored["twocutoff"][0][:40], "damaged")):
         with pytest.raises(tc.FormatError, match=message):
             tc.evaluate(stored.with_columns(twocutoff=pl.lit(text)))
 

@@ -8,8 +8,8 @@ from concurrent.futures import BrokenExecutor
 
 import pytest
 
-from twocutoff_polars._numeric.backend import cores
-from twocutoff_polars._numeric.helpers import Helpers
+from twocutoff_polars._runtime.processes import HelperProcesses
+from twocutoff_polars._runtime.threads import cores
 
 pytestmark = pytest.mark.skipif(cores() < 2, reason="one core needs no workers")
 
@@ -33,17 +33,17 @@ def test_ctrl_c_stops_the_workers(tmp_path, lazy):
     """The script outlives the interrupt, as a notebook does, and then reports whether anything still works."""
     (script := tmp_path / "script.py").write_text(f"""
 import signal, time, psutil, polars as pl, twocutoff_polars as tc
-from twocutoff_polars._numeric import parallel
+from twocutoff_polars._runtime import scheduler
 signal.signal(signal.SIGINT, signal.default_int_handler)
 data = tc.datasets.registry(40_000, 60)
-batches, real = [], parallel.run_all
+batches, real = [], scheduler.run_all
 def counted(*arguments):
     for result in real(*arguments):
         batches.append(1)
         if len(batches) == 20:
             print("fitting", flush=True)
         yield result
-parallel.run_all = counted
+scheduler.run_all = counted
 try:
     tc.adjust(data.lazy() if {lazy} else data, "ptau217", "amyloid", by="site").lazy().collect(engine="streaming")
 except KeyboardInterrupt:
@@ -67,11 +67,11 @@ def test_blas_has_one_thread_during_a_fit_and_gets_its_own_back():
 import twocutoff_polars as tc
 from concurrent.futures import ThreadPoolExecutor
 from threadpoolctl import threadpool_info
-from twocutoff_polars._numeric import fitting
-from twocutoff_polars._numeric.backend import serial_blas
+from twocutoff_polars._risk import stages
+from twocutoff_polars._runtime.threads import serial_blas
 blas = lambda: {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
-before, during, real = blas(), set(), fitting._finish
-fitting._finish = lambda *arguments: during.update(blas()) or real(*arguments)
+before, during, real = blas(), set(), stages._finish
+stages._finish = lambda *arguments: during.update(blas()) or real(*arguments)
 for sites in (1, 2, 3, 4, 1):
     tc.adjust(tc.datasets.registry(sites, 300), "ptau217", "amyloid", by="site")
     assert during <= {1} and blas() == before, (before, during, blas())
@@ -101,7 +101,7 @@ assert max(started) <= 0 and limits() == before, (started, before, limits())"""
 
 
 def test_small_calls_share_a_helper_once_they_repay_it_and_a_dead_one_is_replaced():
-    helpers = Helpers()
+    helpers = HelperProcesses()
     try:
         assert [len(helpers.hire(25_000, 3)) for _ in range(4)] == [0, 0, 1, 1]
         assert helpers.hire(1000, 3) == []

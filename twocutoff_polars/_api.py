@@ -2,16 +2,16 @@
 
 from twocutoff_polars import datasets
 from twocutoff_polars._errors import DataError, DeviceError, FormatError, OptionError, TwoCutoffError, TwoCutoffWarning
+from twocutoff_polars._model.model import Model, load
+from twocutoff_polars._outputs.figures.plots import plot, plot_calibration, plot_dca, plot_roc, plot_sites
 from twocutoff_polars._outputs.mirror import to_duckdb
-from twocutoff_polars._outputs.partitions import PartitionedRun, run_partitioned
-from twocutoff_polars._outputs.plots import plot, plot_calibration, plot_dca, plot_roc, plot_sites
 from twocutoff_polars._outputs.printing import show
-from twocutoff_polars._outputs.report import report
+from twocutoff_polars._outputs.report.write import report
+from twocutoff_polars._partitioned.runner import PartitionedRun, run_partitioned
 from twocutoff_polars._steps.adjust import adjust, fit
 from twocutoff_polars._steps.classify import classify
 from twocutoff_polars._steps.cross_validate import cross_validate
 from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec
-from twocutoff_polars._steps.model import Model, load
 from twocutoff_polars._summaries.audit import audit
 from twocutoff_polars._summaries.curves import auc, dca
 from twocutoff_polars._summaries.intervals import intervals

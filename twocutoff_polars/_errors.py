@@ -3,9 +3,14 @@
 Each exception takes one message, because Polars rebuilds an exception from a single string.
 """
 
-from collections.abc import Collection, Iterable
+import inspect
+from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
+from functools import wraps
 from numbers import Integral, Real
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class TwoCutoffError(ValueError):
@@ -44,6 +49,20 @@ def suggestion(name: object, known: Collection[str]) -> str:
     folded = {candidate.strip().casefold(): candidate for candidate in known}
     close = get_close_matches(str(name).strip().casefold(), folded, n=1)
     return f"Did you mean {folded[close[0]]!r}?" if close else f"Choose from {listing(map(repr, known), 12)}."
+
+
+def check_keywords(function: Function) -> Function:
+    """Make a public function answer a misspelt keyword with the closest one that it has."""
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for name in kwargs:
+            if name not in known:
+                raise OptionError(f"Unknown argument {name!r} for {function.__name__}(). {suggestion(name, known)}")
+        return function(*args, **kwargs)
+
+    return cast(Function, checked)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

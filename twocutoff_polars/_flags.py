@@ -92,6 +92,11 @@ FLAGS = {
 }
 
 
+def raised(**conditions: object) -> list[str]:
+    """The flags whose conditions hold."""
+    return [flag for flag, holds in conditions.items() if holds]
+
+
 def joined(flags: Iterable[str]) -> str:
     """The comma-separated form, in a fixed order."""
     return ",".join(sorted(set(flags)))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import polars as pl
 
-from twocutoff_polars._errors import suggestion
+from twocutoff_polars._errors import check_keywords, suggestion
 
 
 @pl.api.register_dataframe_namespace("twocutoff")
@@ -33,6 +33,7 @@ class ExprNamespace:
     def __init__(self, expression: pl.Expr) -> None:
         self._expression = expression
 
+    @check_keywords
     def zone(
         self,
         c_L: float | str | pl.Expr,
@@ -41,14 +42,26 @@ class ExprNamespace:
         direction: Literal["higher", "lower"] | pl.Expr = "higher",
         closed: Literal["both", "left", "right", "none"] = "both",
     ) -> pl.Expr:
-        """Negative, Indeterminate or Positive. The cutoffs are numbers, column names or expressions.
+        """Each value's zone. A null, NaN or infinite value has none.
 
-        `closed` says which ends belong to the gray zone. A null, NaN or infinite value has a null zone.
+        Args:
+            c_L: The lower cutoff: a number, a column's name or an expression.
+            c_H: The upper cutoff, likewise.
+            direction: Whether "higher" or "lower" values mean disease.
+            closed: Which ends belong to the gray zone, as in `is_between`.
+
+        Returns:
+            An expression that gives Negative, Indeterminate or Positive.
+
+        Examples:
+            >>> pl.DataFrame({"x": [1, 5, 9]}).select(pl.col("x").twocutoff.zone(3, 7))["x"].to_list()
+            ['Negative', 'Indeterminate', 'Positive']
         """
         from twocutoff_polars._frame.zones import zone_expression
 
         return zone_expression(self._expression, c_L, c_H, direction, closed)
 
+    @check_keywords
     def parse(
         self,
         *,
@@ -56,10 +69,20 @@ class ExprNamespace:
         decimal: Literal[".", ","] = ".",
         censored: Literal["limit", "half", "null"] = "limit",
     ) -> pl.Expr:
-        """Laboratory text as Float64.
+        """Laboratory text as numbers. Text that these arguments do not explain is an error.
 
-        `missing` lists further words or codes that mean missing. A censored value such as "<0.05" or ">1700" becomes
-        its limit, or half of it if it is a lower limit, or null. Any other text is an error.
+        Args:
+            missing: Further words or codes that mean missing.
+            decimal: The decimal mark.
+            censored: What "<0.05" or ">1700" becomes: its "limit", "half" of a lower limit, or "null".
+
+        Returns:
+            An expression that gives Float64.
+
+        Examples:
+            >>> lab = pl.DataFrame({"x": ["0,31", "<0,05", "QNS"]})
+            >>> lab.select(pl.col("x").twocutoff.parse(decimal=",", censored="half", missing=["QNS"]))["x"].to_list()
+            [0.31, 0.025, None]
         """
         from twocutoff_polars._frame.numbers import parser
 

@@ -3,16 +3,28 @@
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import check_integer
-from twocutoff_polars._numeric.backend import Array, expit
+from twocutoff_polars._errors import check_integer, check_keywords
+from twocutoff_polars._runtime.arrays import Array, expit
 
 __all__ = ["registry", "vignette"]
 
 
+@check_keywords
 def vignette(n: int = 1000, seed: int = 123) -> pl.DataFrame:
     """The design of the R package's vignette: a normal marker, `PTAU`, and five confounders that are pure noise.
 
     NumPy's random numbers are not R's, so the rows differ from the vignette's own.
+
+    Args:
+        n: The number of people.
+        seed: Seeds the simulation.
+
+    Returns:
+        A row for each person: `PTAU`, `AGE`, `SEX`, `BMI`, `HTN`, `DM` and `DISEASE`.
+
+    Examples:
+        >>> tc.datasets.vignette(n=200).shape
+        (200, 7)
     """
     n, rng = check_integer("n", n, 1), np.random.default_rng(seed)
     disease = rng.binomial(1, 0.35, n)
@@ -29,11 +41,24 @@ def vignette(n: int = 1000, seed: int = 123) -> pl.DataFrame:
     )
 
 
+@check_keywords
 def registry(sites: int = 4, rows_per_site: int = 2000, seed: int = 123) -> pl.DataFrame:
     """A memory-clinic registry with three plasma markers, and amyloid status for about 60% of people.
 
     `ptau217` and `gfap` rise with amyloid, and `ab_ratio` falls. Age and APOE ε4 raise the risk; poor kidney function
     raises the first two markers without it. Each site has its own assay calibration and prevalence.
+
+    Args:
+        sites: The number of sites.
+        rows_per_site: The number of people at each.
+        seed: Seeds the simulation.
+
+    Returns:
+        A row for each person: `id`, `site`, `age`, `sex`, `apoe4`, `egfr`, the three markers and `amyloid`.
+
+    Examples:
+        >>> tc.datasets.registry(sites=2, rows_per_site=100).shape
+        (200, 10)
     """
     sites, each = check_integer("sites", sites, 1), check_integer("rows_per_site", rows_per_site, 1)
     n, rng = sites * each, np.random.default_rng(seed)

@@ -8,11 +8,11 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.numbers import Where, examples, is_text, numbers, tidy_text
-from twocutoff_polars._numeric.backend import Array, by_blocks, each_block
-from twocutoff_polars._numeric.bins import distinct
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.bins import distinct
 
 MOST_LEVELS = 1000
-_LONG = 100_000
+MOST_CONFOUNDERS = 300  # the logistic start's time grows with the cube of their number
 _MOST_NUMERIC_LEVELS = 10  # text with more numbers than this among its values is a numeric column with errors
 _DATE = (
     r"^(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}|\d{1,2}[- ]?[A-Za-z]{3}[- ]?\d{2,4})([T ].*)?$"
@@ -25,7 +25,7 @@ _INSTEAD_OF_DATE = "Use a number derived from it, such as age at the visit or th
 @dataclass(frozen=True)
 class Confounder:
     name: str
-    values: Array  # float32, NaN where missing; or uint8
+    values: Array  # float32, NaN where missing
     levels: tuple[str, ...] | None = None  # for categories, the label of each code
 
 
@@ -56,21 +56,10 @@ def read_confounder(column: pl.Series, where: Where, repeats: int) -> Confounder
 def as_numbers(column: pl.Series, where: Where) -> Confounder:
     column = column.cast(pl.Int8) if column.dtype == pl.Boolean else column
     exact = (column if column.dtype in (pl.Float32, pl.Int64) else numbers(column, where)).to_numpy()
-
-    def narrowed(rows: slice) -> Array:
-        with np.errstate(over="ignore"):
-            values = exact[rows].astype(np.float32)
-        values[~np.isfinite(values)] = np.nan
-        return values
-
-    def are_bytes(rows: slice) -> bool:
-        with np.errstate(invalid="ignore"):
-            return bool((exact[rows] == exact[rows].astype(np.uint8)).all())
-
-    # Age, sex and scores fit in a byte, which matters where the rows run to millions.
-    if len(column) > _LONG and are_bytes(slice(1000)) and all(each_block(are_bytes, len(column))):
-        return Confounder(column.name, by_blocks(exact.__getitem__, len(column), np.uint8))
-    return Confounder(column.name, by_blocks(narrowed, len(column), np.float32))
+    with np.errstate(over="ignore"):
+        values = exact.astype(np.float32)
+    values[np.isinf(values)] = np.nan
+    return Confounder(column.name, values)
 
 
 def as_categories(column: pl.Series, levels: tuple[str, ...]) -> Confounder:

@@ -1,20 +1,21 @@
 """The groups of a frame: each biomarker at each combination of keys."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
 
+from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError
-from twocutoff_polars._frame.lazy import frame_of
 from twocutoff_polars._frame.numbers import is_text
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.threads import cores, map_on_threads
 
+R = TypeVar("R")
 MOST_GROUPS = 100_000
-_PIECE = 1 << 18
 
 
 def tidy_key(column: pl.Series) -> pl.Series:
@@ -22,10 +23,8 @@ def tidy_key(column: pl.Series) -> pl.Series:
     key = column.alias("key")
     if key.dtype.is_float():
         return key.fill_nan(None)
-    if is_text(key.dtype) and (len(key) > 1000 or not all(text is None or text.strip() for text in key.to_list())):
-        return key.to_frame().select(pl.when(pl.first().cast(pl.String).str.strip_chars() != "").then(pl.first()))[
-            "key"
-        ]
+    if is_text(key.dtype):
+        return key.set(key.cast(pl.String).str.strip_chars().eq_missing(""), None)
     return key
 
 
@@ -40,22 +39,7 @@ def is_constant(column: pl.Series) -> bool:
     """Whether the column has one value, and no nulls."""
     if not len(column) or column.null_count() or column[0] != column[-1]:
         return False
-    if len(column) < _PIECE:
-        return column.equals(column.new_from_index(0, len(column)))
-    same = column.alias("key").to_frame().lazy().select((pl.first() == pl.lit(column.head(1)).first()).all())
-    return bool(same.collect(engine="streaming").item())
-
-
-@lru_cache(maxsize=256)
-def word(text: str | None, dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
-    """A column of one row. It is shared, so it must not be changed in place."""
-    return pl.Series([text], dtype=dtype)
-
-
-def repeated(column: pl.Series, times: int) -> pl.Series:
-    """The first value, many times. A long column is made of chunks that share one buffer."""
-    piece = column.new_from_index(0, min(times, _PIECE))
-    return piece if times <= _PIECE else pl.concat([piece] * -(-times // _PIECE), rechunk=False).head(times)
+    return column.equals(column.new_from_index(0, len(column)))
 
 
 def describe(keys: Mapping[str, object]) -> str:
@@ -83,9 +67,9 @@ class Groups:
     @cached_property
     def keys(self) -> pl.DataFrame:
         """One row for each group."""
-        return frame_of(
+        return pl.DataFrame(
             {
-                name: key if isinstance(key, pl.Series) else repeated(word(key, pl.String), len(self))
+                name: key if isinstance(key, pl.Series) else pl.Series([key] * len(self), dtype=pl.String)
                 for name, key in self._keys.items()
             }
         )
@@ -123,16 +107,40 @@ class Groups:
 
     def count(self, marked: Array) -> Array:
         """How many of each group's rows are marked."""
-        if self.are_large:
-            return np.array([np.count_nonzero(marked[self.rows(group)]) for group in range(len(self))], np.int64)
+        if len(self) == 1:
+            return np.array([np.count_nonzero(marked[self.rows(0)])])
         return np.add.reduceat(*self.ordered(marked), dtype=np.int64)
 
-    def spread(self, values: Sequence[Any], dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
+    def on_rows(self, values: Array, otherwise: object) -> Array:
+        """A read-only array with each group's value on its rows."""
+        values = np.append(values, np.array([otherwise], values.dtype))
+        if len(self) == 1 and self._order is None:
+            return np.broadcast_to(values[0], self.height)
+        return values.take(self.ids)
+
+    def broadcast(self, values: Sequence[Any], dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
         """A column with each group's value on its rows."""
+        column = pl.Series([*values, None], dtype=dtype)
         if len(set(values)) == 1 and self._ends[-1] == self.height:
-            one = word(values[0], dtype) if isinstance(values[0], str) else pl.Series(values[:1], dtype=dtype)
-            return repeated(one, self.height)
-        return pl.Series([*values, None], dtype=dtype)[pl.Series(self.ids)]
+            return column.new_from_index(0, self.height)
+        return column.gather(self.ids)
+
+    def flag_column(self, flags: Sequence[Iterable[str]], **of_rows: Array) -> pl.Series:
+        """A column with each group's flags. Each keyword is a further flag, with the rows that get it."""
+        of_rows = {flag: rows for flag, rows in of_rows.items() if rows.any()}
+        if not of_rows:
+            return self.broadcast([_flags.joined(own) for own in flags], pl.String)
+        keys = self.ids.astype(np.int64)
+        for rows in of_rows.values():
+            keys = 2 * keys + rows
+        _, examples, kind = np.unique(keys, return_index=True, return_inverse=True)
+        texts = [
+            _flags.joined([*flags[group], *(flag for flag, rows in of_rows.items() if rows[row])])
+            if (group := self.ids[row]) < len(self)
+            else None
+            for row in examples
+        ]
+        return pl.Series(texts, dtype=pl.String).gather(kind)
 
     @cached_property
     def biomarkers(self) -> list[str | None]:
@@ -146,10 +154,9 @@ class Groups:
     def name(self, group: int) -> str:
         return describe(self.keys.row(group, named=True))
 
-    @property
-    def are_large(self) -> bool:
-        """Whether work on a group is mostly NumPy's, which threads can share."""
-        return self.height > 20_000 * len(self)
+    def each(self, function: Callable[[int], R]) -> list[R]:
+        """The function of every group. Work on a large group is mostly NumPy's, which threads can share."""
+        return map_on_threads(function, range(len(self)), cores() if self.height > 20_000 * len(self) else 1)
 
     def table(self, columns: Mapping[str, Any], each: int | Array = 1) -> pl.DataFrame:
         """A summary: each group's keys `each` times (or those of the groups listed), then the columns, NaN as null."""

@@ -1,17 +1,23 @@
 """Running an eager computation on a frame: at once for a DataFrame, and inside the plan for a LazyFrame."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, cast, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import polars as pl
 
 from twocutoff_polars._errors import OptionError
 
-P = ParamSpec("P")
 Frame: TypeAlias = pl.DataFrame | pl.LazyFrame
 Compute: TypeAlias = Callable[[pl.DataFrame], pl.DataFrame]
 _PACKED = "__twocutoff_packed"
+
+# The kind of frame that a function gives back: a LazyFrame for a LazyFrame, and a DataFrame for anything else.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    FrameT = typing_extensions.TypeVar("FrameT", bound=Frame, default=pl.DataFrame)
+else:
+    FrameT = TypeVar("FrameT", bound=Frame)
 
 
 class ArrowStream(Protocol):
@@ -19,15 +25,6 @@ class ArrowStream(Protocol):
 
 
 FrameLike: TypeAlias = pl.DataFrame | pl.LazyFrame | ArrowStream
-
-
-class FrameFunction(Protocol[P]):
-    """A LazyFrame gives a LazyFrame; anything else gives a DataFrame."""
-
-    @overload
-    def __call__(self, frame: pl.LazyFrame, /, *args: P.args, **kwargs: P.kwargs) -> pl.LazyFrame: ...
-    @overload
-    def __call__(self, frame: pl.DataFrame | ArrowStream, /, *args: P.args, **kwargs: P.kwargs) -> pl.DataFrame: ...
 
 
 def as_frame(data: object) -> Frame:
@@ -43,14 +40,9 @@ def as_frame(data: object) -> Frame:
     return pl.DataFrame(pyarrow.table(data))
 
 
-def framewise(function: Callable[Concatenate[Frame, P], Frame]) -> FrameFunction[P]:
-    """Let a function of a Polars frame take Arrow data too."""
-
-    @wraps(function)
-    def wrapper(frame: FrameLike, /, *args: P.args, **kwargs: P.kwargs) -> Frame:
-        return function(as_frame(frame), *args, **kwargs)
-
-    return cast(FrameFunction[P], wrapper)
+def collected(data: object) -> pl.DataFrame:
+    frame = as_frame(data)
+    return frame if isinstance(frame, pl.DataFrame) else frame.collect(engine="streaming")
 
 
 # These two spare a DataFrame its schema, which it would build anew for every column on each call.
@@ -63,22 +55,24 @@ def dtype_of(frame: Frame, name: str) -> pl.DataType:
 
 
 def positions(frame: Frame, names: Iterable[str]) -> list[int]:
-    # By position, because Polars takes a name such as "^a$" or "*" for a pattern.
-    columns = names_of(frame)
-    return [columns.index(name) for name in dict.fromkeys(names)]
+    """Columns are picked by position, because Polars takes a name such as "^a$" or "*" for a pattern."""
+    places = {name: place for place, name in enumerate(names_of(frame))}
+    return [places[name] for name in dict.fromkeys(names)]
 
 
-def frame_of(columns: Mapping[str, pl.Series]) -> pl.DataFrame:
-    """`pl.DataFrame(columns)`, in a third of the time."""
-    named = [column.alias(name) for name, column in columns.items()]
-    return named[0].to_frame().hstack(named[1:]) if named else pl.DataFrame()
+def only(frame: Frame, names: Iterable[str]) -> Frame:
+    places = positions(frame, names)
+    return frame[:, places] if isinstance(frame, pl.DataFrame) else frame.select(pl.nth(places))
+
+
+def without(frame: Frame, names: Iterable[str]) -> Frame:
+    unwanted = set(names)
+    return only(frame, (name for name in names_of(frame) if name not in unwanted))
 
 
 def gather(frame: Frame, names: Iterable[str]) -> pl.DataFrame:
     """Just these columns, computed."""
-    if isinstance(frame, pl.DataFrame):
-        return frame_of({name: frame.get_column(name) for name in names})
-    return frame.select(pl.nth(positions(frame, names))).collect(engine="streaming")
+    return collected(only(frame, names))
 
 
 def _packed(frame: pl.LazyFrame, reads: Sequence[str], compute: Compute, schema: Mapping[str, Any]) -> pl.Expr:
@@ -98,18 +92,17 @@ def with_computed(
     frame: Frame, reads: Sequence[str], compute: Compute, schema: Mapping[str, Any], drop: Iterable[str] = ()
 ) -> Frame:
     """Add the columns that `compute` makes from those in `reads`, in place of `drop` and of any of the same name."""
-    present = names_of(frame)
-    stale = [name for name in {*drop, *schema} if name in present]
+    stale = [*drop, *schema]
     if isinstance(frame, pl.DataFrame):
-        kept = frame.clone()
-        for name in stale:
-            kept.drop_in_place(name)
-        return kept.hstack(compute(gather(frame, reads)))
+        kept = without(frame, stale)
+        assert isinstance(kept, pl.DataFrame)
+        added = compute(gather(frame, reads))
+        return kept.hstack(added) if kept.width else added
     # The cache keeps a later filter or head above the computation, and makes a branched plan run it once.
-    return frame.with_columns(_packed(frame, reads, compute, schema)).drop(stale).unnest(_PACKED).cache()
+    return without(frame.with_columns(_packed(frame, reads, compute, schema)), stale).lazy().unnest(_PACKED).cache()
 
 
-def summarised(frame: Frame, reads: Sequence[str], compute: Compute) -> Frame:
+def table_from(frame: Frame, reads: Sequence[str], compute: Compute) -> Frame:
     """The table that `compute` makes from the columns in `reads`. It must accept a frame with no rows."""
     if isinstance(frame, pl.DataFrame):
         return compute(gather(frame, reads))
@@ -118,7 +111,6 @@ def summarised(frame: Frame, reads: Sequence[str], compute: Compute) -> Frame:
     return frame.select(_packed(frame, reads, compute, schema)).unnest(_PACKED).cache()
 
 
-def stacked(frames: Sequence[Frame]) -> Frame:
-    """The frames one under another; lazy if the first is."""
-    combined = pl.concat([frame.lazy() for frame in frames], how="diagonal_relaxed")
-    return combined if isinstance(frames[0], pl.LazyFrame) else combined.collect()
+def like(frame: Frame, plan: pl.LazyFrame) -> Frame:
+    """The plan, collected unless `frame` is lazy."""
+    return plan if isinstance(frame, pl.LazyFrame) else plan.collect()

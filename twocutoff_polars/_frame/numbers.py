@@ -6,7 +6,7 @@ from typing import TypeAlias
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._runtime.arrays import Array
 
 MISSING_TEXT = ["", "na", "n/a", ".", "nan", "null"]
 Where: TypeAlias = Callable[[pl.Series], str]  # names the groups of some row numbers, as " (at ...)"

@@ -8,8 +8,8 @@ import polars as pl
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.numbers import MISSING_TEXT, Where, is_text, nowhere, whole_numbers
 from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._numeric.backend import Array
-from twocutoff_polars._numeric.sample import CASE, CONTROL, UNLABELLED
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED
 
 _PLAIN = {
     **dict.fromkeys(("1", "yes", "positive", "case"), CASE),
@@ -48,8 +48,8 @@ def distinct_outcomes(column: pl.Series) -> pl.Series:
     return column.alias("outcome").unique().drop_nulls().sort()
 
 
-def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere) -> Array:
-    """CASE, CONTROL or UNLABELLED for each row."""
+def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, strict: bool = False) -> Array:
+    """CASE, CONTROL or UNLABELLED for each row. `strict` refuses a named label that looks misspelt."""
     column = column.alias("outcome")
     if column.dtype == pl.Boolean:
         column = column.cast(pl.Int8)
@@ -70,14 +70,16 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere) -> Arr
         wanted = set(odd)
         return where(column.is_in(values.filter([label in wanted for label in labels]).implode()).arg_true())
 
-    meaning = _meanings(spelling, roles, place_of) if spelling else {}
+    meaning = _meanings(spelling, roles, place_of, strict) if spelling else {}
     classes = [meaning.get(label or "", UNLABELLED) for label in labels]
     if not spelling:
         return np.full(len(column), UNLABELLED, np.int8)
     return column.replace_strict(values, classes, default=UNLABELLED, return_dtype=pl.Int8).to_numpy()
 
 
-def _meanings(spelling: dict[str, object], roles: Roles, place_of: Callable[[Iterable[str]], str]) -> dict[str, int]:
+def _meanings(
+    spelling: dict[str, object], roles: Roles, place_of: Callable[[Iterable[str]], str], strict: bool
+) -> dict[str, int]:
     def shown(labels: Iterable[str]) -> str:
         return listing((repr(spelling[label]) for label in labels), 8)
 
@@ -90,7 +92,7 @@ def _meanings(spelling: dict[str, object], roles: Roles, place_of: Callable[[Ite
         return _PLAIN
     others = [label for label in spelling if label not in named]
     both = bool(roles.positive and roles.negative)
-    if roles.new_labels and len(others) > (not both):
+    if strict and len(others) > (not both):
         for option, labels in (("positive", roles.positive), ("negative", roles.negative)):
             if absent := [label for label in labels if label not in spelling]:
                 raise DataError(f"{start}, but {option}= names {absent[0]!r}, which is not among them.")

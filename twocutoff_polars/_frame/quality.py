@@ -6,11 +6,12 @@ from unicodedata import normalize
 
 import numpy as np
 
+from twocutoff_polars import _flags
 from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._numeric.backend import Array, picked, thinned
-from twocutoff_polars._numeric.bins import distinct
+from twocutoff_polars._runtime.arrays import Array, thinned
+from twocutoff_polars._stats.bins import distinct
 
 _REPEATED = [float(digit * count) for digit in "789" for count in range(2, 8)]
 _HIGH = {*_REPEATED, 98.0, 998.0, 9998.0, 88.8, 99.9, 99.99, 888.8, 999.9, 999.99, 8888.8, 9999.9}
@@ -33,7 +34,7 @@ def suspected_codes(values: Array, low: float, high: float) -> list[float]:
         far = (low, low <= -4 and 0 <= bottom < np.inf), (high, high >= 77 and 0 < top < high / 5)
         return [code for code, apart in far if apart and code in _ANY_PRECISION]
     coded = np.isin(values, codes)
-    rest = picked(values, ~coded & ~np.isnan(values))
+    rest = values.compress(~coded & ~np.isnan(values))
     if not len(rest):
         return []
     least, most = float(rest.min()), float(rest.max())
@@ -78,17 +79,21 @@ def _lookalikes(names: Iterable[str | None]) -> set[str]:
     return {name for name, fold in folded.items() if counts[fold] > 1}
 
 
-def name_flags(groups: Groups) -> list[list[str]]:
+def _name_flags(groups: Groups) -> list[list[str]]:
     """Flags for groups that lack a key, or whose key is another's but for case or spaces."""
     alike = [_lookalikes(names) for names in zip(*groups.labels, strict=True)]
     return [
-        ["no_site"] * (None in label[1:]) + ["similar_names"] * any(n in a for n, a in zip(label, alike, strict=True))
+        _flags.raised(no_site=None in label[1:], similar_names=any(n in a for n, a in zip(label, alike, strict=True)))
         for label in groups.labels
     ]
 
 
-def data_flags(groups: Groups, confounders: Sequence[Confounder], codes: list[list[str]]) -> list[list[str]]:
-    flags = [own + ["missing_codes"] * bool(found) for own, found in zip(name_flags(groups), codes, strict=True)]
+def data_flags(
+    table: Table, groups: Groups, confounders: Sequence[Confounder] = (), codes: list[list[str]] | None = None
+) -> list[list[str]]:
+    """Each group's flags for its keys, its marker and these confounders."""
+    codes = codes_by_group(table, groups, confounders) if codes is None else codes
+    flags = [own + _flags.raised(missing_codes=found) for own, found in zip(_name_flags(groups), codes, strict=True)]
     for confounder in confounders:
         if confounder.levels and (alike := _lookalikes(confounder.levels)):
             rows = np.isin(confounder.values, [confounder.levels.index(level) for level in alike])

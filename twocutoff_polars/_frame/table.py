@@ -7,42 +7,71 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import DataError, listing
+from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.confounders import Confounder, read_confounder
 from twocutoff_polars._frame.groups import Groups, describe, is_constant, tidy_key
+from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.numbers import examples, is_text, numbers, tidy_text
 from twocutoff_polars._frame.outcomes import read_outcome
-from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._frame.zones import ZONES, sign_codes, zone_codes
-from twocutoff_polars._numeric.backend import Array, by_blocks, each_block
-from twocutoff_polars._numeric.sample import UNLABELLED, Sample
+from twocutoff_polars._frame.roles import Overrides, Roles
+from twocutoff_polars._frame.seal import Changes, find_changes
+from twocutoff_polars._frame.zones import SPLITS, ZONES, enum_codes, sign_codes
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
+
+_NO_HISTORY, _NO_OVERRIDES = History(), Overrides()
+
+
+def column_gone(name: str) -> OptionError:
+    return OptionError(
+        f"The frame no longer has the column {name!r}, which an earlier step used or added, and this call needs. "
+        "Keep it under that name, or start again from the raw frame."
+    )
 
 
 class Table:
-    """A frame's rows under some roles. Each column is read on first use."""
+    """A frame's rows under some roles. Each column is read on first use, and one that has gone is an error."""
 
-    def __init__(self, rows: pl.DataFrame, roles: Roles, *, apart: bool = False) -> None:
+    def __init__(
+        self,
+        rows: pl.DataFrame,
+        roles: Roles,
+        history: History = _NO_HISTORY,
+        overrides: Overrides = _NO_OVERRIDES,
+        *,
+        apart: bool = False,
+    ) -> None:
         """`apart` makes the train and test rows separate groups."""
-        self.rows, self.roles, self.height = rows, roles, rows.height
-        self._apart, self._names = apart, set(rows.columns)
+        self.rows, self.roles, self.history, self.overrides = rows, roles, history, overrides
+        self.height, self._names = rows.height, set(rows.columns)
+        self._apart = apart and self.ours("split") and "split" not in roles.by
+        self._groupings: dict[tuple[object, ...], Groups] = {}
+        self._directions: dict[str, Array] = {}
 
+    @cached_property
     def together(self) -> "Table":
         """The same rows, with train and test rows in one group."""
-        return Table(self.rows, self.roles) if self._apart and self.ours("split") else self
+        return Table(self.rows, self.roles, self.history, self.overrides) if self._apart else self
 
     def has(self, name: str | None) -> bool:
         return name in self._names
 
     def ours(self, name: str) -> bool:
-        return name in self.roles.made and self.has(name)
+        """Whether an earlier step added this column."""
+        return name in self.history.columns
+
+    def named(self, name: str) -> pl.Series:
+        if not self.has(name):
+            raise column_gone(name)
+        return self.rows.get_column(name)
 
     def column(self, name: str) -> pl.Series:
         """The column under a name that Polars cannot take for a pattern."""
-        return self.rows.get_column(name).alias("column")
+        return self.named(name).alias("column")
 
     def where(self, rows: pl.Series) -> str:
         """The groups of some rows, for a message."""
-        if not (keys := [name for name in (self.roles.biomarker_name, *self.roles.by) if name and self.has(name)]):
+        if not (keys := list(filter(self.has, self.roles.keys))):
             return ""
         places = pl.DataFrame({str(i): self.column(key).gather(rows) for i, key in enumerate(keys)})
         places = places.unique(maintain_order=True)
@@ -50,17 +79,18 @@ class Table:
         return " at " + listing(named, 3, places.height)
 
     def grouped(self, by: Iterable[str], *, biomarker: bool = True, blank_rows: bool = False) -> Groups:
-        roles = self.roles
-        keys: dict[str, pl.Series | str | None] = {"biomarker": roles.marker}
-        if roles.name_column and biomarker:
-            keys["biomarker"] = self.column(roles.name_column).cast(pl.String).alias(roles.name_column)
-        keys |= {name: self.rows.get_column(name) for name in by}
-        return Groups(keys, self.height, None if blank_rows or self.blank is None else ~self.blank)
+        roles, by = self.roles, tuple(by)
+        kept = None if blank_rows or self.blank is None else ~self.blank
+        if (choice := (by, biomarker and roles.name_column, kept is None)) not in self._groupings:
+            keys: dict[str, pl.Series | str | None] = {"biomarker": roles.marker}
+            if roles.name_column and biomarker:
+                keys["biomarker"] = self.column(roles.name_column).cast(pl.String).alias(roles.name_column)
+            self._groupings[choice] = Groups(keys | {name: self.named(name) for name in by}, self.height, kept)
+        return self._groupings[choice]
 
     @cached_property
     def groups(self) -> Groups:
-        split = ["split"] if self._apart and self.ours("split") and "split" not in self.roles.by else []
-        return self.grouped([*self.roles.by, *split])
+        return self.grouped([*self.roles.by, "split"] if self._apart else self.roles.by)
 
     @cached_property
     def blank(self) -> Array | None:
@@ -84,45 +114,66 @@ class Table:
         blank[rows.to_numpy()] = True
         return blank
 
+    @cached_property
+    def changes(self) -> Changes:
+        return find_changes(self)
+
     def floats(self, name: str | None) -> Array:
-        """A numeric column, NaN where it is missing or where there is no such column."""
-        if name is None or not self.has(name):
-            return np.full(self.height, np.nan)
-        return numbers(self.rows.get_column(name), self.where).to_numpy()
+        """A numeric column, NaN where it is missing. A role that is not set is missing throughout."""
+        return np.full(self.height, np.nan) if name is None else numbers(self.named(name), self.where).to_numpy()
 
     @cached_property
     def marker(self) -> Array:
         """NaN where the marker is missing or infinite."""
         values = self.floats(self.roles.marker)
-        infinite = any(each_block(lambda rows: np.isinf(values[rows]).any(), len(values)))
-        return np.where(np.isinf(values), np.nan, values) if infinite else values
+        infinite = np.isinf(values)
+        return np.where(infinite, np.nan, values) if infinite.any() else values
 
     @cached_property
     def risk(self) -> Array:
         values = self.floats(self.roles.risk)
-        outside = by_blocks(lambda rows: (values[rows] < 0) | (values[rows] > 1), len(values), bool)
-        if len(odd := np.flatnonzero(outside)):
+        if len(odd := np.flatnonzero((values < 0) | (values > 1))):
             raise DataError(
                 f"The risk {self.roles.risk!r} must lie between 0 and 1, but has {examples(pl.Series(values[odd]))}"
                 f"{self.where(pl.Series(odd))}. Divide percentages by 100."
             )
+        if self._cases_and_controls_swapped():
+            raise DataError(
+                f"The risk was modelled with other labels of {self.roles.outcome!r} as the disease, so it points the "
+                "wrong way. Run adjust again with this positive=."
+            )
         return values
+
+    def _cases_and_controls_swapped(self) -> bool:
+        model = self.history.scoring and self.history.scoring.roles
+        if not model or model.labelling == self.roles.labelling or model.outcome != self.roles.outcome:
+            return False
+        if not self.has(model.outcome):
+            return False
+        then = read_outcome(self.column(str(model.outcome)), model, self.where)
+        return all(((then == a) & (self.outcome == b)).any() for a, b in ((CASE, CONTROL), (CONTROL, CASE)))
+
+    @property
+    def zone_columns(self) -> tuple[str | None, ...]:
+        """The column that the frame's cutoffs apply to, and the others that make up its zones."""
+        score = self.history.roles.risk if self.history.on_risk else self.roles.marker
+        return score, "c_L", "c_H", "direction", "zone"
 
     @property
     def score(self) -> Array:
-        """The values that the cutoffs apply to."""
-        return self.risk if self.roles.on_risk else self.marker
+        """The values that the frame's cutoffs apply to."""
+        return self.floats(self.history.roles.risk) if self.history.on_risk else self.marker
 
     @cached_property
     def outcome(self) -> Array:
         if self.roles.outcome is None or not self.has(self.roles.outcome):
             return np.full(self.height, UNLABELLED, np.int8)
-        return read_outcome(self.column(self.roles.outcome), self.roles, self.where)
+        return read_outcome(self.column(self.roles.outcome), self.roles, self.where, strict=self.overrides.names_labels)
 
     @cached_property
     def subject(self) -> Array | None:
         """Codes from 1, in the order of the identifiers."""
-        if self.roles.subject is None or not self.has(self.roles.subject):
+        if self.roles.subject is None:
             return None
         ids = self.column(self.roles.subject)
         if is_text(ids.dtype):
@@ -138,64 +189,62 @@ class Table:
         return codes
 
     @cached_property
-    def source(self) -> Array:
-        """For stacked biomarkers, a code for the row that each row came from."""
-        counter, *keys = self.roles.source_columns
-        rows = self.column(counter).to_numpy().astype(np.int64)
-        sites = self.grouped(filter(self.has, keys), biomarker=False, blank_rows=True)
-        return rows + (int(rows.max(initial=0)) + 1) * sites.ids.astype(np.int64)
-
-    @cached_property
     def confounders(self) -> list[Confounder]:
         repeats = len(self.roles.markers) if self.roles.stacked else 1
-        columns = [self.rows.get_column(name) for name in self.roles.confounders if self.has(name)]
-        return [read_confounder(column, self.where, repeats) for column in columns]
+        return [read_confounder(self.named(name), self.where, repeats) for name in self.roles.confounders]
 
     @cached_property
     def train(self) -> Array:
         if not self.ours("split"):
             return np.ones(self.height, bool)
-        return self.column("split").ne_missing("test").to_numpy()
+        codes = enum_codes(self.named("split"), SPLITS)
+        if lacking := np.count_nonzero(codes < 0 if self.blank is None else (codes < 0) & ~self.blank):
+            raise DataError(
+                f"The column 'split' is missing in {lacking:,} row(s), as when rows are added after adjust, so they "
+                "are neither train nor test rows. Run adjust again on all rows."
+            )
+        return codes != 1
 
     @cached_property
     def zone(self) -> Array:
-        zone = self.column("zone")
-        if zone.dtype != ZONES:
-            text = tidy_text(zone).str.to_titlecase()
-            zone = text.cast(ZONES, strict=False)
-            if len(odd := text.filter(zone.is_null()).drop_nulls()):
-                raise DataError(f"The column 'zone' must hold {listing(ZONES.categories)}, but has {examples(odd)}.")
-        return zone_codes(zone)
+        return enum_codes(self.named("zone"), ZONES)
 
-    def sample(self) -> Sample:
-        """All rows, as a model takes them."""
-        confounders = self.confounders
-        categorical = tuple(confounder.levels is not None for confounder in confounders)
-        return Sample(self.marker, self.outcome, tuple(c.values for c in confounders), categorical, self.subject)
+    def directions(self, name: str) -> Array:
+        """Each row's sign, from a column of directions."""
+        if name not in self._directions:
+            self._directions[name] = sign_codes(self.named(name))
+        return self._directions[name]
+
+    def sample(self, values: Array, *uses: str) -> Sample:
+        """All rows as observations: the values, the outcome, and the "subject", "risk" or "zone" if they are named."""
+        return Sample(values, self.outcome, **{name: getattr(self, name) for name in uses if name != "outcome"})
+
+    def samples(self, sample: Sample, usable: Array = True) -> list[Sample]:
+        """Each group's observations: its usable rows that have a value."""
+        wanted = ~np.isnan(sample.marker) & usable
+        return [sample.take(self.groups.rows(group, wanted)) for group in range(len(self.groups))]
 
     def common(self, name: str) -> Array:
-        """Each group's value of a numeric column; NaN where it has none, or several."""
-        if not self.has(name):
+        """Each group's value of a column of cutoffs; NaN where it has none, or several."""
+        if not self.has(name) and not self.ours(name):
             return np.full(len(self.groups), np.nan)
-        if (column := self.column(name)).dtype == pl.Float64 and is_constant(column):
-            return np.full(len(self.groups), column[0])
         values, starts = self.groups.ordered(self.floats(name))
         low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
         return np.where(low == high, low, np.nan)
 
-    def signs(self, name: str) -> Array:
-        """Each group's direction from a column, as +1 or -1; 0 where it has none, or both."""
-        values, starts = self.groups.ordered(sign_codes(self.column(name)))
+    def signs(self, name: str = "direction") -> Array:
+        """Each group's sign, from a column of directions; 0 where it has none, or both."""
+        if not self.has(name) and not self.ours(name):
+            return np.zeros(len(self.groups), np.int8)
+        values, starts = self.groups.ordered(self.directions(name))
         return np.sign(np.minimum.reduceat(values, starts) + np.maximum.reduceat(values, starts))
-
-    @cached_property
-    def flag_columns(self) -> list[str]:
-        return [name for name in ("fit_flags" if self.roles.scored else "", "cutoff_flags") if self.ours(name)]
 
     def flags(self) -> list[set[str]]:
         """Every flag that each group's rows carry."""
         found: list[set[str]] = [set() for _ in range(len(self.groups) + 1)]
-        for name in self.flag_columns:
+        for name, step in (("fit_flags", self.history.scoring), ("cutoff_flags", self.history.zoning)):
+            if step is None:
+                continue
             column = self.column(name).cast(pl.String)
             if is_constant(column):
                 found = [own | set(_flags.split(column[0])) for own in found]
@@ -205,11 +254,9 @@ class Table:
                 found[group].update(_flags.split(text))
         return found[:-1]
 
-    def marked(self, flag: str) -> Array:
-        """Which rows the model gave this flag."""
-        if "fit_flags" not in self.flag_columns:
-            return np.zeros(self.height, bool)
-        column = self.column("fit_flags").cast(pl.String)
+    def marked(self, name: str, flag: str) -> Array:
+        """Which rows have this flag in a column of flags."""
+        column = self.column(name).cast(pl.String)
         if is_constant(column):
-            return np.ones(self.height, bool) if flag in column[0] else np.zeros(self.height, bool)
+            return np.full(self.height, flag in column[0])
         return column.str.contains(flag, literal=True).fill_null(False).to_numpy()

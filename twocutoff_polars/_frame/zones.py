@@ -1,4 +1,4 @@
-"""The zone rule. sql/macros.sql has its twin for DuckDB."""
+"""The zone rule, and the columns that hold its words. sql/macros.sql has its twin for DuckDB."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,15 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import OptionError, check_choice
-from twocutoff_polars._frame.numbers import numbers, whole_numbers
-from twocutoff_polars._numeric.backend import Array
+from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
+from twocutoff_polars._frame.numbers import examples, numbers, tidy_text, whole_numbers
+from twocutoff_polars._rules.fixed import CLOSED
+from twocutoff_polars._runtime.arrays import Array
 
 ZONES = pl.Enum(["Negative", "Indeterminate", "Positive"])
 DIRECTIONS = pl.Enum(["higher", "lower"])
-CLOSED = ("both", "left", "right", "none")
+SPLITS = pl.Enum(["train", "test"])
 _ZONES_AND_NULL = pl.Series([*ZONES.categories, None], dtype=ZONES)
-_LOWER = pl.Series(["lower"], dtype=DIRECTIONS)
 
 
 def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -> Array:
@@ -28,22 +28,26 @@ def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -
     return (side + 2) * known - 1
 
 
-# These three index and compare, since `cat.to` and `to_physical` wake the query engine, at 0.3 ms a call.
 def zone_column(codes: Array) -> pl.Series:
-    zones = _ZONES_AND_NULL if codes.min(initial=0) < 0 else _ZONES_AND_NULL.head(3)
-    return zones[pl.Series(codes.view(np.uint8) & 3).cast(pl.UInt32)]
+    return _ZONES_AND_NULL.gather(codes.view(np.uint8) & 3)
 
 
-def zone_codes(zones: pl.Series) -> Array:
-    if len(zones) > 100_000:
-        return whole_numbers(zones.to_physical())
-    negative, positive = _ZONES_AND_NULL.slice(0, 1), _ZONES_AND_NULL.slice(2, 1)
-    return whole_numbers(zones != negative) + (whole_numbers(zones == positive) > 0)
+def enum_codes(column: pl.Series, words: pl.Enum) -> Array:
+    """Each row's place among the words, or -1 where it has none. Letter case and padding do not count."""
+    name, column = column.name, column.alias("word")
+    if column.dtype == words:
+        return whole_numbers(column.to_physical())
+    text = tidy_text(column)
+    places = {word.lower(): place for place, word in enumerate(words.categories)}
+    codes = text.str.to_lowercase().replace_strict(places, default=None, return_dtype=pl.Int8)
+    if len(odd := text.filter(codes.is_null()).drop_nulls()):
+        raise DataError(f"The column {name!r} must hold {listing(words.categories)}, but has {examples(odd)}.")
+    return whole_numbers(codes)
 
 
 def sign_codes(directions: pl.Series) -> Array:
     """+1 for higher, -1 for lower and 0 for null."""
-    codes = whole_numbers(directions.cast(DIRECTIONS) == _LOWER)
+    codes = enum_codes(directions, DIRECTIONS)
     return (1 - 2 * codes) * (codes >= 0)
 
 

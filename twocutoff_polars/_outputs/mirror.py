@@ -2,26 +2,26 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
 from string import Template
-from typing import TYPE_CHECKING, TypeAlias, Unpack
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import FormatError, OptionError, TwoCutoffError
-from twocutoff_polars._frame.arguments import Names, RoleArguments
+from twocutoff_polars._errors import FormatError, OptionError, TwoCutoffError, check_keywords
+from twocutoff_polars._frame.codec import encode_history
 from twocutoff_polars._frame.groups import key_text
 from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.roles import Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._outputs.inputs import collected
-from twocutoff_polars._summaries.curves import THRESHOLDS, dca_table
-from twocutoff_polars._summaries.intervals import intervals_table
-from twocutoff_polars._summaries.performance import confusion_table, cutoffs_table, evaluate_table
+from twocutoff_polars._rules import RULES
+from twocutoff_polars._summaries.analysis import SUMMARIES, Analysis, analyses
 from twocutoff_polars._version import __version__
 
 if TYPE_CHECKING:
@@ -29,26 +29,59 @@ if TYPE_CHECKING:
 
 Target: TypeAlias = "str | os.PathLike[str] | DuckDBPyConnection"
 FORMAT = 1
-_SUMMARIES = ("groups", "cutoffs", "performance", "confusion", "decision_curve", "intervals")
-_USUAL_METHODS = ("percentile", "sensspec", "empirical", "fixed")
+_MIRRORED = [name for name, summary in SUMMARIES.items() if summary.mirrored]
 _VIEW_COLUMNS = ("run", "biomarker", "group_label", "group_keys", "split", "method", "direction", "closed", "zone")
 
 
+@check_keywords
 def to_duckdb(
     frame: FrameLike,
     target: Target,
     *others: FrameLike,
     run: str = "default",
     keep: Names = (),
-    **roles: Unpack[RoleArguments],
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    risk: str | None = None,
 ) -> None:
     """Store classified frames and their summaries in DuckDB, replacing the run of that name in one transaction.
 
-    `target` is a path or an open connection. Only the role and result columns are stored, plus those in `keep`.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones.
+        target: A path, or an open DuckDB connection.
+        *others: Further frames with zones, which join the same run.
+        run: The run's name. Other runs stay as they are.
+        keep: Columns to store besides those of the roles and the results.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        Nothing. Query the views, such as `tc_cutoffs` and `tc_performance`.
+
+    Examples:
+        >>> import duckdb
+        >>> zones = tc.cutoffs_empirical(tc.datasets.registry(2, 300), "ptau217", "amyloid", by="site")
+        >>> tc.to_duckdb(zones, connection := duckdb.connect())
+        >>> connection.sql("SELECT group_label FROM tc_cutoffs ORDER BY 1").fetchall()
+        [('S1',), ('S2',)]
     """
     check_run(run)
     kept = [keep] if isinstance(keep, str) else list(keep)
-    write_mirror(target, run, [collected([frame, *others], roles, keep=kept)], kept)
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    write_mirror(target, run, [analyses([frame, *others], roles, keep=kept)], kept)
 
 
 def check_run(run: object) -> None:
@@ -56,21 +89,22 @@ def check_run(run: object) -> None:
         raise OptionError(f"run must be a name, got {run!r}.")
 
 
-def write_mirror(target: Target, run: str, parts: Iterable[Mapping[str, Table]], keep: Sequence[str]) -> None:
+def write_mirror(target: Target, run: str, parts: Iterable[Sequence[Analysis]], keep: Sequence[str]) -> None:
     """Write a run from parts that hold different groups, one part at a time."""
     with _transaction(target) as connection:
         connection.execute(_sql("tables"))
         run_id = _clear(connection, run)
         rows_table, first_group, options = f"tc_stored_rows_{run_id}", 0, {}
         for part in parts:
-            models = set()
-            for method, table in part.items():
-                options[method] = table.roles.to_dict()
-                summaries = _summaries(table, first_group)
-                model = (table.roles.fit and table.roles.fit.to_json(), table.roles.by, table.roles.cross_validation)
-                if table.has(table.roles.risk) and table.roles.outcome and str(model) not in models:
-                    summaries["decision_curve"] = dca_table(table, np.array(THRESHOLDS))
-                    models.add(str(model))
+            models = []
+            for analysis in part:
+                table, method = analysis.table, analysis.method
+                options[method] = encode_history(replace(table.history, roles=table.roles))
+                summaries = _summaries(analysis, first_group)
+                model = (table.history.scoring, table.roles.by, options[method]["cross_validation"])
+                if model in models:
+                    summaries.pop("decision_curve", None)
+                models.append(model)
                 for name, summary in summaries.items():
                     stored = _labelled(summary, table).with_columns(run=pl.lit(run), method=pl.lit(method))
                     _query(connection, f"INSERT INTO tc_stored_{name} BY NAME FROM tc_incoming", stored)
@@ -135,7 +169,7 @@ def _clear(connection: "DuckDBPyConnection", run: str) -> int:
             f"This mirror has format {version}, and this release writes format {FORMAT}. Upgrade twocutoff_polars."
         )
     runs = dict(connection.execute("SELECT run, run_id FROM tc_stored_runs").fetchall())
-    for name in (*_SUMMARIES, "runs"):
+    for name in (*_MIRRORED, "groups", "runs"):
         connection.execute(f"DELETE FROM tc_stored_{name} WHERE run = ?", [run])
     return int(runs.get(run, max(runs.values(), default=0) + 1))
 
@@ -144,7 +178,7 @@ def _define_views(connection: "DuckDBPyConnection") -> None:
     numbers = connection.execute("SELECT run_id FROM tc_stored_runs ORDER BY 1").fetchall()
     tables = ["tc_stored_rows", *(f"tc_stored_rows_{int(number)}" for (number,) in numbers)]
     found = connection.execute("SELECT DISTINCT method FROM tc_stored_performance ORDER BY 1").fetchall()
-    methods = dict.fromkeys(chain(_USUAL_METHODS, *found))
+    methods = dict.fromkeys(chain(RULES, *found))
     views = Template(_sql("views")).substitute(
         rows=" UNION ALL BY NAME ".join(f"SELECT * FROM {table}" for table in tables),
         methods=", ".join("'" + method.replace("'", "''") + "'" for method in methods),
@@ -160,19 +194,15 @@ def _query(connection: "DuckDBPyConnection", sql: str, incoming: pl.DataFrame) -
     connection.unregister("tc_incoming")
 
 
-def _summaries(table: Table, first_group: int) -> dict[str, pl.DataFrame]:
-    closed = pl.Series([table.roles.options.get("closed", "both")] * len(table.groups), dtype=pl.String)
-    groups = {"group_id": first_group + np.arange(len(table.groups)), "closed": closed}
-    summaries = {
-        "groups": table.groups.table(groups).drop({"split"} - set(table.roles.by), strict=False),
-        "cutoffs": cutoffs_table(table.together()),
-    }
-    if table.has(table.roles.outcome):
-        limits = intervals_table(table, 0.95, 0)
-        summaries["performance"] = evaluate_table(table, None)
-        summaries["confusion"] = confusion_table(table, 0.95)
-        summaries["intervals"] = limits.filter(~pl.col("metric").is_in(["c_L", "c_H"]) | pl.col("lower").is_not_null())
-    return summaries
+def _summaries(analysis: Analysis, first_group: int) -> dict[str, pl.DataFrame]:
+    table = analysis.table
+    closed = pl.Series([table.history.boundary] * len(table.groups), dtype=pl.String)
+    groups = table.groups.table({"group_id": first_group + np.arange(len(table.groups)), "closed": closed})
+    summaries = {name: analysis.summary(name) for name in _MIRRORED if analysis.offers(name)}
+    if "intervals" in summaries:
+        is_cutoff = pl.col("metric").is_in(["c_L", "c_H"])
+        summaries["intervals"] = summaries["intervals"].filter(~is_cutoff | pl.col("lower").is_not_null())
+    return {"groups": groups.drop({"split"} - set(table.roles.by), strict=False), **summaries}
 
 
 def _labelled(summary: pl.DataFrame, table: Table) -> pl.DataFrame:
@@ -194,14 +224,14 @@ def _rows(table: Table, run_id: int, first_group: int, keep: Sequence[str]) -> p
         "run_id": pl.Series(np.full(table.height, run_id, np.int32)),
         "group_id": pl.Series(table.groups.ids.astype(np.int64) + first_group),
         "row_index": table.column("source_row") if table.ours("source_row") else pl.Series(np.arange(table.height)),
-        "subject": table.column(str(roles.subject)).cast(pl.String) if table.has(roles.subject) else None,
+        "subject": table.column(str(roles.subject)).cast(pl.String) if roles.subject else None,
         "is_test": pl.Series(~table.train) if table.ours("split") else None,
         "value": pl.Series(table.score, nan_to_null=True),
         "outcome": pl.Series(table.outcome).replace(-1, None),
-        "p_disease": table.column("p_disease") if roles.scored and table.has("p_disease") else None,
-        "adjusted_risk": pl.Series(table.risk, nan_to_null=True) if table.has(roles.risk) else None,
-        "falls": table.column("direction") == "lower" if table.has("direction") else None,
-        **{name: pl.Series(table.floats(name), nan_to_null=True) for name in ("c_L", "c_H")},
+        "p_disease": table.column("p_disease") if table.history.scoring and table.has("p_disease") else None,
+        "adjusted_risk": pl.Series(table.risk, nan_to_null=True) if roles.risk else None,
+        "falls": pl.Series(table.directions("direction")).replace(0, None) < 0 if table.has("direction") else None,
+        **{name: pl.Series(table.floats(name), nan_to_null=True) for name in ("c_L", "c_H") if table.has(name)},
         "zone_code": pl.Series(table.zone).replace(-1, None),
     }
     taken = {name.lower() for name in (*columns, *_VIEW_COLUMNS)}

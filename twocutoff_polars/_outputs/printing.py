@@ -6,9 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from twocutoff_polars._errors import check_integer
-from twocutoff_polars._frame.lazy import FrameLike, as_frame
-from twocutoff_polars._frame.roles import COLUMN
+from twocutoff_polars._errors import check_integer, check_keywords
+from twocutoff_polars._frame.history import ROLES_COLUMN, SEAL_COLUMN
+from twocutoff_polars._frame.lazy import FrameLike, collected
+from twocutoff_polars._rules import RULES
 
 _SAME_SCALE = (("c_L", "c_H"), ("estimate", "auc", "difference", "lower", "upper"))
 
@@ -25,15 +26,32 @@ def method_name(label: str) -> str:
     """A method's label in words."""
     first, *rest = label.split("_")
     extras = [{"risk": "on risk", "cv": "cross-validated"}.get(word, word) for word in rest]
-    return {"sensspec": "Sens/spec"}.get(first, first.capitalize()) + (f" ({', '.join(extras)})" if rest else "")
+    return (RULES[first].title if first in RULES else "External") + (f" ({', '.join(extras)})" if rest else "")
 
 
+@check_keywords
 def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None = None) -> None:
-    """Print a table with all of its columns, which Polars would elide. A wide one is printed in parts."""
+    """Print a table with all of its columns, which Polars would elide. A wide one is printed in parts.
+
+    Args:
+        frame: Any frame, or anything that exports an Arrow stream.
+        digits: The significant digits of a number.
+        rows: The most rows to print.
+        width: The most characters in a line. By default, the terminal's width.
+
+    Returns:
+        Nothing.
+
+    Examples:
+        >>> tc.show(pl.DataFrame({"site": ["Lund", "Oslo"], "npv": [0.97123, None]}))
+        site    npv
+        Lund  0.971
+        Oslo      -
+    """
     digits, rows = check_integer("digits", digits, 1, 17), check_integer("rows", rows, 1)
     width = shutil.get_terminal_size((120, 24)).columns if width is None else check_integer("width", width, 20)
-    table = as_frame(frame).lazy().collect()
-    shown = {column.name: column.head(rows) for column in table if column.name != COLUMN}
+    table = collected(frame)
+    shown = {column.name: column.head(rows) for column in table if column.name not in (ROLES_COLUMN, SEAL_COLUMN)}
     decimals = {name: _decimals(column, digits) for name, column in shown.items()}
     for kin in _SAME_SCALE:
         if counts := [count for name in kin if (count := decimals.get(name)) is not None]:

@@ -2,81 +2,134 @@
 
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, Unpack
+from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import DataError, OptionError, check_integer
-from twocutoff_polars._frame.arguments import RoleArguments, add_columns, column_names, prepare
-from twocutoff_polars._frame.lazy import Frame, framewise
-from twocutoff_polars._frame.roles import CUTOFF_COLUMNS
+from twocutoff_polars._errors import DataError, OptionError, check_integer, check_keywords
+from twocutoff_polars._frame.call import Call, column_names, prepare
+from twocutoff_polars._frame.checks import check_for_summary
+from twocutoff_polars._frame.direction import check_one_direction
+from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, History
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT, names_of
+from twocutoff_polars._frame.roles import Labels, Names, Overrides
+from twocutoff_polars._frame.seal import seal_column
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import zone_column, zone_rule
-from twocutoff_polars._numeric.backend import Array
-from twocutoff_polars._numeric.draws import deal_folds
-from twocutoff_polars._numeric.parallel import Workers
-from twocutoff_polars._numeric.rules import RULES
-from twocutoff_polars._steps.people import assign
-from twocutoff_polars._steps.replay import Choice, Replay, needs_model, replay_reads
-from twocutoff_polars._steps.zoning import bounds, cutoff_schema
+from twocutoff_polars._model.holdout import assign
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.workers import Workers
+from twocutoff_polars._stats.resampling import deal_folds
+from twocutoff_polars._steps.cutoff_step import cutoff_values, seal_schema, zone_schema
+from twocutoff_polars._steps.rederivation import Choice, Rederivation, refits_model
 
 _MOST_FOLDS = 1000
 
 
-@framewise
+@check_keywords
 def cross_validate(
-    frame: Frame,
+    frame: FrameT | ArrowStream,
     *,
     folds: int = 5,
     leave_out: str | None = None,
     seed: int = 123,
     executor: Executor | None = None,
     progress: bool | None = None,
-    **roles: Unpack[RoleArguments],
-) -> Frame:
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+) -> FrameT:
     """Derive the frame's cutoffs again, model included, without each row's fold or its `leave_out` group.
 
-    `evaluate()` then gives out-of-sample performance. With pooled cutoffs, `leave_out="site"` followed by
-    `evaluate(by="site")` shows whether they hold at a site that they have not seen. Adds the column `fold`.
+    `evaluate` then gives out-of-sample performance. A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: The result of `cutoffs_percentile`, `cutoffs_sensspec` or `cutoffs_empirical`.
+        folds: The number of stratified folds.
+        leave_out: In place of folds, a column such as the site. It shows whether pooled cutoffs hold at a new one.
+        seed: Seeds the folds.
+        executor: Any `concurrent.futures.Executor`, for refitting the model. By default all cores are used.
+        progress: Show a progress bar. By default it shows on long runs in a terminal or notebook.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+
+    Returns:
+        The frame with its cutoff columns made anew, and `fold`. The risk is new too, if the cutoffs rest on it.
+
+    Examples:
+        >>> pooled = tc.cutoffs_empirical(tc.datasets.registry(3, 500), "ptau217", "amyloid")
+        >>> tc.evaluate(tc.cross_validate(pooled, leave_out="site"), by="site")["method"].to_list()
+        ['empirical_cv', 'empirical_cv', 'empirical_cv']
     """
     folds, seed = check_integer("folds", folds, 2, _MOST_FOLDS), check_integer("seed", seed, 0)
     workers = Workers(executor, progress)
-    if fixed := {"biomarker", "direction", "risk"} & {name for name, value in roles.items() if value is not None}:
-        raise OptionError(f"cross_validate repeats the frame's own steps, so it does not take {fixed.pop()}=.")
-    frame, own = prepare(frame, roles)
-    if own.method not in RULES:
+    call = prepare(
+        frame,
+        Overrides(
+            biomarker_name=biomarker_name, outcome=outcome, positive=positive, negative=negative, by=by, subject=subject
+        ),
+    )
+    zoning, refits = call.history.zoning, refits_model(call.history)
+    if zoning is None or not zoning.rule.from_data:
         raise OptionError("cross_validate follows cutoffs_percentile, cutoffs_sensspec or cutoffs_empirical.")
-    if own.cross_validation:
+    if zoning.cross_validation:
         raise OptionError("This frame is already cross-validated. Start from the frame that had the cutoffs.")
-    left = column_names("leave_out", () if leave_out is None else [leave_out], frame.collect_schema())
-    if leave_out is not None and leave_out in (*own.by, own.name_column):
+    if leave_out is not None:
+        _check_leave_out(call, leave_out)
+    model_columns = call.model_columns if refits else ()
+    call.require("marker", "outcome", "subject")
+    call.require_columns("c_L", "direction", "cutoff_flags", *model_columns)
+    how = {"folds": folds, "seed": seed} if leave_out is None else {"leave_out": leave_out}
+    after = History(call.roles, call.history.scoring, replace(zoning, cross_validation=how))
+    schema: dict[str, Any] = {"p_disease": pl.Float64, "adjusted_risk": pl.Float64} if refits else {}
+    schema |= {**zone_schema(zoning.rule), "fold": pl.Int16, **seal_schema(call)}
+
+    def compute(table: Table) -> dict[str, pl.Series]:
+        _check_rows(table)
+        again = Rederivation(table, workers)
+        if leave_out is None:
+            fold = assign(table, again.sample, table.roles.by, partial(deal_folds, folds=folds, seed=seed))
+        else:
+            fold = _sites(table, leave_out)
+        columns = _held_out(again, fold)
+        if SEAL_COLUMN in schema:
+            risk = columns["adjusted_risk"].to_numpy() if refits else None
+            columns[SEAL_COLUMN] = seal_column(table, after, again.signs, table.train, risk)
+        return columns
+
+    return call.step(compute, schema, after, CUTOFF_COLUMNS, leave_out, *model_columns)
+
+
+def _check_leave_out(call: Call[Any], leave_out: str) -> None:
+    column_names("leave_out", [leave_out], names_of(call.frame))
+    history = call.history
+    if leave_out in call.roles.keys:
         raise OptionError(
             f"{leave_out!r} is a key, so each of its groups has cutoffs of its own and cannot be left out. "
             "Derive pooled cutoffs first, with by=[]."
         )
-    if leave_out is not None and own.on_risk and own.fit and leave_out in own.fit.by:
+    if history.on_risk and history.scoring and history.fit_options and leave_out in history.scoring.roles.by:
         raise OptionError(f"The risk comes from a model for each {leave_out!r}. Run adjust without that key first.")
-    names = [*replay_reads(frame, own), *left]
-    schema: dict[str, Any] = {"p_disease": pl.Float64, "adjusted_risk": pl.Float64} if needs_model(own) else {}
-    schema |= {name: kind for name, kind in cutoff_schema(own).items() if name in CUTOFF_COLUMNS}
-    schema = {name: kind for name, kind in schema.items() if name != "cutoff_rows"} | {"fold": pl.Int16}
 
-    def compute(rows: pl.DataFrame) -> pl.DataFrame:
-        table = Table(rows, own)
-        replay = Replay(table, workers)
-        if leave_out is None:
-            fold = assign(table, replay.sample, own.by, lambda outcome, who: deal_folds(outcome, who, folds, seed))
-        else:
-            fold = _sites(table, leave_out)
-        columns = _held_out(replay, fold, workers)
-        return pl.DataFrame({name: columns[name] for name in schema})
 
-    how = {"folds": folds, "seed": seed} if leave_out is None else {"leave_out": leave_out}
-    return add_columns(
-        frame, replace(own, cross_validation=how), [*names, "c_L", "cutoff_flags"], compute, schema, CUTOFF_COLUMNS
-    )
+def _check_rows(table: Table) -> None:
+    check_for_summary(table)
+    check_one_direction(table, "direction")
+    if table.changes.relabelled and table.roles.outcome == table.history.roles.outcome:
+        raise DataError(
+            f"Who counts as a case in {table.roles.outcome!r} has changed since the cutoffs were set, and their "
+            "direction with it. Run the cutoff step again first."
+        )
 
 
 def _sites(table: Table, leave_out: str) -> Array:
@@ -86,8 +139,8 @@ def _sites(table: Table, leave_out: str) -> Array:
     return np.minimum(sites.ids, len(sites) - 1).astype(np.int16)
 
 
-def _held_out(replay: Replay, fold: Array, workers: Workers) -> dict[str, pl.Series]:
-    table, groups = replay.table, replay.table.groups
+def _held_out(again: Rederivation, fold: Array) -> dict[str, pl.Series]:
+    table, groups, rule = again.table, again.table.groups, again.zoning.rule
     count, once = int(fold.max(initial=-1)) + 1, np.ones(table.height, np.intp)
 
     def without(number: int) -> Choice:
@@ -99,25 +152,24 @@ def _held_out(replay: Replay, fold: Array, workers: Workers) -> dict[str, pl.Ser
     # A group that had no cutoffs, such as one that opposes the direction, gets none now.
     had = ~np.isnan(table.floats("c_L"))
     values = {
-        name: np.full(table.height, np.nan) for name in ("c_L", "c_H", "T_L", "T_H", "p_disease", "adjusted_risk")
+        name: np.full(table.height, np.nan) for name in ("c_L", "c_H", *rule.columns, "p_disease", "adjusted_risk")
     }
     texts: list[str] = []
     flags: list[set[str]] = [set() for _ in range(len(groups))]
-    with workers.bar(count, "fold") as advance:
-        for number, rerun in enumerate(replay.run(map(without, range(count)), advance)):
+    with again.workers.bar(count, "fold") as advance:
+        for number, rerun in enumerate(again.run(map(without, range(count)), advance)):
             rows = np.flatnonzero((fold == number) & had)
             own = groups.ids[rows]
-            thresholds = np.array([cutoffs.thresholds for cutoffs in rerun.cutoffs])
-            values["c_L"][rows], values["c_H"][rows] = bounds(rerun.cutoffs, replay.signs)[own].T
-            values["T_L"][rows], values["T_H"][rows] = thresholds[own].T
+            for name, of_groups in cutoff_values(rule, rerun.cutoffs, again.signs).items():
+                values[name][rows] = of_groups[own]
             values["p_disease"][rows], values["adjusted_risk"][rows] = rerun.p_disease[rows], rerun.risk[rows]
             texts += [_flags.joined(cutoffs.flags) for cutoffs in rerun.cutoffs]
-            for group in np.unique(own).tolist():
+            for group in np.flatnonzero(np.bincount(own)).tolist():
                 flags[group].update(rerun.cutoffs[group].flags)
     _flags.announce(flags, groups.name)
     columns = {name: pl.Series(column, nan_to_null=True) for name, column in values.items()}
-    score = values["adjusted_risk"] if table.roles.on_risk else table.marker
-    zone = zone_rule(score, values["c_L"], values["c_H"], np.append(replay.signs, [0])[groups.ids], "both")
+    score = values["adjusted_risk"] if again.zoning.on_risk else table.marker
+    zone = zone_rule(score, values["c_L"], values["c_H"], groups.on_rows(again.signs, 0), rule.boundary)
     columns["zone"] = zone_column(zone)
     fresh = pl.Series(texts or [""]).gather(np.where(had, fold.astype(np.intp) * len(groups) + groups.ids, 0))
     columns["cutoff_flags"] = fresh.zip_with(pl.Series(had), table.column("cutoff_flags").cast(pl.String))

@@ -1,53 +1,94 @@
 """An account of the rows: which were used, which were not, and what looks odd."""
 
-from typing import Unpack
-
 import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._frame.arguments import Names, RoleArguments, prepare, reads, with_confounders
+from twocutoff_polars._errors import check_keywords
+from twocutoff_polars._frame.call import prepare
+from twocutoff_polars._frame.checks import check_zones
 from twocutoff_polars._frame.groups import Groups
-from twocutoff_polars._frame.lazy import Frame, framewise, summarised
+from twocutoff_polars._frame.history import ROLES_COLUMN
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
-from twocutoff_polars._frame.roles import stored_roles
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._numeric.backend import Array
-from twocutoff_polars._numeric.metrics import ratio
-from twocutoff_polars._numeric.sample import CASE, CONTROL
+from twocutoff_polars._model.fitting import with_confounders
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.inference import ratio
+from twocutoff_polars._stats.sample import CASE, CONTROL
 from twocutoff_polars._summaries.common import flags_column, texts
 
 _PILE = 0.05
 
 
-@framewise
-def audit(frame: Frame, *, confounders: Names | None = None, **roles: Unpack[RoleArguments]) -> Frame:
+@check_keywords
+def audit(
+    frame: FrameT | ArrowStream,
+    *,
+    confounders: Names | None = None,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    direction: Direction | None = None,
+    risk: str | None = None,
+) -> FrameT:
     """For each group: the rows used, those left out and why, and what a careful reader would question.
 
-    `n_rows` is `n_used + n_empty + n_no_marker + n_no_outcome + n_incomplete`. Nothing is ever dropped on suspicion.
-    It works on a raw frame too, given `biomarker=` and whichever other roles apply.
-    """
-    before = stored_roles(frame)
-    frame, own = prepare(frame, roles)
-    schema = frame.collect_schema()
-    if confounders is not None:
-        own = with_confounders(own, confounders, schema)
-    ignored = before is not None and (before.fit or before).subject is None
+    Nothing is ever dropped on suspicion. A role that is not given is taken from the earlier steps.
 
-    def compute(rows: pl.DataFrame) -> pl.DataFrame:
-        table = Table(rows, own)
-        groups = table.grouped(own.by, blank_rows=True)
-        summary = audit_table(table, groups, ignored)
-        _flags.announce([_flags.split(text) for text in summary["flags"]], groups.name)
+    Args:
+        frame: The result of a step, or any frame with `biomarker=`.
+        confounders: The confounders to look at.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each group. `n_rows` is `n_used + n_empty + n_no_marker + n_no_outcome + n_incomplete`.
+
+    Examples:
+        >>> rows = pl.DataFrame({"x": [1.0, 2.0, None, 4.0], "ill": [0, None, 1, 1]})
+        >>> tc.audit(rows, biomarker="x", outcome="ill").select("n_used", "n_no_marker", "n_no_outcome").row(0)
+        (2, 1, 1)
+    """
+    call = prepare(
+        frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+    )
+    call = call if confounders is None else call.with_confounders(confounders)
+    call.require("marker", "subject")
+    call.require_columns(call.roles.outcome)
+
+    def compute(table: Table) -> pl.DataFrame:
+        check_zones(table)
+        summary = audit_table(table)
+        _flags.announce([_flags.split(text) for text in summary["flags"]], audit_groups(table).name)
         return summary
 
-    return summarised(frame, reads(frame, own, "marker", maybe=(own.outcome, own.subject, *own.confounders)), compute)
+    return call.summary(compute, *call.roles.confounders, apart=False)
 
 
-def audit_table(table: Table, groups: Groups, ignored: bool = False) -> pl.DataFrame:
-    """`groups` include the blank rows. `ignored` says that the steps did not know of the subjects."""
-    sample = table.sample()
-    complete_only = table.roles.fit is not None and table.roles.fit.options["complete_cases"]
+def audit_groups(table: Table) -> Groups:
+    """An audit counts the blank rows too."""
+    return table.grouped(table.roles.by, blank_rows=True)
+
+
+def audit_table(table: Table) -> pl.DataFrame:
+    groups, history = audit_groups(table), table.history
+    sample = with_confounders(table.sample(table.marker), table.confounders)
+    first_step = history.scoring.roles if history.scoring and history.fit_options else history.roles
+    unaware = table.ours(ROLES_COLUMN) and first_step.subject is None
+    complete_only = history.fit_options is not None and history.fit_options.complete_cases
     blank = np.zeros(table.height, bool) if table.blank is None else table.blank
     measured, labelled, complete = ~np.isnan(sample.marker), sample.outcome >= 0, sample.complete()
     used = measured & labelled & (complete | (not complete_only))
@@ -55,14 +96,16 @@ def audit_table(table: Table, groups: Groups, ignored: bool = False) -> pl.DataF
     floor, ceiling = (_tied(groups, sample.marker, extreme) for extreme in (np.fmin, np.fmax))
     repeats = _repeats(groups, table.subject, measured)
     codes = codes_by_group(table, groups, table.confounders)
-    flags = data_flags(groups, table.confounders, codes)
+    flags = data_flags(table, groups, table.confounders, codes)
     only_blank = groups.count(blank) == groups.sizes
-    for group, own_flags in enumerate(flags):
-        flags[group] = [] if only_blank[group] else own_flags
-        flags[group] += ["assay_floor"] * bool(floor[group] >= max(3, _PILE * values[group]))
-        flags[group] += ["assay_ceiling"] * bool(ceiling[group] >= max(3, _PILE * values[group]))
-        if repeats[group] > 0:
-            flags[group] += ["repeat_visits", *["visits_ignored"] * ignored]
+    pile = np.maximum(3, _PILE * values)
+    for group, own in enumerate(flags):
+        flags[group] = ([] if only_blank[group] else own) + _flags.raised(
+            assay_floor=floor[group] >= pile[group],
+            assay_ceiling=ceiling[group] >= pile[group],
+            repeat_visits=repeats[group] > 0,
+            visits_ignored=repeats[group] > 0 and unaware,
+        )
     return groups.table(
         {
             "n_rows": groups.sizes,

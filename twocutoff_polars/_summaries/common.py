@@ -1,7 +1,7 @@
 """What the summaries share."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,41 +9,53 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError
-from twocutoff_polars._frame.arguments import prepare, reads
-from twocutoff_polars._frame.lazy import Frame, names_of, summarised
-from twocutoff_polars._frame.roles import Roles, stored_roles
+from twocutoff_polars._frame.call import Call, prepare
+from twocutoff_polars._frame.checks import check_for_summary
+from twocutoff_polars._frame.codec import history_of
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
+from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._numeric.backend import Array
-from twocutoff_polars._numeric.metrics import Tables
+from twocutoff_polars._stats.metrics import Counts
+from twocutoff_polars._stats.sample import Sample
 
-CUTOFFS_AND_FLAGS = ("c_L", "c_H", "fit_flags", "cutoff_flags")
+ZONE_COLUMNS = ("zone", "c_L", "c_H", "T_L", "T_H", "direction")  # read from a frame from elsewhere too
 
 
-def classified(frame: Frame, given: Mapping[str, Any]) -> tuple[Frame, Roles]:
-    """The frame and its roles, provided that it has zones."""
-    original, (frame, roles) = frame, prepare(frame, given)
-    if "zone" not in names_of(frame) or ("zone" in roles.made and roles.method is None):
-        before = stored_roles(original)
-        which = " for that biomarker" if before and before.method and not roles.method else ""
+def classified(data: FrameT | ArrowStream, overrides: Overrides) -> Call[FrameT]:
+    """A call on a frame that must have zones, with all that it takes to check them."""
+    frame = as_frame(data)
+    call: Call[Any] = prepare(frame, overrides)
+    history = call.history
+    if history.zoning:
+        score = history.roles.risk if history.on_risk else call.roles.marker
+        call.require_columns(score, "c_L", "c_H", "direction", "zone")
+    elif not call.has("zone") or "zone" in history.columns:
+        which = " for that biomarker" if history_of(frame).zoning else ""
         raise OptionError(
             f"The frame has no zones{which}. Run cutoffs_percentile, cutoffs_sensspec, cutoffs_empirical or classify "
             "first."
         )
-    if roles.new_direction:
-        raise OptionError("The zones already have a direction, so direction= does not apply here.")
-    return frame, roles
+    return call
 
 
 def summarise(
-    frame: Frame, roles: Roles, compute: Callable[[Table], pl.DataFrame], *needs: str, maybe: Iterable[str | None] = ()
-) -> Frame:
-    """A summary with train and test rows apart, which reads only the columns that it names."""
-    names = reads(frame, roles, *needs, maybe=maybe)
-    return summarised(frame, names, lambda rows: compute(Table(rows, roles, apart=True)))
+    call: Call[FrameT], compute: Callable[[Table], pl.DataFrame], *extra: str | None, apart: bool = True
+) -> FrameT:
+    """The summary that `compute` makes, once the frame's results are known to fit its rows."""
+
+    def checked(table: Table) -> pl.DataFrame:
+        check_for_summary(table)
+        return compute(table)
+
+    return call.summary(checked, *ZONE_COLUMNS, *extra, apart=apart)
 
 
-def tables_of(table: Table) -> Tables:
-    return Tables(table.zone, table.outcome, table.groups.ids, len(table.groups), table.subject)
+def zoned_sample(table: Table, *uses: str) -> Sample:
+    return table.sample(table.score, "zone", *uses)
+
+
+def counts_of(table: Table, *uses: str) -> Counts:
+    return Counts(zoned_sample(table, *uses), table.groups.ids, len(table.groups))
 
 
 def texts(values: Iterable[str | None], times: int = 1) -> pl.Series:
@@ -53,24 +65,18 @@ def texts(values: Iterable[str | None], times: int = 1) -> pl.Series:
 
 
 def method_column(table: Table, each: int = 1) -> pl.Series:
-    return texts([table.roles.method_label], len(table.groups) * each)
+    return texts([table.history.method], len(table.groups) * each)
 
 
 def flags_column(flags: Iterable[Iterable[str]]) -> pl.Series:
     return texts(map(_flags.joined, flags))
 
 
-def method_labels(frames: Sequence[Frame]) -> list[str]:
-    """Each frame's method, numbered from its second use: empirical, empirical_2."""
+def numbered(methods: Iterable[str]) -> list[str]:
+    """The methods, each numbered from its second use: empirical, empirical_2."""
     seen: Counter[str] = Counter()
     labels = []
-    for frame in frames:
-        label = (stored_roles(frame) or Roles()).method_label
-        seen[label] += 1
-        labels.append(label if seen[label] == 1 else f"{label}_{seen[label]}")
+    for method in methods:
+        seen[method] += 1
+        labels.append(method if seen[method] == 1 else f"{method}_{seen[method]}")
     return labels
-
-
-def known(values: Array, table: Table) -> Array:
-    """Which rows have both one of these values and an outcome."""
-    return ~np.isnan(values) & (table.outcome >= 0)

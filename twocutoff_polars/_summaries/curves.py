@@ -1,89 +1,197 @@
-"""Summaries over all thresholds: the ROC curve's area and the decision curve."""
+"""Summaries over all thresholds: the ROC curve and its area, the decision curve, and calibration."""
 
-from collections.abc import Iterable
-from typing import Unpack
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import OptionError, check_proportion
-from twocutoff_polars._frame.arguments import RoleArguments, prepare
-from twocutoff_polars._frame.lazy import Frame, framewise
+from twocutoff_polars import _flags
+from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
+from twocutoff_polars._frame.call import prepare
+from twocutoff_polars._frame.direction import signs_for_summary
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._numeric.backend import Array, cores, spread
-from twocutoff_polars._numeric.metrics import net_benefit
-from twocutoff_polars._numeric.roc import Auc, auc_of_rows
-from twocutoff_polars._numeric.sample import CASE, Sample
-from twocutoff_polars._steps.direction import marker_signs
-from twocutoff_polars._summaries.common import known, summarise, texts
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.inference import ratio
+from twocutoff_polars._stats.metrics import GRAY, POSITIVE
+from twocutoff_polars._stats.risks import CalibrationBins, calibration_bins, net_benefit
+from twocutoff_polars._stats.roc import area, auc_of, roc_points
+from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._summaries.common import counts_of, flags_column, summarise, texts
 
 _ENOUGH_FOR_DELONG = 60  # people in the smaller class; see docs/validation.md
 THRESHOLDS = tuple(percent / 100 for percent in range(1, 61))
 
 
-def scores_of(table: Table) -> dict[str, tuple[Array, Array]]:
-    """The marker and, if there is one, the risk: the values, and each group's sign."""
-    scores = {"biomarker": (table.marker, marker_signs(table))} if table.roles.marker else {}
-    if table.has(table.roles.risk):
-        scores["adjusted_risk"] = (table.risk, np.ones(len(table.groups)))
+def _scores(table: Table, *uses: str) -> dict[str, list[Sample]]:
+    """Each group's observations of the marker and, if there is one, of the risk. Both rise with disease."""
+    scores = {}
+    if table.roles.marker:
+        samples = zip(table.samples(table.sample(table.marker, *uses)), signs_for_summary(table), strict=True)
+        scores["biomarker"] = [sample.oriented(sign) for sample, sign in samples]
+    if table.roles.risk:
+        scores["adjusted_risk"] = table.samples(table.sample(table.risk, *uses))
     return scores
 
 
-@framewise
-def auc(frame: Frame, *, level: float = 0.95, **roles: Unpack[RoleArguments]) -> Frame:
-    """The area under the ROC curve of the marker and of the adjusted risk, with DeLong's interval."""
+@check_keywords
+def auc(
+    frame: FrameT | ArrowStream,
+    *,
+    level: float = 0.95,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    direction: Direction | None = None,
+    risk: str | None = None,
+) -> FrameT:
+    """The area under the ROC curve of the marker and of the adjusted risk, with DeLong's interval.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
+        level: The confidence level.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each group and `score`: `auc`, `lower`, `upper` and `flags`.
+
+    Examples:
+        >>> rows = pl.DataFrame({"x": [1, 2, 3, 4], "ill": [0, 1, 0, 1]})
+        >>> tc.auc(rows, biomarker="x", outcome="ill")["auc"].item()
+        0.75
+    """
     level = check_proportion("level", level)
-    frame, own = prepare(frame, roles)
-    first = "marker" if own.marker or not own.risk else "risk"
-    return summarise(
-        frame,
-        own,
-        lambda table: auc_table(table, level),
-        first,
-        "outcome",
-        maybe=(own.risk, own.subject, own.marker_direction),
+    call = prepare(
+        frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
     )
+    call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome", "subject")
+    return summarise(call, partial(auc_table, level=level))
 
 
-def auc_table(table: Table, level: float) -> pl.DataFrame:
-    groups, subject, is_case = table.groups, table.subject, table.outcome == CASE
-    named = scores_of(table)
-    scores = [(values, signs, known(values, table)) for values, signs in named.values()]
-
-    def area(job: tuple[int, int]) -> tuple[float, ...]:
-        group, (values, signs, usable) = job[0], scores[job[1]]
-        rows = groups.rows(group, usable)
-        who = None if subject is None else subject[rows]
-        found = auc_of_rows(signs[group] * values[rows], is_case[rows], who) if signs[group] else Auc()
-        return found.value, *found.interval(level), min(found.cases, found.controls)
-
-    jobs = [(group, score) for group in range(len(groups)) for score in range(len(scores))]
-    areas = np.array(spread(area, jobs, cores() if groups.are_large else 1), float).reshape(-1, 4)
-    columns = dict(zip(("auc", "lower", "upper"), areas.T[:3], strict=True))
-    columns["flags"] = texts("small_sample" if 0 < n < _ENOUGH_FOR_DELONG else "" for n in areas[:, 3])
-    return groups.table({"score": texts(named, len(groups)), **columns}, each=len(scores))
+def auc_table(table: Table, level: float = 0.95) -> pl.DataFrame:
+    scores = _scores(table, "subject")
+    by_group = table.groups.each(lambda group: [auc_of(samples[group]) for samples in scores.values()])
+    found = [one for own in by_group for one in own]
+    limits = np.array([one.interval(level) for one in found], float).reshape(-1, 2)
+    columns = {
+        "score": texts(scores, len(table.groups)),
+        "auc": np.array([one.value for one in found], float),
+        "lower": limits[:, 0],
+        "upper": limits[:, 1],
+        "flags": flags_column(_flags.raised(small_sample=0 < one.fewest < _ENOUGH_FOR_DELONG) for one in found),
+    }
+    return table.groups.table(columns, each=len(scores))
 
 
-@framewise
-def dca(frame: Frame, thresholds: Iterable[float] = THRESHOLDS, **roles: Unpack[RoleArguments]) -> Frame:
-    """The decision curve: the net benefit of treating those whose risk is at or above each threshold."""
+@dataclass(frozen=True)
+class Roc:
+    alarms: Array  # one minus the specificity
+    hits: Array  # the sensitivity
+    area: float
+
+
+def roc_curves(table: Table, groups: Sequence[int]) -> list[dict[str, Roc]]:
+    """For each of these groups, the curve of each score that has both cases and controls."""
+    scores = _scores(table)
+    return [
+        {
+            name: Roc(*roc_points(samples[group]), area(samples[group]))
+            for name, samples in scores.items()
+            if all(map(len, samples[group].classes))
+        }
+        for group in groups
+    ]
+
+
+def cutoff_points(table: Table) -> Array:
+    """For each group, where the rule-out and the rule-in cutoff lie in the plane of the ROC curve."""
+    counts = counts_of(table).counts.reshape(-1, 3, 2)
+    called = np.stack([counts[:, GRAY:].sum(axis=1), counts[:, POSITIVE]], axis=1)
+    return ratio(called, counts.sum(axis=1, keepdims=True))
+
+
+def calibration_curves(table: Table, groups: Sequence[int]) -> list[CalibrationBins]:
+    samples = table.samples(table.sample(table.risk, "subject"))
+    return [calibration_bins(samples[group], 0.95) for group in groups]
+
+
+@check_keywords
+def dca(
+    frame: FrameT | ArrowStream,
+    thresholds: Iterable[float] = THRESHOLDS,
+    *,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    direction: Direction | None = None,
+    risk: str | None = None,
+) -> FrameT:
+    """The decision curve: the net benefit of treating those whose risk is at or above each threshold.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: The result of `adjust`, or any frame with `risk=` and `outcome=`.
+        thresholds: The risks at which to treat. By default, 0.01 to 0.60 in steps of 0.01.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each group and `threshold`: the net benefit of the `model`, of `treat_all` and of `treat_none`.
+
+    Examples:
+        >>> rows = pl.DataFrame({"p": [0.1, 0.3, 0.6, 0.9], "ill": [0, 0, 1, 1]})
+        >>> tc.dca(rows, [0.5], risk="p", outcome="ill").select("model", "treat_all").row(0)
+        (0.5, 0.0)
+    """
     grid = threshold_grid(thresholds)
-    frame, own = prepare(frame, roles)
-    return summarise(frame, own, lambda table: dca_table(table, grid), "risk", "outcome")
+    call = prepare(
+        frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+    )
+    call.require("risk", "outcome")
+    return summarise(call, partial(dca_table, thresholds=grid))
 
 
-def dca_table(table: Table, grid: Array) -> pl.DataFrame:
-    groups, rows, scored = table.groups, Sample(table.risk, table.outcome), ~np.isnan(table.risk)
-    curves = [net_benefit(*rows.take(groups.rows(group, scored)).classes(), grid) for group in range(len(groups))]
+def dca_table(table: Table, thresholds: Sequence[float] = THRESHOLDS) -> pl.DataFrame:
+    groups, grid = table.groups, np.array(thresholds)
+    curves = [net_benefit(sample, grid) for sample in table.samples(table.sample(table.risk))]
     model, everyone = np.array(curves, float).reshape(len(groups), 2, len(grid)).transpose(1, 0, 2)
     nobody = np.where(np.isnan(model), np.nan, 0.0)
     columns = {"threshold": np.tile(grid, len(groups)), "model": model, "treat_all": everyone, "treat_none": nobody}
     return groups.table(columns, each=len(grid))
 
 
-def threshold_grid(thresholds: Iterable[float] | float) -> Array:
+def threshold_grid(thresholds: Iterable[float] | float) -> list[float]:
     listed = thresholds if isinstance(thresholds, Iterable) else [thresholds]
-    grid = np.array(sorted({check_proportion("Each threshold", value, zero=True) for value in listed}))
-    if not len(grid):
+    grid = sorted({check_proportion("Each threshold", value, zero=True) for value in listed})
+    if not grid:
         raise OptionError("thresholds must hold at least one number.")
     return grid

@@ -1,68 +1,137 @@
 """The cutoffs, and how the zones agree with the outcome."""
 
-from typing import Unpack
+from functools import partial
+from typing import cast
 
-import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import check_proportion
-from twocutoff_polars._frame.arguments import RoleArguments, reads
-from twocutoff_polars._frame.lazy import Frame, FrameLike, as_frame, framewise, stacked, summarised
-from twocutoff_polars._frame.roles import stored_roles
+from twocutoff_polars._errors import check_keywords, check_proportion
+from twocutoff_polars._frame.codec import history_of
+from twocutoff_polars._frame.direction import WORDS
+from twocutoff_polars._frame.history import RULE_COLUMNS
+from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, as_frame, like, names_of, only
+from twocutoff_polars._frame.roles import Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES
-from twocutoff_polars._numeric.metrics import METRICS, estimates, ratio
+from twocutoff_polars._stats.inference import ratio
+from twocutoff_polars._stats.metrics import METRICS, estimates
 from twocutoff_polars._steps.cutoffs import cutoffs_percentile, cutoffs_sensspec
-from twocutoff_polars._steps.direction import WORDS
 from twocutoff_polars._summaries.common import (
-    CUTOFFS_AND_FLAGS,
     classified,
+    counts_of,
     flags_column,
     method_column,
-    method_labels,
+    numbered,
     summarise,
-    tables_of,
     texts,
 )
 
 
-@framewise
-def cutoffs(frame: Frame, **roles: Unpack[RoleArguments]) -> Frame:
-    """Each group's cutoffs, at full precision. `classify(cutoffs=...)` applies this table to other rows."""
-    frame, own = classified(frame, roles)
-    names = reads(frame, own, maybe=("zone", "direction", "T_L", "T_H", *CUTOFFS_AND_FLAGS))
-    return summarised(frame, names, lambda rows: cutoffs_table(Table(rows, own)))
+@check_keywords
+def cutoffs(
+    frame: FrameT | ArrowStream,
+    *,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    risk: str | None = None,
+) -> FrameT:
+    """Each group's cutoffs, at full precision. `classify(cutoffs=...)` applies this table to other rows.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H` and `flags`.
+
+    Examples:
+        >>> zones = tc.classify(pl.DataFrame({"ptau217": [0.1, 0.5]}), "ptau217", 0.223, 0.378)
+        >>> tc.cutoffs(zones).select("biomarker", "direction", "c_L", "c_H").row(0)
+        ('ptau217', 'higher', 0.223, 0.378)
+    """
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    return summarise(classified(frame, roles), cutoffs_table, apart=False)
 
 
 def cutoffs_table(table: Table) -> pl.DataFrame:
-    signs = table.signs("direction") if table.has("direction") else np.zeros(len(table.groups))
     return table.groups.table(
         {
             "method": method_column(table),
-            "direction": texts(WORDS[int(sign)] for sign in signs),
-            **{name: table.common(name) for name in ("c_L", "c_H", "T_L", "T_H")},
+            "direction": texts(WORDS[sign] for sign in table.signs().tolist()),
+            **{name: table.common(name) for name in ("c_L", "c_H", *RULE_COLUMNS)},
             "flags": flags_column(table.flags()),
         }
     )
 
 
-@framewise
-def evaluate(frame: Frame, *, prevalence: float | None = None, **roles: Unpack[RoleArguments]) -> Frame:
+@check_keywords
+def evaluate(
+    frame: FrameT | ArrowStream,
+    *,
+    prevalence: float | None = None,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    risk: str | None = None,
+) -> FrameT:
     """Each group's diagnostic performance.
 
     `sensitivity`, `specificity`, `ppv`, `npv` and `accuracy` leave the gray zone out. `rule_out_sensitivity` and
-    `rule_in_specificity` count everyone, and are what the targets promise. With `prevalence`, the predictive values,
-    the accuracy and the gray-zone share are those of a population with that prevalence.
+    `rule_in_specificity` count everyone, and are what the targets promise.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones and an outcome.
+        prevalence: Give the predictive values, the accuracy and the gray-zone share at this prevalence.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each group: its keys, `method`, `c_L`, `c_H`, `n`, `n_excluded`, the metrics and `flags`.
+
+    Examples:
+        >>> rows = pl.DataFrame({"x": [1, 2, 3, 4, 5], "ill": [0, 0, 1, 0, 1]})
+        >>> zones = tc.classify(rows, "x", 2.5, 3.5, outcome="ill")
+        >>> tc.evaluate(zones).select("npv", "ppv", "pct_indeterminate").row(0)
+        (1.0, 0.5, 20.0)
     """
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    return _evaluated(frame, roles, prevalence)
+
+
+def _evaluated(frame: FrameT | ArrowStream, roles: Overrides, prevalence: float | None) -> FrameT:
     prevalence = None if prevalence is None else check_proportion("prevalence", prevalence)
-    frame, own = classified(frame, roles)
-    return summarise(
-        frame, own, lambda table: evaluate_table(table, prevalence), "outcome", maybe=("zone", *CUTOFFS_AND_FLAGS)
-    )
+    call = classified(frame, roles)
+    call.require("outcome")
+    return summarise(call, partial(evaluate_table, prevalence=prevalence))
 
 
-def evaluate_table(table: Table, prevalence: float | None) -> pl.DataFrame:
-    counts = tables_of(table).counts
+def evaluate_table(table: Table, prevalence: float | None = None) -> pl.DataFrame:
+    counts = counts_of(table).counts
     return table.groups.table(
         {
             "method": method_column(table),
@@ -76,47 +145,117 @@ def evaluate_table(table: Table, prevalence: float | None) -> pl.DataFrame:
     )
 
 
-@framewise
-def compare(frame: Frame, *others: FrameLike, prevalence: float | None = None, **roles: Unpack[RoleArguments]) -> Frame:
-    """`evaluate()` of this and other classified frames, stacked.
+@check_keywords
+def compare(
+    frame: FrameT | ArrowStream,
+    *others: FrameLike,
+    prevalence: float | None = None,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    risk: str | None = None,
+) -> FrameT:
+    """`evaluate` of several frames with zones, in one table.
 
-    Given no others, an adjusted frame compares the percentile method with the sens/spec method.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones. Given no others, an adjusted frame compares the percentile and sens/spec rules.
+        *others: Further frames with zones.
+        prevalence: Give the predictive values, the accuracy and the gray-zone share at this prevalence.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        The rows of `evaluate` for each frame, sorted by group. A method's second use is named with `_2`.
+
+    Examples:
+        >>> adjusted = tc.adjust(tc.datasets.registry(1, 1000), "ptau217", "amyloid", ["age"])
+        >>> tc.compare(adjusted)["method"].to_list()
+        ['percentile', 'sensspec']
     """
-    frames = [frame, *map(as_frame, others)]
-    own = stored_roles(frame)
-    if not others and own and own.risk and not own.cross_validation:
-        frames = [
-            frame if own.method == "percentile" else cutoffs_percentile(frame),
-            frame if own.method == "sensspec" else cutoffs_sensspec(frame),
-        ]
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    first = as_frame(frame)
+    frames = [first, *map(as_frame, others)] if others else _rules_to_compare(first)
+    labels = numbered(history_of(one).method for one in frames)
     parts = [
-        evaluate(one, prevalence=prevalence, **roles).with_columns(method=pl.lit(label))
-        for one, label in zip(frames, method_labels(frames), strict=True)
+        _evaluated(one, roles, prevalence).lazy().with_columns(method=pl.lit(label))
+        for one, label in zip(frames, labels, strict=True)
     ]
-    schemas = [part.collect_schema().names() for part in parts]
-    keys = list(dict.fromkeys(name for names in schemas for name in names[: names.index("method")]))
-    table = stacked(parts)
-    order = table.collect_schema().names()
-    places = [order.index(name) for name in dict.fromkeys([*keys, *order])]
-    return table.select(pl.nth(places)).sort(pl.nth(range(len(keys))), nulls_last=True, maintain_order=True)
+    keys = dict.fromkeys(name for names in map(names_of, parts) for name in names[: names.index("method")])
+    table = pl.concat(parts, how="diagonal_relaxed")
+    keys_first = only(table, [*keys, *names_of(table)]).lazy()
+    return cast(FrameT, like(first, keys_first.sort(pl.nth(range(len(keys))), nulls_last=True, maintain_order=True)))
 
 
-@framewise
-def confusion(frame: Frame, *, level: float = 0.95, **roles: Unpack[RoleArguments]) -> Frame:
+def _rules_to_compare(frame: Frame) -> list[Frame]:
+    history = history_of(frame)
+    if history.roles.risk is None or (history.zoning and history.zoning.cross_validation):
+        return [frame]
+    steps = {"percentile": cutoffs_percentile, "sensspec": cutoffs_sensspec}
+    return [frame if history.method == name else step(frame) for name, step in steps.items()]  # type: ignore[operator]
+
+
+@check_keywords
+def confusion(
+    frame: FrameT | ArrowStream,
+    *,
+    level: float = 0.95,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    risk: str | None = None,
+) -> FrameT:
     """The 3×2 table, with each zone's probability of disease and likelihood ratio.
 
     The ratio has Koopman's score interval, and the probability has those limits put through Bayes' rule.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones and an outcome.
+        level: The confidence level.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each group and `zone`: `cases`, `controls`, and `probability` and `likelihood_ratio` with limits.
+
+    Examples:
+        >>> rows = pl.DataFrame({"x": [1, 2, 3, 4, 5], "ill": [0, 0, 1, 0, 1]})
+        >>> tc.confusion(tc.classify(rows, "x", 2.5, 3.5, outcome="ill")).select("zone", "cases", "controls").rows()
+        [('Negative', 0, 2), ('Indeterminate', 1, 0), ('Positive', 1, 1)]
     """
     level = check_proportion("level", level)
-    frame, own = classified(frame, roles)
-    return summarise(frame, own, lambda table: confusion_table(table, level), "outcome", maybe=("zone", own.subject))
+    call = classified(frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk))
+    call.require("outcome", "subject")
+    return summarise(call, partial(confusion_table, level=level))
 
 
-def confusion_table(table: Table, level: float) -> pl.DataFrame:
-    tables = tables_of(table)
-    cases, controls = tables.counts[:, 1::2], tables.counts[:, ::2]
+def confusion_table(table: Table, level: float = 0.95) -> pl.DataFrame:
+    counts = counts_of(table, "subject")
+    cases, controls = counts.counts[:, 1::2], counts.counts[:, ::2]
     odds = ratio(cases.sum(axis=1), controls.sum(axis=1))[:, None]
-    estimate, lower, upper = tables.likelihood_ratios(level)
+    estimate, lower, upper = counts.likelihood_ratios(level)
     return table.groups.table(
         {
             "method": method_column(table, 3),

@@ -1,0 +1,98 @@
+"""Whether what earlier steps left on a frame still holds for the rows in hand."""
+
+from typing import NoReturn
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import DataError
+from twocutoff_polars._frame.direction import check_one_direction, model_column
+from twocutoff_polars._frame.numbers import numbers
+from twocutoff_polars._frame.seal import changed_model_columns
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.zones import zone_rule
+
+_REMEDY = "Make such changes before the first step, and run the steps again."
+
+
+def check_for_summary(table: Table) -> None:
+    """A summary describes results, so they must belong to the rows that they stand beside."""
+    check_zones(table)
+    _check_listed_markers(table)
+    if table.history.scoring or table.history.zoning:
+        _check_inputs(table, new_outcome=table.overrides.names_outcome)
+
+
+def check_for_step(table: Table, uses_risk: bool) -> None:
+    """A step replaces the zones before it, but keeps the risk, and may build on that."""
+    _check_listed_markers(table)
+    if table.history.scoring is None:
+        return
+    _check_inputs(table, new_outcome=_other_labelling(table))
+    check_one_direction(table, model_column(table))
+    if uses_risk:
+        check_risk(table)
+
+
+def check_risk(table: Table) -> None:
+    """The risk must be what the model gives for these rows, unless the call vouches for it by naming it."""
+    table.risk  # noqa: B018 (a risk in percent has an error of its own)
+    if table.overrides.risk is not None:
+        return
+    if table.history.fit_options and table.changes.outcomes_edited and not _other_labelling(table):
+        _refuse(str(table.roles.outcome))
+    if changed := changed_model_columns(table):
+        _refuse(*changed, advice=" To use the risk as it stands, pass risk='adjusted_risk'.")
+
+
+def check_zones(table: Table) -> None:
+    """Each row's zone must follow from its value and its cutoffs."""
+    needed = table.zone_columns
+    if table.history.zoning is None or not all(map(table.has, needed)):
+        return
+    cutoffs = table.floats("c_L"), table.floats("c_H")
+    expected = zone_rule(table.score, *cutoffs, table.directions("direction"), table.history.boundary)
+    if len(wrong := np.flatnonzero(expected != table.zone)):
+        raise DataError(
+            f"In {len(wrong):,} row(s){table.where(pl.Series(wrong))}, the 'zone' no longer follows from "
+            f"{needed[0]!r}, 'c_L', 'c_H' and 'direction', so one of these has changed since the cutoffs were set. "
+            "Run the cutoff step again. For zones of your own, drop the column 'twocutoff' and name the roles."
+        )
+
+
+def _other_labelling(table: Table) -> bool:
+    return table.roles.labelling != table.history.roles.labelling
+
+
+def _check_inputs(table: Table, new_outcome: bool) -> None:
+    """`new_outcome` says that the call means the outcome to differ."""
+    changes, outcome = table.changes, table.roles.outcome
+    if changes.added:
+        raise DataError(
+            f"{changes.added:,} row(s) were added after the last step, so they have no results: their 'twocutoff' is "
+            "null. Run the steps again on all rows, or give the new rows theirs with Model.predict or classify."
+        )
+    if changes.columns:
+        _refuse(changes.columns[0])
+    if changes.relabelled and not new_outcome:
+        _refuse(str(outcome), advice=f" A summary takes the new outcome if you pass outcome={outcome!r}.")
+
+
+def _check_listed_markers(table: Table) -> None:
+    """A stacked frame may have its markers' own columns too, through a join. They must agree with `value`."""
+    if not (table.roles.stacked and table.has("value") and any(map(table.has, table.roles.markers))):
+        return
+    groups, values = table.grouped(()), table.floats("value")
+    for group, name in enumerate(groups.biomarkers):
+        if name in table.roles.markers and table.has(name):
+            rows = groups.row_numbers(group)
+            own = numbers(table.rows.get_column(name).gather(rows)).to_numpy()
+            if not np.array_equal(own, values[rows], equal_nan=True):
+                raise DataError(f"The columns {name!r} and 'value' no longer agree. {_REMEDY}")
+
+
+def _refuse(*names: str, advice: str = "") -> NoReturn:
+    raise DataError(
+        f"The column {' or '.join(map(repr, names))} has changed since an earlier step used it, so that step's "
+        f"results no longer fit these rows. {_REMEDY}{advice}"
+    )

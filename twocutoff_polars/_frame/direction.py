@@ -1,0 +1,195 @@
+"""Which way each biomarker points. It is decided once for all groups, and only here.
+
+A sign is +1 if higher values mean disease, -1 if lower ones do, and 0 if that is not known. Steps write their answer
+to the column `direction`. A step that may depart from the model's answer first copies that to `fit_direction`.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import DataError, OptionError, suggestion
+from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.zones import DIRECTIONS
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.roc import falls_clearly, lean
+from twocutoff_polars._stats.sample import Sample
+
+SIGNS = {"higher": 1, "lower": -1, "auto": 0}
+WORDS = {1: "higher", -1: "lower", 0: None}
+
+
+def direction_column(groups: Groups, signs: Array) -> pl.Series:
+    return groups.broadcast([WORDS[int(sign)] for sign in signs], DIRECTIONS)
+
+
+def check_direction_names(direction: object, biomarkers: Collection[str]) -> None:
+    for name in direction if isinstance(direction, Mapping) else ():
+        if name not in biomarkers:
+            raise OptionError(f"direction names {name!r}, which is not a biomarker. {suggestion(name, biomarkers)}")
+
+
+def asked_signs(roles: Roles, biomarkers: Iterable[str | None]) -> Array:
+    asked = roles.direction
+    ways = (asked if isinstance(asked, str) else asked.get(str(name), "auto") for name in biomarkers)
+    return np.array([SIGNS[way] for way in ways], np.int8)
+
+
+def found_signs(biomarkers: Sequence[str | None], leans: Iterable[float]) -> Array:
+    """Each group's sign, from the leans of all the groups of its biomarker."""
+    evidence = defaultdict(list)
+    for name, own in zip(biomarkers, leans, strict=True):
+        evidence[name].append(own)
+    signs = {name: 1 if math.fsum(own) >= 0 else -1 for name, own in evidence.items()}
+    return np.array([signs[name] for name in biomarkers], np.int8)
+
+
+def first_known(preferred: Array, fallback: Array) -> Array:
+    return np.asarray(np.where(preferred != 0, preferred, fallback), np.int8)
+
+
+class Evidence:
+    """What the outcomes of each group's usable rows say of a marker."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples = samples
+        self.leans = [lean(sample) for sample in samples]
+
+    def opposed(self, signs: Array) -> list[bool]:
+        """Which groups clearly point against their sign."""
+        groups = zip(self._samples, self.leans, signs.tolist(), strict=True)
+        return [own * sign < 0 and falls_clearly(sample.oriented(sign)) for sample, own, sign in groups]
+
+
+def decide(table: Table, evidence: Evidence | None = None, earlier: Array | None = None) -> Array:
+    """Each group's sign: as asked, or else the `earlier` one, or else as the rows show."""
+    biomarkers = table.groups.biomarkers
+    if biomarkers:
+        check_direction_names(table.overrides.direction, [str(name) for name in dict.fromkeys(biomarkers)])
+    signs = asked_signs(table.roles, biomarkers)
+    if earlier is not None and table.overrides.direction is None:
+        signs = first_known(signs, earlier)
+    if signs.all():
+        return signs
+    if table.roles.outcome is None:
+        raise OptionError('Without an outcome the direction cannot be found. Pass direction="higher" or "lower".')
+    evidence = evidence or Evidence(table.samples(table.sample(table.marker), table.train))
+    return first_known(signs, found_signs(biomarkers, evidence.leans))
+
+
+def signs_for_cutoffs(table: Table, uses_risk: bool, evidence: Evidence | None) -> Array:
+    """For a step that derives cutoffs on the marker. It follows the model, or a direction found for these rows."""
+    history, roles = table.history, table.roles
+    if history.scoring:
+        same_cases = roles.labelling == history.scoring.roles.labelling
+        if table.overrides.direction is None and (uses_risk or same_cases):
+            return first_known(asked_signs(roles, table.groups.biomarkers), model_signs(table))
+    elif history.derived_rule and not history.on_risk and table.has("direction"):
+        trusted = table.changes.sealed and _unchanged(table)
+        return decide(table, evidence, _shared(table, "direction") if trusted else None)
+    return decide(table, evidence)
+
+
+def signs_for_summary(table: Table) -> Array:
+    """A summary describes the direction that the frame has, unless the call gives another or relabels the cases."""
+    column = _marker_column(table)
+    if column is None or table.overrides.direction is not None or table.changes.relabelled:
+        return decide(table)
+    own = table.signs(column)
+    return own if own.all() else first_known(own, decide(table))
+
+
+def signs_for_fixed_cutoffs(table: Table, frozen: Array) -> Array:
+    """The signs that came with the cutoffs, else the call's, else an earlier step's, else "higher"."""
+    biomarkers, signs = table.groups.biomarkers, frozen
+    if table.overrides.direction is not None:
+        asked = asked_signs(table.roles, biomarkers)
+        if len(clash := np.flatnonzero(asked * frozen < 0)):
+            ways = WORDS[int(asked[clash[0]])], WORDS[int(frozen[clash[0]])]
+            raise OptionError(f"direction={ways[0]!r} contradicts the cutoffs table, which has {ways[1]!r}.")
+        signs = first_known(signs, asked)
+    of_other_sites = {name: sign for name, sign in zip(biomarkers, frozen.tolist(), strict=True) if sign}
+    signs = first_known(signs, np.array([of_other_sites.get(name, 0) for name in biomarkers]))
+    if not signs.any() and (column := _marker_column(table)):
+        signs = _earlier_signs(table, column)
+    return first_known(signs, np.ones(len(signs)))
+
+
+def _earlier_signs(table: Table, column: str) -> Array:
+    """Rows that were added since share their biomarker's."""
+    signs = first_known(table.signs(column), _shared(table, column))
+    changed = list(table.changes.columns)
+    if table.changes.relabelled and table.roles.outcome == table.history.roles.outcome:
+        changed.append(str(table.roles.outcome))
+    unasked_fall = (signs < 0) & (asked_signs(table.roles, table.groups.biomarkers) == 0)
+    if column in changed or (changed and unasked_fall.any()):
+        raise DataError(
+            f"The column {changed[0]!r} has changed since an earlier step set the direction, so that may no longer "
+            'hold. Pass direction="higher" or "lower".'
+        )
+    return signs
+
+
+def model_signs(table: Table) -> Array:
+    return _shared(table, model_column(table))
+
+
+def model_column(table: Table) -> str:
+    return "fit_direction" if table.ours("fit_direction") else "direction"
+
+
+def check_one_direction(table: Table, column: str) -> None:
+    if len(mixed := np.flatnonzero(_ways(table, column).all(axis=1))):
+        raise DataError(
+            f"The {column!r} of {table.groups.biomarkers[mixed[0]]!r} is higher in some rows and lower in others, "
+            "as when frames that were analysed apart are concatenated. Run the steps on all rows together."
+        )
+
+
+def barred_rows(table: Table) -> Array:
+    """Rows that an earlier step saw oppose a direction which it had found. They get no cutoffs, and give none."""
+    history = table.history
+    barred = np.zeros(table.height, bool)
+    if history.scoring:
+        barred |= table.marked("fit_flags", "opposite_direction") & _was_found(table, history.scoring.roles)
+    if history.derived_rule and table.has("cutoff_flags"):
+        barred |= table.marked("cutoff_flags", "opposite_direction") & _was_found(table, history.roles)
+    return barred & _was_found(table, table.roles) & _unchanged(table) if barred.any() else barred
+
+
+def _was_found(table: Table, roles: Roles) -> Array:
+    found = asked_signs(roles, table.groups.biomarkers) == 0
+    return table.groups.on_rows(found, False)
+
+
+def _unchanged(table: Table) -> bool:
+    changes = table.changes
+    return not (changes.added or changes.columns or changes.relabelled)
+
+
+def _marker_column(table: Table) -> str | None:
+    """Where the last step left the marker's direction. Zones on risk have the risk's in `direction`."""
+    column = "fit_direction" if table.history.on_risk else "direction"
+    return column if table.ours(column) else None
+
+
+def _ways(table: Table, column: str) -> Array:
+    """For each group, whether any row of its biomarker is "lower", and whether any is "higher"."""
+    signs, starts = table.groups.ordered(table.directions(column))
+    own = np.column_stack([np.minimum.reduceat(signs, starts) < 0, np.maximum.reduceat(signs, starts) > 0])
+    places: dict[str | None, int] = {}
+    biomarker = np.array([places.setdefault(name, len(places)) for name in table.groups.biomarkers], np.intp)
+    ways = np.zeros((len(places), 2), bool)
+    np.logical_or.at(ways, biomarker, own)
+    return ways[biomarker]
+
+
+def _shared(table: Table, column: str) -> Array:
+    """Each group's sign, if the rows of its biomarker agree on one."""
+    falls, rises = _ways(table, column).T
+    return rises.astype(np.int8) - falls

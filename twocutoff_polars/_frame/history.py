@@ -1,0 +1,78 @@
+"""What earlier steps did to a frame."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._risk.options import FitOptions
+from twocutoff_polars._rules import RULES
+from twocutoff_polars._rules.base import Rule
+
+ROLES_COLUMN = "twocutoff"
+SEAL_COLUMN = "twocutoff_check"
+STACK_COLUMNS = ("source_row", "biomarker", "value")
+FIT_COLUMNS = ("p_disease", "adjusted_risk", "direction", "fit_flags", "fit_direction", "split")
+RULE_COLUMNS = tuple(dict.fromkeys(name for rule in RULES.values() for name in rule.columns))
+CUTOFF_COLUMNS = ("c_L", "c_H", *RULE_COLUMNS, "zone", "cutoff_flags", "cutoff_rows", "fold")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How the rows got their risk."""
+
+    roles: Roles
+    options: FitOptions | None = None  # those of `adjust`; None if a model from other rows predicted the risk
+
+
+@dataclass(frozen=True)
+class Zoning:
+    """How the rows got their zones."""
+
+    rule: Rule
+    on_risk: bool = False  # the cutoffs apply to the risk, not to the marker
+    cross_validation: Mapping[str, Any] | None = None
+
+    @property
+    def uses_risk(self) -> bool:
+        return self.on_risk or "risk" in self.rule.needs
+
+    @property
+    def label(self) -> str:
+        suffixes = ("_risk" if self.on_risk else "") + ("_cv" if self.cross_validation else "")
+        return self.rule.name + suffixes
+
+
+@dataclass(frozen=True)
+class History:
+    roles: Roles = Roles()  # noqa: RUF009 (it is frozen); those of the last step
+    scoring: Scoring | None = None
+    zoning: Zoning | None = None
+    columns: tuple[str, ...] = ()  # those that steps added, which are ours to replace
+
+    @property
+    def fit_options(self) -> FitOptions | None:
+        """The options of the model, if it was fitted to these very rows."""
+        return None if self.scoring is None else self.scoring.options
+
+    @property
+    def derived_rule(self) -> Rule | None:
+        """The rule of the zones, if their cutoffs came from these very rows."""
+        return self.zoning.rule if self.zoning and self.zoning.rule.from_data else None
+
+    @property
+    def saw_outcomes(self) -> bool:
+        """Whether any result rests on these rows' outcomes."""
+        return self.fit_options is not None or self.derived_rule is not None
+
+    @property
+    def on_risk(self) -> bool:
+        return self.zoning is not None and self.zoning.on_risk
+
+    @property
+    def boundary(self) -> str:
+        return "both" if self.zoning is None else self.zoning.rule.boundary
+
+    @property
+    def method(self) -> str:
+        return "external" if self.zoning is None else self.zoning.label

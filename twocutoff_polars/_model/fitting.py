@@ -1,0 +1,145 @@
+"""Fitting the two stages to every group of a table."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars import _flags
+from twocutoff_polars._errors import DataError, listing
+from twocutoff_polars._frame.confounders import Confounder
+from twocutoff_polars._frame.direction import Evidence, decide, direction_column
+from twocutoff_polars._frame.history import SEAL_COLUMN, History
+from twocutoff_polars._frame.quality import data_flags
+from twocutoff_polars._frame.seal import seal_column
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.zones import DIRECTIONS, SPLITS
+from twocutoff_polars._model.holdout import assign
+from twocutoff_polars._risk.options import FitOptions
+from twocutoff_polars._risk.stages import GroupFit, fit_batch
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.scheduler import run_groups
+from twocutoff_polars._runtime.workers import Workers
+from twocutoff_polars._stats.resampling import draw_test
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
+
+
+def score_schema(validated: bool = False) -> dict[str, Any]:
+    scores = {"p_disease": pl.Float64, "adjusted_risk": pl.Float64, "direction": DIRECTIONS, "fit_flags": pl.String}
+    return scores | ({"split": SPLITS} if validated else {}) | {SEAL_COLUMN: pl.Int64}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a model says of a table's rows, and of its groups."""
+
+    p_disease: Array
+    risk: Array
+    signs: Array
+    flags: Sequence[Sequence[str]]
+    test: Array | None = None
+
+    def columns(self, table: Table, after: History) -> dict[str, pl.Series]:
+        train = np.ones(table.height, bool) if self.test is None else ~self.test
+        columns = {
+            "p_disease": pl.Series(self.p_disease, nan_to_null=True),
+            "adjusted_risk": pl.Series(self.risk, nan_to_null=True),
+            "direction": direction_column(table.groups, self.signs),
+            "fit_flags": table.groups.flag_column(self.flags),
+            SEAL_COLUMN: seal_column(table, after, self.signs, train, self.risk),
+        }
+        if self.test is not None:
+            columns["split"] = pl.Series(SPLITS.categories, dtype=SPLITS).gather(self.test.view(np.uint8))
+        return columns
+
+
+def with_confounders(sample: Sample, confounders: Sequence[Confounder]) -> Sample:
+    values = tuple(confounder.values for confounder in confounders)
+    return replace(sample, confounders=values, categorical=tuple(c.levels is not None for c in confounders))
+
+
+class Fitting:
+    """A table's groups, ready to be fitted."""
+
+    def __init__(self, table: Table, options: FitOptions, workers: Workers) -> None:
+        self.table, self.options, self.workers = table, options, workers
+        self.groups = table.groups  # first, since it refuses too many groups
+        self.sample = with_confounders(table.sample(table.marker, "subject"), table.confounders)
+        self.measured = ~np.isnan(table.marker)
+
+    @cached_property
+    def test(self) -> Array | None:
+        """Which rows are held out, if any are."""
+        if not self.options.validate:
+            return None
+        draw = partial(draw_test, share=self.options.test_size, seed=self.options.seed)
+        return assign(self.table, self.sample, self.table.roles.by, draw).astype(bool)
+
+    @cached_property
+    def training(self) -> Sample:
+        return self.restricted(self.sample, None if self.test is None else ~self.test)
+
+    def evidence(self) -> Evidence:
+        train = self.training.train
+        return Evidence(self.table.samples(self.table.sample(self.table.marker), True if train is None else train))
+
+    def restricted(self, sample: Sample, train: Array | None) -> Sample:
+        """The sample, trained only on `train`, and only on complete rows if that was asked for."""
+        if self.options.complete_cases:
+            train = sample.complete() if train is None else train & sample.complete()
+        return replace(sample, train=train)
+
+    def of_complete_rows(self, risk: Array) -> Array:
+        """A model that saw only complete rows gives no risk for the others."""
+        return np.where(self.sample.complete(), risk, np.nan) if self.options.complete_cases else risk
+
+    def fit(self, samples: Sequence[Sample], advance: Callable[[int], object], keep: bool = False) -> list[GroupFit]:
+        """Fit samples whose markers rise with disease."""
+        job = partial(fit_batch, options=self.options, keep=keep)
+        return run_groups(job, samples, self.options.device, self.workers.executor, advance)
+
+    def run(self, keep: bool = False, signs: Array | None = None) -> tuple[Scores, list[GroupFit]]:
+        """Fit every group. `signs` gives the directions, where this table is only a part of the data."""
+        table, groups = self.table, self.groups
+        signs, opposed = self._directions(signs)
+        rows = [groups.rows(group, self.measured) for group in range(len(groups))]
+        samples = [self.training.take(own).oriented(sign) for own, sign in zip(rows, signs, strict=True)]
+        with self.workers.bar(len(groups), "group") as advance:
+            fits = self.fit(samples, advance, keep)
+        flags = data_flags(table, groups, table.confounders)
+        for own, fit, against in zip(flags, fits, opposed, strict=True):
+            own += [*fit.flags, *_flags.raised(opposite_direction=against and fit.risk is not None)]
+        p_disease, risk = gathered(fits, rows, table.height)
+        return Scores(p_disease, self.of_complete_rows(risk), signs, flags, self.test), fits
+
+    def _directions(self, signs: Array | None) -> tuple[Array, list[bool]]:
+        evidence = self.evidence()
+        signs = decide(self.table, evidence) if signs is None else signs
+        return signs, evidence.opposed(signs)
+
+
+def gathered(fits: Sequence[GroupFit], rows: Sequence[Array], height: int) -> tuple[Array, Array]:
+    """The groups' `p_disease` and risk, on the table's rows."""
+    p_disease, risk = np.full((2, height), np.nan)
+    for own, fit in zip(rows, fits, strict=True):
+        if fit.risk is not None:
+            p_disease[own], risk[own] = fit.p_disease, fit.risk
+    return p_disease, risk
+
+
+def nothing_usable(table: Table, values: Array, flags: Sequence[Sequence[str]]) -> DataError:
+    """The error for a table in which no group gave a result."""
+    if not len(table.groups):
+        return DataError("The frame has no rows.")
+    reasons = []
+    for group, own in enumerate(flags[:3]):
+        outcome = table.outcome[table.groups.rows(group, ~np.isnan(values))]
+        counts = f"{(outcome == CASE).sum():,} cases and {(outcome == CONTROL).sum():,} controls"
+        reasons.append(f"{table.groups.name(group)} has {counts} with a value ({_flags.joined(own)})")
+    return DataError(
+        f"No group can be used: {listing(reasons)}. A model needs five cases, five controls and a biomarker that "
+        f"varies. Check the outcome {table.roles.outcome!r} and positive=, or pool the groups with by=[]."
+    )

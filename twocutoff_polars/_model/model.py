@@ -1,0 +1,219 @@
+"""A fitted model: its summary, its predictions and its personal cutoffs."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars import _flags
+from twocutoff_polars._errors import OptionError, TwoCutoffError, check_keywords
+from twocutoff_polars._frame.call import column_names, prepare, refuse_overwrite
+from twocutoff_polars._frame.codec import history_of
+from twocutoff_polars._frame.direction import direction_column
+from twocutoff_polars._frame.history import CUTOFF_COLUMNS, FIT_COLUMNS, History, Scoring
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame, like, names_of, with_computed
+from twocutoff_polars._frame.roles import Overrides, Roles
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.zones import DIRECTIONS
+from twocutoff_polars._model.file import read_model, write_model
+from twocutoff_polars._model.fitting import score_schema
+from twocutoff_polars._model.prediction import Predictor
+from twocutoff_polars._model.stored import Stored
+from twocutoff_polars._risk.recipes import RECIPES
+from twocutoff_polars._rules.percentile import Percentile
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_OF_THE_FIT = ("mixture_unreliable", "gpu_out_of_memory")  # flags that `fit` has already warned of
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Model:
+    """The result of `fit` or `load`: one fitted model for each biomarker and group."""
+
+    _stored: Stored
+    _data: pl.DataFrame | None = None
+
+    def __repr__(self) -> str:
+        roles = self._stored.roles
+        fitted = sum(scorer is not None for scorer in self._stored.scorers)
+        return (
+            f"Model(biomarker={list(roles.markers)}, outcome={roles.outcome!r}, confounders={list(roles.confounders)}, "
+            f"by={list(roles.by)}; {fitted} of {len(self._stored.scorers)} groups fitted)"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._stored, self._data)
+
+    @property
+    def data(self) -> pl.DataFrame:
+        """The rows that were fitted. A loaded model has none.
+
+        Returns:
+            What `adjust` returns for them.
+
+        Examples:
+            >>> model = tc.fit(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"])
+            >>> model.data["adjusted_risk"].count()
+            300
+        """
+        if self._data is None:
+            raise TwoCutoffError("A saved model holds no patient rows. Use predict(frame) to score some.")
+        return self._data
+
+    @check_keywords
+    def summary(self) -> pl.DataFrame:
+        """What was fitted in each group.
+
+        Returns:
+            One row per group: the mixture, the boosting rounds, the AUC of the risk, the devices and the flags. With
+            `validate=True`, `auc` is that of the held-out rows, and `train_auc` that of the others.
+
+        Examples:
+            >>> model = tc.fit(tc.datasets.registry(2, 300), "ab_ratio", "amyloid", by="site")
+            >>> model.summary().select("site", "direction").rows()
+            [('S1', 'lower'), ('S2', 'lower')]
+        """
+        return self._stored.summary.clone()
+
+    @check_keywords
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model to one versioned file, atomically. It holds no pickle and no patient rows.
+
+        Args:
+            path: The file to write or replace.
+
+        Returns:
+            Nothing. `load` reads the file.
+
+        Examples:
+            >>> tc.fit(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"]).save("model.zip")
+        """
+        write_model(self._stored, path)
+
+    @check_keywords
+    def predict(self, frame: FrameT | ArrowStream) -> FrameT:
+        """Score new rows. A group that the model never saw gets nulls, and a warning.
+
+        Args:
+            frame: Rows with the model's biomarkers, confounders and keys. They need no outcome.
+
+        Returns:
+            The frame with the columns that `adjust` adds.
+
+        Examples:
+            >>> model = tc.fit(tc.datasets.registry(1, 1000), "ptau217", "amyloid", ["age"])
+            >>> new = pl.DataFrame({"ptau217": [0.1, 0.9], "age": [70, 70]})
+            >>> (model.predict(new)["adjusted_risk"] > 0.5).to_list()
+            [False, True]
+        """
+        fitted, given = self._stored.roles, as_frame(frame)
+        before = history_of(given).roles
+        columns = [*names_of(given), *(before.markers if before.stacked else ())]
+        needed = (*fitted.markers, *fitted.by, *fitted.confounders, *filter(None, [fitted.biomarker_name]))
+        column_names("The model", dict.fromkeys(needed), columns)
+        markers = fitted.markers if fitted.stacked else fitted.marker
+        call = prepare(given, Overrides(markers, fitted.biomarker_name, by=fitted.by), anew=True)
+        call = call.with_confounders(fitted.confounders)
+        outcome, subject = (name if call.has(name) else None for name in (fitted.outcome, fitted.subject))
+        roles = replace(fitted, outcome=outcome, subject=subject)
+        after = History(replace(roles, risk="adjusted_risk"), Scoring(roles))
+
+        def compute(table: Table) -> dict[str, pl.Series]:
+            scores = self._predictor.scores(table)
+            _flags.announce(scores.flags, table.groups.name, skip=_OF_THE_FIT)
+            return scores.columns(table, after)
+
+        replaces = (*FIT_COLUMNS, *CUTOFF_COLUMNS)
+        return cast(
+            FrameT, replace(call, roles=roles).step(compute, score_schema(), after, replaces, *roles.confounders)
+        )
+
+    @check_keywords
+    def cutoffs_for(
+        self, profiles: FrameT | ArrowStream, *, low_thresh: float = 0.05, high_thresh: float = 0.70
+    ) -> FrameT:
+        """Personal cutoffs: the marker levels at which the risk of one kind of patient passes two thresholds.
+
+        Args:
+            profiles: Rows of confounder values. Without the model's keys or `biomarker`, they repeat for each group.
+            low_thresh: Beyond the rule-out cutoff, risk is under this.
+            high_thresh: Beyond the rule-in cutoff, risk is at least this.
+
+        Returns:
+            The profiles with `direction`, `c_L`, `c_H` and `flags`.
+
+        Examples:
+            >>> model = tc.fit(tc.datasets.registry(1, 2000), "ptau217", "amyloid", ["age"])
+            >>> younger, older = model.cutoffs_for(pl.DataFrame({"age": [62, 82]}))["c_H"]
+            >>> older < younger
+            True
+        """
+        limits = Percentile(low_thresh, high_thresh)
+        stored, frame = self._stored, as_frame(profiles)
+        if not RECIPES[stored.options.recipe].monotone:
+            raise OptionError('cutoffs_for needs a risk that rises with the marker, so not recipe="original".')
+        column_names("The model", stored.roles.confounders, names_of(frame))
+        if lacking := [key for key in stored.keys if key.name not in names_of(frame)]:
+            groups = pl.DataFrame(lacking).unique(maintain_order=True)
+            frame = like(frame, frame.lazy().join(groups.lazy(), how="cross", maintain_order="left_right"))
+        roles = Roles(biomarker_name="biomarker", by=stored.roles.by, confounders=stored.roles.confounders)
+        schema = {"direction": DIRECTIONS, "c_L": pl.Float64, "c_H": pl.Float64, "flags": pl.String}
+        refuse_overwrite(frame, History(), schema)
+
+        def compute(rows: pl.DataFrame) -> pl.DataFrame:
+            table = Table(rows, roles)
+            cutoffs, flags = self._predictor.crossings(table, limits.low_thresh, limits.high_thresh)
+            _flags.announce(flags, table.groups.name, skip=_OF_THE_FIT)
+            return pl.DataFrame(
+                {
+                    "direction": direction_column(table.groups, self._predictor.signs(table)),
+                    "c_L": pl.Series(cutoffs[0], nan_to_null=True),
+                    "c_H": pl.Series(cutoffs[1], nan_to_null=True),
+                    "flags": table.groups.flag_column(flags, unreachable=np.isinf(cutoffs).any(axis=0)),
+                }
+            )
+
+        return cast(FrameT, with_computed(frame, [*roles.keys, *roles.confounders], compute, schema))
+
+    @check_keywords
+    def plot_mixture(self) -> "Figure":
+        """Draw each group's fitted components over a histogram of its marker, with `p_disease`.
+
+        Returns:
+            A Matplotlib figure. That of a loaded model has no histogram.
+
+        Examples:
+            >>> model = tc.fit(tc.datasets.registry(1, 300), "ptau217", "amyloid")
+            >>> model.plot_mixture().savefig("mixture.png")
+        """
+        from twocutoff_polars._outputs.figures.mixture import draw_mixtures
+
+        table = None if self._data is None else Table(self._data, self._stored.roles, history_of(self._data))
+        return draw_mixtures(self._stored, table)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self._stored)
+
+
+@check_keywords
+def load(path: str | PathLike[str]) -> Model:
+    """Read a model that `Model.save` wrote, with this release or an earlier one.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The model. It predicts on the CPU, wherever it was fitted.
+
+    Examples:
+        >>> tc.fit(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"]).save("model.zip")
+        >>> tc.load("model.zip")
+        Model(biomarker=['ptau217'], outcome='amyloid', confounders=['age'], by=[]; 1 of 1 groups fitted)
+    """
+    return Model(read_model(path))

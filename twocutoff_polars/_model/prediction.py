@@ -1,0 +1,109 @@
+"""Applying a stored model to a table of other rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from twocutoff_polars import _flags
+from twocutoff_polars._frame.confounders import Confounder, as_categories, as_numbers
+from twocutoff_polars._frame.direction import SIGNS
+from twocutoff_polars._frame.groups import key_text
+from twocutoff_polars._frame.quality import codes_by_group
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._model.fitting import Scores, with_confounders
+from twocutoff_polars._model.stored import Stored
+from twocutoff_polars._risk.boosting.forest import Forest
+from twocutoff_polars._risk.scorer import Scorer
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._runtime.threads import cores, map_on_threads, serial_blas
+from twocutoff_polars._stats.sample import Sample
+
+_OF_THE_TRAINING_ROWS = ("missing_codes", "similar_names")  # flags that do not carry over to other rows
+
+
+class _Job(NamedTuple):
+    scorer: Scorer
+    sign: int
+    rows: Array
+
+
+class Predictor:
+    """A group's trees are loaded when its rows first turn up."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        self._places = {label: place for place, label in enumerate(zip(*map(key_text, stored.keys), strict=True))}
+        self._threads = max(1, cores() // len(stored.scorers))  # for each group; the other cores go to other groups
+        self._loaded: dict[int, Scorer] = {}
+
+    def scores(self, table: Table) -> Scores:
+        confounders = self._confounders(table)
+        sample, flags = _without_outcome(table, confounders), self._flags(table, confounders)
+        for own, codes in zip(flags, codes_by_group(table, table.groups, confounders), strict=True):
+            own += _flags.raised(missing_codes=codes)
+        p_disease, risk = np.full((2, table.height), np.nan)
+
+        def score(job: _Job) -> None:
+            own = sample.take(job.rows).oriented(job.sign)
+            p_disease[job.rows], risk[job.rows] = job.scorer.score(own, Processor(np, self._threads))
+
+        with serial_blas():
+            map_on_threads(score, list(self._jobs(table, ~np.isnan(table.marker))), cores() // self._threads)
+        if self._stored.options.complete_cases:
+            risk[~sample.complete()] = np.nan
+        return Scores(p_disease, risk, self.signs(table), flags)
+
+    def crossings(self, table: Table, low_risk: float, high_risk: float) -> tuple[Array, list[list[str]]]:
+        """Rows of `c_L` and `c_H`, between which each profile's risk passes the thresholds; and the groups' flags."""
+        confounders = self._confounders(table)
+        sample, cutoffs = _without_outcome(table, confounders), np.full((2, table.height), np.nan)
+        for scorer, sign, rows in self._jobs(table, None):
+            rule_out = scorer.crossing(sample.take(rows), low_risk, Processor())[1]
+            rule_in = scorer.crossing(sample.take(rows), high_risk, Processor())[0]
+            cutoffs[:, rows] = (sign * np.array([rule_out, np.maximum(rule_in, rule_out)]))[::sign]
+        return cutoffs, self._flags(table, confounders)
+
+    def signs(self, table: Table) -> Array:
+        ways = dict(self._stored.summary.select("biomarker", "direction").iter_rows())
+        return np.array([SIGNS[ways.get(name, "auto")] for name in table.groups.biomarkers], np.int8)
+
+    def _confounders(self, table: Table) -> list[Confounder]:
+        """Read as they were in training, whatever they look like here."""
+        return [
+            as_numbers(table.named(name), table.where) if levels is None else as_categories(table.named(name), levels)
+            for name, levels in zip(self._stored.roles.confounders, self._stored.levels, strict=True)
+        ]
+
+    def _flags(self, table: Table, confounders: Sequence[Confounder]) -> list[list[str]]:
+        texts = self._stored.summary["flags"].to_list()
+        flags = [
+            [flag for flag in _flags.split(texts[self._places[label]]) if flag not in _OF_THE_TRAINING_ROWS]
+            if label in self._places
+            else ["unseen_group"]
+            for label in table.groups.labels
+        ]
+        for confounder in confounders:
+            if confounder.levels is not None:
+                for group in np.unique(table.groups.ids[confounder.values == len(confounder.levels)]).tolist():
+                    flags[group].append("unseen_level")
+        return flags
+
+    def _jobs(self, table: Table, wanted: Array | None) -> Iterator[_Job]:
+        """One for each of the table's groups that has a model."""
+        for group, (label, sign) in enumerate(zip(table.groups.labels, self.signs(table).tolist(), strict=True)):
+            if (place := self._places.get(label)) is not None and (scorer := self._scorer(place)):
+                yield _Job(scorer, sign, table.groups.rows(group, wanted))
+
+    def _scorer(self, place: int) -> Scorer | None:
+        if place not in self._loaded and (scorer := self._stored.scorers[place]):
+            forest = Forest.load(self._stored.trees[place], scorer.forest.rounds, self._threads)
+            self._loaded[place] = replace(scorer, forest=forest)
+        return self._loaded.get(place)
+
+
+def _without_outcome(table: Table, confounders: Sequence[Confounder]) -> Sample:
+    """A prediction must not depend on it."""
+    return with_confounders(Sample(table.marker, np.zeros(table.height, np.int8)), confounders)

@@ -1,1 +1,0 @@
-"""Arithmetic on arrays. Nothing here imports Polars, so that it is safe in any worker."""

@@ -1,0 +1,1 @@
+"""The figures. They draw summaries, and compute no statistic."""

@@ -1,0 +1,145 @@
+"""What the figures share: style, panels, and an axis that survives skew and wild values."""
+
+import io
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import seaborn as sns
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+
+from twocutoff_polars._errors import DataError
+from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._outputs.printing import number
+from twocutoff_polars._runtime.arrays import Array, thinned
+
+RED, GRAY, BLUE, GREEN, INK = "#d1332e", "#8c8c8c", "#2166ac", "#2a9248", "#222222"
+ZONE_COLOURS = {"Negative": RED, "Indeterminate": GRAY, "Positive": BLUE}
+MOST_PANELS = 12
+
+
+class NothingToDrawError(DataError):
+    """The report leaves such a figure out."""
+
+
+class Picture(Figure):
+    """A Figure that a notebook displays, though pyplot knows nothing of it."""
+
+    def _repr_png_(self) -> bytes:
+        return png(self)
+
+
+def png(figure: Figure, dpi: int = 110) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi)
+    return buffer.getvalue()
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Our style, for the drawing only. Users' text is never read as mathematics."""
+    sizes: Any = {"font.size": 10, "axes.titlesize": 10.5, "legend.fontsize": 9, "figure.labelsize": 8.5}
+    plain: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
+    with mpl.rc_context({**sns.axes_style("ticks"), **sizes, **plain, "legend.frameon": False}):
+        yield
+
+
+def panels(
+    count: int, size: tuple[float, float], across: int | None = None, strip: float = 0
+) -> tuple[Figure, list[Axes]]:
+    """A figure and its panels. With `strip`, in inches, a bare strip lies under each; those follow in the list."""
+    if not count:
+        raise NothingToDrawError(
+            "There is nothing to draw: no group has the values and outcomes that this figure needs."
+        )
+    across = across or (count if count <= 3 else 2 if count == 4 else 3 if count in (5, 6, 9) else 4)
+    down = -(-count // across)
+    scale = 1.35 if count == 1 else 1
+    width, height = size[0] * scale, size[1] * scale
+    figure = Picture(figsize=(width * across, (height + strip) * down + 0.4))
+    figure.set_layout_engine("constrained", w_pad=0.08, h_pad=0.06)
+    heights = [height - 1, strip] if strip else [height]
+    grid = figure.add_gridspec(down * len(heights), across, height_ratios=heights * down)
+    cells = (grid[i // across * len(heights) + part, i % across] for part in range(len(heights)) for i in range(count))
+    return figure, [figure.add_subplot(cell) for cell in cells]
+
+
+def largest(sizes: Array, most: int = MOST_PANELS) -> tuple[list[int], str]:
+    """The groups to draw, in their order, and a note if some with data are left out."""
+    filled = np.flatnonzero(sizes)
+    chosen = np.sort(filled[np.argsort(-sizes[filled], kind="stable")[:most]])
+    note = f"The {len(chosen)} largest of {len(filled):,} groups. Filter the frame for others, or pool with by=[]."
+    return chosen.tolist(), note if len(chosen) < len(filled) else ""
+
+
+def footnote(figure: Figure, notes: Sequence[str]) -> None:
+    if text := " ".join(note for note in dict.fromkeys(notes) if note):
+        figure.supxlabel(textwrap.fill(text, int(figure.get_figwidth() * 14.5)), color="#555555")
+
+
+def short(text: str, most: int = 36) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def site_name(label: Sequence[str | None]) -> str:
+    return ", ".join("(missing)" if part is None else part for part in label)
+
+
+def title(groups: Groups, group: int, *, biomarker: bool = True) -> str:
+    return short(site_name(groups.labels[group][0 if biomarker else 1 :]))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Limits that leave wild values out, on a log scale if the values are positive and skewed."""
+
+    low: float
+    high: float
+    log: bool
+
+    @classmethod
+    def of(cls, values: Array, include: Sequence[float] | Array = ()) -> "Scale":
+        values = np.sort(thinned(values[np.isfinite(values)], 50_000))
+        if not len(values):
+            return cls(0.0, 1.0, log=False)
+        tail = min(max(1, len(values) // 100), (len(values) - 1) // 2)
+        low, middle, high = values[[tail, len(values) // 2, -1 - tail]]
+        extra = np.array(include, float)
+        extra = extra[np.isfinite(extra)]
+        log = bool(low > 0 and high > 8 * low and high - middle > 2.5 * (middle - low) and (extra > 0).all())
+        if log:
+            values, extra, low, high = np.log(values[values > 0]), np.log(extra), np.log(low), np.log(high)
+        reach = 0.5 * (high - low)
+        shown = np.concatenate([values[(values >= low - reach) & (values <= high + reach)], extra])
+        margin = 0.04 * (np.ptp(shown) or max(abs(shown[0]), 1.0))
+        limits = np.array([shown.min() - margin, shown.max() + margin])
+        low, high = np.exp(limits) if log else limits
+        return cls(low, high, log)
+
+    def apply(self, axes: Axes, which: str, label: str) -> None:
+        axis: Axis = getattr(axes, f"{which}axis")
+        if self.log:
+            axes.set(**{f"{which}scale": "log"})
+            decades = np.log10(self.high / self.low)
+            axis.set_major_locator(
+                ticker.LogLocator(subs=(1, 2, 5) if decades < 2.3 else (1, 3) if decades < 4 else (1,))
+            )
+            axis.set_minor_locator(ticker.NullLocator())
+        axis.set_major_formatter(ticker.FuncFormatter(self._tick_text))
+        axes.set(
+            **{
+                f"{which}lim": (self.low, self.high),
+                f"{which}label": f"{short(label)} (log scale)" if self.log else short(label),
+            }
+        )
+
+    def _tick_text(self, value: float, _: int) -> str:
+        is_rounded_zero = not self.log and abs(value) <= 1e-9 * (self.high - self.low)
+        return "0" if is_rounded_zero else number(value, 6)

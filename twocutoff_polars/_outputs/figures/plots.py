@@ -1,0 +1,243 @@
+"""The public figure functions. The drawing, and with it Matplotlib, is imported on first use."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from twocutoff_polars._errors import check_keywords, check_switch
+from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
+from twocutoff_polars._summaries.analysis import analyses, share_intervals
+from twocutoff_polars._summaries.curves import THRESHOLDS, threshold_grid
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@check_keywords
+def plot(
+    frame: FrameLike,
+    *others: FrameLike,
+    panel_title: str | Sequence[str] | None = None,
+    negative_label: str = "Control",
+    positive_label: str = "Disease",
+    add_table: bool | None = None,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    risk: str | None = None,
+) -> "Figure":
+    """Jittered values by outcome, coloured by zone, with dashed cutoffs.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones and an outcome.
+        *others: Further frames with zones, to draw beside it.
+        panel_title: One title for each frame, or for each panel.
+        negative_label: What to call those without the disease.
+        positive_label: What to call those with it.
+        add_table: Put the confusion table under each panel. By default only a single panel gets it.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A Matplotlib figure with a panel for each frame and group, up to the twelve largest.
+
+    Examples:
+        >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 300), "ptau217", "amyloid")
+        >>> tc.plot(zones, positive_label="PET+").savefig("zones.png")
+    """
+    from twocutoff_polars._outputs.figures.zones import draw_zones
+
+    if add_table is not None:
+        check_switch("add_table", add_table)
+    titles = [panel_title] if isinstance(panel_title, str) else panel_title
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    found = analyses([frame, *others], roles, "marker", "outcome")
+    return draw_zones(found, titles, (negative_label, positive_label), add_table)
+
+
+@check_keywords
+def plot_dca(
+    frame: FrameLike,
+    thresholds: Iterable[float] = THRESHOLDS,
+    *,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    direction: Direction | None = None,
+    risk: str | None = None,
+) -> "Figure":
+    """The decision curve of the adjusted risk, against treating everyone and treating nobody.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: The result of `adjust`, or any frame with `risk=` and `outcome=`.
+        thresholds: The risks at which to treat. By default, 0.01 to 0.60 in steps of 0.01.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A Matplotlib figure with a panel for each group, up to the twelve largest.
+
+    Examples:
+        >>> adjusted = tc.adjust(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"])
+        >>> tc.plot_dca(adjusted).savefig("decision_curve.png")
+    """
+    from twocutoff_polars._outputs.figures.curves import draw_dca
+
+    grid = threshold_grid(thresholds)
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+    return draw_dca(analyses([frame], roles, "risk", "outcome", zoned=False)[0], grid)
+
+
+@check_keywords
+def plot_roc(
+    frame: FrameLike,
+    *,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    direction: Direction | None = None,
+    risk: str | None = None,
+) -> "Figure":
+    """The ROC curves of the marker and of the adjusted risk, with the two cutoffs marked.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A Matplotlib figure with a panel for each group, up to the twelve largest.
+
+    Examples:
+        >>> tc.plot_roc(tc.datasets.registry(1, 300), biomarker="gfap", outcome="amyloid").savefig("roc.png")
+    """
+    from twocutoff_polars._outputs.figures.curves import draw_roc
+
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+    return draw_roc(analyses([frame], roles, "outcome", zoned=False)[0])
+
+
+@check_keywords
+def plot_calibration(
+    frame: FrameLike,
+    *,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    direction: Direction | None = None,
+    risk: str | None = None,
+) -> "Figure":
+    """The observed share with disease against the adjusted risk, in up to ten bins of equal size.
+
+    The bars are Wilson intervals, widened for repeat visits where there is a `subject`.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: The result of `adjust`, or any frame with `risk=` and `outcome=`.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A Matplotlib figure with a panel for each group, up to the twelve largest.
+
+    Examples:
+        >>> adjusted = tc.adjust(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"])
+        >>> tc.plot_calibration(adjusted).savefig("calibration.png")
+    """
+    from twocutoff_polars._outputs.figures.curves import draw_calibration
+
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+    return draw_calibration(analyses([frame], roles, "risk", "outcome", zoned=False)[0])
+
+
+@check_keywords
+def plot_sites(
+    frame: FrameLike,
+    *,
+    intervals: FrameLike | None = None,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    risk: str | None = None,
+) -> "Figure":
+    """Every group's cutoffs, with their intervals.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones.
+        intervals: The result of `intervals` on it. Without it, only intervals that need no bootstrap are drawn.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A Matplotlib figure with a panel for each biomarker, up to six.
+
+    Examples:
+        >>> zones = tc.cutoffs_empirical(tc.datasets.registry(3, 300), "ptau217", "amyloid", by="site")
+        >>> tc.plot_sites(zones).savefig("sites.png")
+    """
+    from twocutoff_polars._outputs.figures.sites import draw_sites
+
+    found = analyses([frame], Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk))
+    share_intervals(found, intervals)
+    return draw_sites(found[0])

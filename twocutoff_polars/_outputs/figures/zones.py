@@ -1,0 +1,142 @@
+"""The two-cutoff figure."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.transforms import Bbox
+
+from twocutoff_polars._errors import OptionError
+from twocutoff_polars._outputs.figures import canvas
+from twocutoff_polars._outputs.figures.canvas import INK, ZONE_COLOURS, Scale
+from twocutoff_polars._outputs.printing import method_name, number
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._summaries.analysis import Analysis
+from twocutoff_polars._summaries.common import counts_of
+
+_MOST_POINTS = 1500  # of each outcome, in a panel
+_RIGHT = 1.8  # the edge of the axis, which leaves room for the cutoffs' values
+
+
+class _Panel(NamedTuple):
+    frame: int  # the place of its analysis among those drawn
+    method: str
+    site: str
+    axis: str
+    sample: Sample
+    cutoffs: Array
+    counts: Array  # a row for each outcome, and a column for each zone
+
+
+def draw_zones(
+    analyses: Sequence[Analysis], titles: Sequence[str] | None, labels: tuple[str, str], add_table: bool | None
+) -> Figure:
+    most = max(1, canvas.MOST_PANELS // len(analyses))
+    by_frame, left_out = zip(*(_panels_of(one, place, most) for place, one in enumerate(analyses)), strict=True)
+    panels, notes = [panel for own in by_frame for panel in own], list(left_out)
+    if titles is not None and len(titles) not in (len(analyses), len(panels)):
+        raise OptionError(f"panel_title needs {len(analyses)} title(s), one for each frame, but has {len(titles)}.")
+    with_table = len(panels) == 1 if add_table is None else add_table
+    # Panels of one biomarker share their axis, so that they can be compared by eye.
+    scales = {}
+    for axis in {panel.axis for panel in panels}:
+        own = [panel for panel in panels if panel.axis == axis]
+        values = np.concatenate([panel.sample.marker for panel in own])
+        scales[axis] = Scale.of(values, np.concatenate([panel.cutoffs for panel in own]))
+    each = {len(own) for own in by_frame}
+    across = len(by_frame[0]) if len(by_frame) > 1 and each in ({2}, {3}, {4}) else None  # then a row for each frame
+
+    with canvas.styled():
+        figure, all_axes = canvas.panels(len(panels), (3.7, 3.2), across, strip=0.75 if with_table else 0)
+        for index, (axes, panel) in enumerate(zip(all_axes, panels, strict=False)):
+            notes += _draw_points(axes, panel.sample, panel.cutoffs, scales[panel.axis], labels)
+            scales[panel.axis].apply(axes, "y", panel.axis)
+            if titles is not None and len(titles) == len(panels):
+                axes.set_title(titles[index])
+            else:
+                heading = method_name(panel.method) if titles is None else titles[panel.frame]
+                axes.set_title(f"{canvas.short(panel.site, 24)} · {heading}" if panel.site else heading)
+            if with_table:
+                _draw_counts(all_axes[len(panels) + index], panel.counts, labels)
+        dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in ZONE_COLOURS.values()]
+        figure.legend(dots, list(ZONE_COLOURS), loc="outside upper center", ncols=3, handletextpad=0.1)
+        canvas.footnote(figure, notes)
+    return figure
+
+
+def _panels_of(analysis: Analysis, place: int, most: int) -> tuple[list[_Panel], str]:
+    """Those of the largest groups, and a note if others are left out."""
+    table, groups = analysis.table, analysis.table.groups
+    counts = counts_of(table).counts.reshape(-1, 3, 2).mT
+    chosen, note = canvas.largest(counts.sum(axis=(1, 2)), most)
+    samples = table.samples(table.sample(table.score, "zone"), (table.zone >= 0) & (table.outcome >= 0))
+    cutoffs = np.column_stack([table.common("c_L"), table.common("c_H")])
+    panels = []
+    for group in chosen:
+        site = canvas.title(groups, group, biomarker=False)
+        axis = "Adjusted risk" if table.history.on_risk else str(groups.biomarkers[group])
+        panels.append(_Panel(place, analysis.method, site, axis, samples[group], cutoffs[group], counts[group]))
+    return panels, note
+
+
+def _draw_points(axes: Axes, sample: Sample, cutoffs: Array, scale: Scale, labels: tuple[str, str]) -> list[str]:
+    """Draw the points and the cutoffs, and say what the reader should be told."""
+    assert sample.zone is not None
+    rng, notes, ticks = np.random.default_rng(0), [], []
+    for outcome, label in enumerate(labels):
+        own = np.flatnonzero(sample.outcome == outcome)
+        ticks.append(f"{canvas.short(label, 18)}\n(n = {len(own):,})")
+        if len(own) > _MOST_POINTS:
+            own = rng.choice(own, _MOST_POINTS, replace=False)
+            notes.append(f"At most {_MOST_POINTS:,} points of each outcome are drawn; counts use all.")
+        values, across = sample.marker[own], outcome + rng.uniform(-0.3, 0.3, len(own))
+        colours = np.array(sns.color_palette(list(ZONE_COLOURS.values())))[sample.zone[own]]
+        size = 16 if len(sample) < 400 else 8
+        for marker, part in (
+            ("o", (values >= scale.low) & (values <= scale.high)),
+            ("^", values > scale.high),
+            ("v", values < scale.low),
+        ):
+            if part.any():
+                heights, inside = np.clip(values[part], scale.low, scale.high), marker == "o"
+                style: dict[str, Any] = {"s": size if inside else 26, "alpha": 0.6 if inside else 1, "clip_on": inside}
+                axes.scatter(across[part], heights, c=colours[part], marker=marker, linewidths=0, **style)
+                notes += [] if inside else ["Triangles lie beyond the axis."]
+    low, high = cutoffs
+    if np.isfinite(cutoffs).any():
+        axes.axhspan(max(low, scale.low), min(high, scale.high), color="#f0f0f0", zorder=0)
+    for value, side in [(low, "bottom")] if low == high else [(low, "top"), (high, "bottom")]:
+        if np.isfinite(value):
+            axes.axhline(value, color=INK, linestyle="--", linewidth=0.9)
+            shift = (0, 2 if side == "bottom" else -3)
+            axes.annotate(
+                number(value), (_RIGHT, value), shift, textcoords="offset points", ha="right", va=side, size=9
+            )
+    axes.set_xticks([0, 1], ticks)
+    axes.set_xlim(-0.5, _RIGHT)
+    return notes
+
+
+def _draw_counts(axes: Axes, counts: Array, labels: tuple[str, str]) -> None:
+    cells = [
+        [canvas.short(label, 14), *(f"{count:,}" for count in row)] for label, row in zip(labels, counts, strict=True)
+    ]
+    table = axes.table(
+        [["", *ZONE_COLOURS], *cells],
+        cellLoc="center",
+        colWidths=[0.24, 0.23, 0.3, 0.23],
+        bbox=Bbox.unit(),
+        edges="horizontal",
+    )
+    axes.set_axis_off()
+    table.auto_set_font_size(False)
+    table.set_fontsize(9)
+    for (row, column), cell in table.get_celld().items():
+        cell.set_linewidth(0.5)
+        if row == 0 and column:
+            cell.get_text().set_color([canvas.RED, "#666666", canvas.BLUE][column - 1])

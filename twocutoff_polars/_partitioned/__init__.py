@@ -1,0 +1,1 @@
+"""Registries that no single machine holds: Parquet partitioned by site, worked site by site."""

@@ -1,0 +1,211 @@
+"""`run_partitioned`: the driver, which holds only summaries."""
+
+import operator
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import polars as pl
+
+from twocutoff_polars import _flags
+from twocutoff_polars._errors import DataError, OptionError, check_choice, check_keywords, suggestion
+from twocutoff_polars._frame.direction import asked_signs, check_direction_names, first_known, found_signs
+from twocutoff_polars._frame.groups import describe
+from twocutoff_polars._frame.outcomes import read_outcome
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Roles
+from twocutoff_polars._outputs.mirror import Target, check_run, write_mirror
+from twocutoff_polars._partitioned.layout import RESULT, SCRATCH, find_sites
+from twocutoff_polars._partitioned.site import Job, Site, Survey, scan_results
+from twocutoff_polars._risk.options import FitOptions
+from twocutoff_polars._rules import RULES
+from twocutoff_polars._rules.base import Rule
+from twocutoff_polars._runtime.workers import InlineExecutor, Workers, run_all
+from twocutoff_polars._summaries.analysis import analyses
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class PartitionedRun:
+    """What `run_partitioned` leaves with the driver: summaries, and where the rows are."""
+
+    cutoffs: pl.DataFrame
+    performance: pl.DataFrame
+    files: tuple[Path, ...] = field(repr=False)  # one per site
+    fitted: int  # sites that this call fitted
+    skipped: int  # sites whose earlier result still held
+
+    @check_keywords
+    def scan(self) -> pl.LazyFrame:
+        """All classified rows.
+
+        Returns:
+            A LazyFrame that remembers its roles, so that any summary takes it.
+
+        Examples:
+            >>> tc.datasets.registry(2, 300).write_parquet("by_site", partition_by="site")
+            >>> run = tc.run_partitioned("by_site", "results", "ptau217", "amyloid")
+            >>> run.scan().collect().height
+            600
+        """
+        return scan_results(self.files)
+
+    @check_keywords
+    def to_duckdb(self, target: Target, *, run: str = "default", keep: Names = ()) -> None:
+        """Build the DuckDB mirror in one transaction, holding one site at a time.
+
+        Args:
+            target: A path, or an open DuckDB connection.
+            run: The run's name. Other runs stay as they are.
+            keep: Columns to store besides those of the roles and the results.
+
+        Returns:
+            Nothing.
+
+        Examples:
+            >>> tc.datasets.registry(2, 300).write_parquet("by_site", partition_by="site")
+            >>> tc.run_partitioned("by_site", "results", "ptau217", "amyloid").to_duckdb("registry.duckdb")
+        """
+        check_run(run)
+        kept = [keep] if isinstance(keep, str) else list(keep)
+        parts = (analyses([scan_results([file])], Overrides(), keep=kept) for file in self.files)
+        write_mirror(target, run, parts, kept)
+
+
+@check_keywords
+def run_partitioned(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    biomarker: Names,
+    outcome: str,
+    confounders: Names | None = None,
+    *,
+    by: Names = "site",
+    cutoffs: Literal["percentile", "sensspec", "empirical"] = "percentile",
+    cutoff_options: Mapping[str, Any] | None = None,
+    biomarker_name: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    direction: Direction = "auto",
+    subject: str | None = None,
+    k: int = 2,
+    maxit: int = 1000,
+    epsilon: float = 1e-8,
+    complete_cases: bool = False,
+    xgb_params: Mapping[str, Any] | None = None,
+    validate: bool = False,
+    test_size: float = 0.2,
+    seed: int = 123,
+    recipe: Literal["robust", "original"] = "robust",
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    executor: Executor | None = None,
+    progress: bool | None = None,
+) -> PartitionedRun:
+    """`adjust` and a cutoff step on Parquet that is partitioned by site, without holding it all.
+
+    Each worker reads its own sites and writes their results, so both folders must be visible to every worker. The
+    direction is decided once, over all sites. A rerun skips the sites whose input and options are unchanged.
+
+    Args:
+        source: A folder with a folder for each site, as in `source/site=Lund/part.parquet`.
+        destination: The folder for the results.
+        biomarker: The marker's column. A list of columns gives a row for each, named in `biomarker` and `value`.
+        outcome: The column that says who has the disease. Rows without one are scored too.
+        confounders: Up to 300 numeric or categorical columns to adjust for. They may have missing values.
+        by: Key columns, starting with the one that the folders are named by.
+        cutoffs: The cutoff rule.
+        cutoff_options: The arguments of that rule's step, such as `{"sens_target": 0.95}`.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        positive: The outcome label or labels that mean disease, if the coding is not plain.
+        negative: Those that mean its absence. With both given, other labels count as no outcome.
+        direction: Whether "higher" or "lower" values mean disease, or a mapping from biomarker to direction.
+        subject: The column that identifies a person, whose rows then stay in one fold and split.
+        k: The number of mixture components.
+        maxit: The most iterations of EM.
+        epsilon: The gain in log likelihood at which EM stops.
+        complete_cases: Leave rows with a missing confounder out of the fit. Their risk is null.
+        xgb_params: XGBoost parameters that override the defaults.
+        validate: Hold out a stratified `test_size` of each group, marked in the column `split`.
+        test_size: The share to hold out.
+        seed: Seeds the split, the folds and the boosting.
+        recipe: "robust", or "original" for the R package's literal, in-sample procedure.
+        device: "cpu", "cuda", or "auto", which uses a GPU where there is one and a group is large enough to gain.
+        executor: Any `concurrent.futures.Executor`. By default all cores are used.
+        progress: Show a progress bar. By default it shows on long fits in a terminal or notebook.
+
+    Returns:
+        A `PartitionedRun`, with every site's `cutoffs` and `performance`.
+
+    Examples:
+        >>> tc.datasets.registry(3, 300).write_parquet("by_site", partition_by="site")
+        >>> run = tc.run_partitioned("by_site", "results", "ptau217", "amyloid", ["age"], cutoffs="empirical")
+        >>> run.cutoffs["site"].to_list()
+        ['S1', 'S2', 'S3']
+    """
+    by = [by] if isinstance(by, str) else list(by)
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction)
+    options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
+    rule, workers = _rule(cutoffs, cutoff_options or {}), Workers(executor, progress)
+    source, destination = Path(source).expanduser().resolve(), Path(destination).expanduser().resolve()
+    folders = find_sites(source, destination, by)
+    everything = pl.scan_parquet([file for own in folders.values() for file in own], hive_partitioning=True, glob=False)
+    job = Job(roles, confounders, options, rule, everything.collect_schema(), destination, alone=executor is None)
+    sites = [Site(job, name, files) for name, files in folders.items()]
+    return _run(job, sites, workers)
+
+
+def _rule(name: str, options: Mapping[str, Any]) -> Rule:
+    check_choice("cutoffs", name, [name for name, rule in RULES.items() if rule.from_data])
+    known = [option.name for option in fields(RULES[name])]
+    if unknown := [option for option in options if option not in known]:
+        raise OptionError(f"Unknown option {unknown[0]!r} for {name} cutoffs. {suggestion(unknown[0], known)}")
+    return RULES[name](**options)
+
+
+def _run(job: Job, sites: Sequence[Site], workers: Workers) -> PartitionedRun:
+    roles = job.adjustment(pl.LazyFrame(schema=job.schema)).call.roles
+    surveys = _each(workers, [site.survey for site in sites])
+    labels = pl.Series(sorted({label for survey in surveys for label in survey.labels}), dtype=pl.String)
+    read_outcome(labels, roles, strict=True)
+    decided = _decide(roles, surveys)
+
+    (job.destination / SCRATCH).mkdir(parents=True, exist_ok=True)
+    results = _each(workers, [partial(site.finish, own, decided) for site, own in zip(sites, surveys, strict=True)])
+    shutil.rmtree(job.destination / SCRATCH)
+    files = tuple(site.result for site in sites)
+    for stale in set(job.destination.glob(f"*/{RESULT}")) - set(files):  # the site has left the source
+        stale.unlink()
+
+    all_cutoffs, all_performance, refitted = zip(*results, strict=True)
+    found, performance = _sorted(pl.concat(all_cutoffs)), _sorted(pl.concat(all_performance))
+    if found["c_L"].null_count() == found.height:
+        raise DataError(f"No site can be fitted ({_flags.joined(found['flags'])}). Check the outcome and positive=.")
+    names = found.select(pl.nth(range(found.columns.index("method"))))
+    _flags.announce([_flags.split(text) for text in found["flags"]], lambda i: describe(names.row(i, named=True)))
+    return PartitionedRun(found, performance, files, sum(refitted), len(sites) - sum(refitted))
+
+
+def _decide(roles: Roles, surveys: Sequence[Survey]) -> dict[str | None, int]:
+    """Each biomarker's sign, over all sites."""
+    biomarkers = [name for survey in surveys for name in survey.biomarkers]
+    check_direction_names(roles.direction, [str(name) for name in dict.fromkeys(biomarkers)])
+    found = found_signs(biomarkers, (lean for survey in surveys for lean in survey.leans))
+    return dict(zip(biomarkers, first_known(asked_signs(roles, biomarkers), found).tolist(), strict=True))
+
+
+def _each(workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:
+    results: dict[int, R] = {}
+    with workers.bar(len(tasks), "site") as advance:
+        for number, result in run_all(workers.executor or InlineExecutor(), operator.call, tasks):
+            results[number] = result
+            advance(1)
+    return [results[number] for number in range(len(tasks))]
+
+
+def _sorted(summary: pl.DataFrame) -> pl.DataFrame:
+    return summary.sort(pl.nth(range(summary.columns.index("method"))), nulls_last=True)

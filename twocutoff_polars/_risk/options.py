@@ -1,0 +1,104 @@
+"""The options of a fit, checked once."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from twocutoff_polars._errors import (
+    OptionError,
+    check_choice,
+    check_integer,
+    check_proportion,
+    check_switch,
+    suggestion,
+)
+from twocutoff_polars._risk.recipes import RECIPES
+
+_ALIASES = {"learning_rate": "eta", "min_split_loss": "gamma", "reg_lambda": "lambda", "reg_alpha": "alpha"}
+_SHARES = ("eta", "subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
+_AMOUNTS = ("gamma", "lambda", "alpha", "min_child_weight", "max_delta_step", "scale_pos_weight")
+_LEAST_COUNTS = {
+    "max_depth": 1,
+    "max_leaves": 0,
+    "max_bin": 2,
+    "max_cat_to_onehot": 1,
+    "max_cat_threshold": 1,
+    "num_parallel_tree": 1,
+}
+_WORDS = {
+    "grow_policy": ("depthwise", "lossguide"),
+    "objective": ("binary:logistic",),
+    "eval_metric": ("logloss",),
+    "booster": ("gbtree",),
+    "tree_method": ("hist",),
+}
+_SET_ELSEWHERE = {
+    "seed": "pass seed= instead",
+    "random_state": "pass seed= instead",
+    "device": "pass device= instead",
+    "nthread": "pass executor= to limit the cores",
+    "n_jobs": "pass executor= to limit the cores",
+    "nrounds": "cross-validation chooses the rounds",
+    "n_estimators": "cross-validation chooses the rounds",
+    "base_score": "the recipe sets the starting margin",
+    "monotone_constraints": "the recipe sets the constraints",
+}
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """Its fields are keywords of `adjust`, and are stored under those names."""
+
+    k: int = 2
+    maxit: int = 1000
+    epsilon: float = 1e-8
+    complete_cases: bool = False
+    xgb_params: Mapping[str, Any] | None = None
+    validate: bool = False
+    test_size: float = 0.2
+    seed: int = 123
+    recipe: str = "robust"
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_switch("complete_cases", self.complete_cases)
+        check_switch("validate", self.validate)
+        check_choice("recipe", self.recipe, RECIPES)
+        check_choice("device", self.device, ("auto", "cpu", "cuda"))
+        if not isinstance(self.xgb_params, Mapping | None):
+            raise OptionError(f"xgb_params must be a dict such as {{'max_depth': 2}}, got {self.xgb_params!r}.")
+        plain = {
+            "k": check_integer("k", self.k, 2, 10),
+            "maxit": check_integer("maxit", self.maxit, 1),
+            "seed": check_integer("seed", self.seed, 0),
+            "epsilon": _check_amount("epsilon", self.epsilon),
+            "test_size": check_proportion("test_size", self.test_size),
+            "xgb_params": dict(_check_xgb_param(name, value) for name, value in (self.xgb_params or {}).items()),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+
+def _check_amount(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise OptionError(f"{name} must be a number that is not negative, got {value!r}.")
+    return float(value)
+
+
+def _check_xgb_param(given: str, value: object) -> tuple[str, object]:
+    name, label = _ALIASES.get(given, given), f"xgb_params[{given!r}]"
+    if name in _SHARES:
+        return name, check_proportion(label, value, one=True)
+    if name in _AMOUNTS:
+        return name, _check_amount(label, value)
+    if name in _LEAST_COUNTS:
+        return name, check_integer(label, value, _LEAST_COUNTS[name], 65_536)
+    if name in _WORDS:
+        check_choice(label, value, _WORDS[name])
+        return name, value
+    if name in _SET_ELSEWHERE:
+        raise OptionError(f"{label} cannot be set: {_SET_ELSEWHERE[name]}.")
+    known = [*_SHARES, *_AMOUNTS, *_LEAST_COUNTS, *_WORDS, *_ALIASES]
+    raise OptionError(f"Unknown parameter {given!r} in xgb_params. {suggestion(given, known)}")

@@ -1,0 +1,104 @@
+"""The two recipes for a risk: ours, and the R package's literal one."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from twocutoff_polars._risk.boosting.forest import Forest
+from twocutoff_polars._risk.boosting.trainer import SMALL_GROUP, Schedule, Trainer
+from twocutoff_polars._risk.linear.design import plan_design
+from twocutoff_polars._risk.linear.logistic import fit_folds
+from twocutoff_polars._risk.mixture.components import Mixture
+from twocutoff_polars._risk.start import FOLDS, ConstantStart, LogisticStart, Start
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._stats.sample import Sample
+
+XGB_DEFAULTS = {"max_depth": 3, "eta": 0.05, "subsample": 0.8, "colsample_bytree": 0.8}
+_TINY_GROUP = 500  # below this, trees change the error against the true risk by about 1%, either way
+_LEAST_GAIN = 2e-5  # in log loss, per round
+_LONGEST_STEP = 0.3
+
+
+class Recipe(ABC):
+    monotone: ClassVar[bool]  # whether the risk rises with the marker
+    description: ClassVar[str]  # for the report
+
+    @abstractmethod
+    def posterior_of(self, mixture: Mixture) -> Mixture:
+        """The mixture whose posterior the trees see."""
+
+    @abstractmethod
+    def start(self, labelled: Sample, fold: Array, processor: Processor) -> Start:
+        """The margins to boost from. The sample is sorted by its marker."""
+
+    @abstractmethod
+    def schedule(self, rows: int, xgb_params: Mapping[str, Any]) -> Schedule:
+        """How a group with this many labelled rows is boosted."""
+
+    @abstractmethod
+    def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
+        """The trees, and the margins of the rows that trained them."""
+
+
+class Robust(Recipe):
+    monotone = True
+    description = (
+        "Boosting started from a logistic regression, risk was constrained to be monotone in the biomarker, and each "
+        "person's risk came from a fold that had not seen them."
+    )
+
+    def posterior_of(self, mixture: Mixture) -> Mixture:
+        return mixture.flattened()
+
+    def start(self, labelled: Sample, fold: Array, processor: Processor) -> Start:
+        design = plan_design(labelled, pieces=3 if len(labelled) < SMALL_GROUP else 5)
+        return LogisticStart(*fit_folds(design, labelled, fold, FOLDS, processor))
+
+    def schedule(self, rows: int, xgb_params: Mapping[str, Any]) -> Schedule:
+        small, usual = rows < SMALL_GROUP, XGB_DEFAULTS["eta"]
+        params: dict[str, Any] = {
+            **XGB_DEFAULTS,
+            # Short steps average out the noise in the leaves, which falls with the root of the rows.
+            "eta": usual if small else min(usual * math.sqrt(rows / SMALL_GROUP), _LONGEST_STEP),
+            "max_bin": min(64, max(16, rows // 10)) if small else 256,
+            **xgb_params,
+            "monotone_constraints": "(1,1)",  # the posterior and the marker
+        }
+        return Schedule(
+            params,
+            every=3,
+            patience=3 if small else 6,  # a small group's loss is noisy, and waiting for it to fall would reward luck
+            least_gain=_LEAST_GAIN * min(1.0, params["eta"] / usual),
+            most_rounds=2000,
+            trial=2 if rows < _TINY_GROUP else 1,
+        )
+
+    def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
+        return trainer.cross_validate()
+
+
+class Original(Recipe):
+    monotone = False
+    description = "The original recipe was used, so risks are in-sample and look better than they are."
+
+    def posterior_of(self, mixture: Mixture) -> Mixture:
+        return mixture
+
+    def start(self, labelled: Sample, fold: Array, processor: Processor) -> Start:
+        prevalence = float(labelled.outcome.mean())
+        return ConstantStart(float(np.log(prevalence / (1 - prevalence))))
+
+    def schedule(self, rows: int, xgb_params: Mapping[str, Any]) -> Schedule:
+        params = {**XGB_DEFAULTS, "max_bin": 256, **xgb_params}
+        return Schedule(params, every=1, patience=20, least_gain=0.0, most_rounds=500, trial=None)
+
+    def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
+        assert isinstance(start, ConstantStart)
+        return trainer.refit(start.margin, trainer.cross_validate()[0].rounds)
+
+
+RECIPES: dict[str, Recipe] = {"robust": Robust(), "original": Original()}

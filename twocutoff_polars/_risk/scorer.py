@@ -1,0 +1,91 @@
+"""One group's fitted model, which scores rows that it was not trained on."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from twocutoff_polars._risk.boosting.forest import Forest
+from twocutoff_polars._risk.mixture.components import Mixture
+from twocutoff_polars._risk.start import Start
+from twocutoff_polars._runtime.arrays import Array, expit
+from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._stats.sample import Sample
+
+_AT_ONCE = 1 << 20  # rows, to bound the memory of a prediction
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Everything here takes a marker that is already turned to rise with disease."""
+
+    mixture: Mixture
+    levels: tuple[Array | None, ...]  # for each categorical confounder, the codes that the group had
+    start: Start
+    forest: Forest
+
+    def score(self, sample: Sample, processor: Processor) -> tuple[Array, Array]:
+        """`p_disease` and `adjusted_risk`."""
+        p_disease = posterior(self.mixture, sample.marker, processor)
+        return p_disease, self.risk(sample, p_disease, processor)
+
+    def risk(self, sample: Sample, p_disease: Array, processor: Processor) -> Array:
+        sample, risk = sample.recoded(self.levels), processor.xp.empty(len(sample))
+        for first in range(0, len(sample), _AT_ONCE):
+            rows = slice(first, first + _AT_ONCE)
+            risk[rows] = expit(self.margin(sample.take(rows), p_disease[rows], processor))
+        return risk
+
+    def margin(self, sample: Sample, p_disease: Array, processor: Processor) -> Array:
+        margin = self.start.mean_margin(sample, processor)
+        if self.forest.rounds:
+            margin += self.forest.total_margin(features(self.start, sample, p_disease, processor)) / self.start.models
+        return margin
+
+    def crossing(self, profiles: Sample, threshold: float, processor: Processor) -> tuple[Array, Array]:
+        """For each row's confounders, the adjacent marker values between which risk reaches `threshold`.
+
+        Both are minus infinity where risk is never below it, and plus infinity where it always is.
+        """
+
+        def reached(place: Array) -> Array:
+            return self.score(replace(profiles, marker=_double(place)), processor)[1] >= threshold
+
+        edge = np.full(len(profiles), 1e150).view(np.int64)
+        below, above = -edge, edge
+        always, never = reached(below), ~reached(above)
+        while (below + 1 < above).any():
+            middle = (below >> 1) + (above >> 1) + (below & above & 1)
+            high = reached(middle)
+            below, above = np.where(high, below, middle), np.where(high, middle, above)
+        last, first = (np.select([always, never], [-np.inf, np.inf], _double(place)) for place in (below, above))
+        return last, first
+
+
+def _double(place: Array) -> Array:
+    """The double at a signed place in the ordered list of all doubles."""
+    return np.sign(place) * np.abs(place).view(np.float64)
+
+
+def posterior(mixture: Mixture, marker: Array, processor: Processor) -> Array:
+    p_disease = processor.xp.empty(len(marker))
+
+    def fill(rows: slice) -> None:
+        p_disease[rows] = expit(mixture.held_log_odds(marker[rows]))
+
+    processor.blocks(fill, len(marker))
+    return p_disease
+
+
+def features(start: Start, sample: Sample, p_disease: Array, processor: Processor) -> Array:
+    """What the trees see: the posterior, what the start shows of the marker, and the confounders."""
+    xp = processor.xp
+    width = 1 + len(start.marker_features(sample.marker[:1])) + len(sample.confounders)
+    matrix = xp.empty((len(sample), width), np.float32)
+
+    def fill(rows: slice) -> None:
+        block = sample.take(rows)
+        for index, column in enumerate([p_disease[rows], *start.marker_features(block.marker), *block.confounders]):
+            matrix[rows, index] = column
+
+    processor.blocks(fill, len(sample))
+    return matrix

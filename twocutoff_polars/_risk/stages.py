@@ -1,0 +1,129 @@
+"""Both stages, for a batch of groups."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from twocutoff_polars._risk.boosting.forest import Forest
+from twocutoff_polars._risk.boosting.trainer import Trainer
+from twocutoff_polars._risk.mixture.components import Mixture
+from twocutoff_polars._risk.mixture.em import Problem, fit_mixtures, pose
+from twocutoff_polars._risk.options import FitOptions
+from twocutoff_polars._risk.recipes import RECIPES
+from twocutoff_polars._risk.scorer import Scorer, features, posterior
+from twocutoff_polars._risk.start import FOLDS
+from twocutoff_polars._runtime.arrays import Array, expit, to_host
+from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOVER
+from twocutoff_polars._runtime.processor import Hardware, Processor
+from twocutoff_polars._stats.resampling import deal_folds
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
+
+FEWEST_PER_CLASS = 5
+
+
+@dataclass(frozen=True)
+class GroupFit:
+    """A group's scores, in the order of its sample. A group that cannot be fitted has only flags."""
+
+    flags: tuple[str, ...]
+    p_disease: Array | None = None
+    risk: Array | None = None
+    scorer: Scorer | None = None  # its boosters travel as `trees`
+    trees: tuple[bytes, ...] = ()
+    devices: tuple[str | None, str | None] = (None, None)
+
+
+@dataclass(frozen=True)
+class _Ready:
+    """A group's training rows, in order, and the rest."""
+
+    sample: Sample
+    order: Array
+    training: Sample
+    levels: tuple[Array | None, ...]
+    problem: Problem
+
+
+def fit_batch(samples: Sequence[Sample], hardware: Hardware, options: FitOptions, keep: bool) -> list[GroupFit]:
+    """Fit samples whose markers rise with disease. `keep` asks for the models as well as the scores."""
+    first = hardware.processor(min(map(len, samples)), MIXTURE_CROSSOVER)
+    fits: dict[int, GroupFit] = {}
+    ready: dict[int, _Ready] = {}
+    for index, sample in enumerate(samples):
+        try:
+            ready[index] = _prepare(sample.apply(first.move), options, first)
+        except _UnfitError as error:
+            fits[index] = GroupFit((str(error),))
+    mixtures = fit_mixtures([group.problem for group in ready.values()], options.maxit, options.epsilon, first)
+    for index, mixture in zip(list(ready), mixtures, strict=True):
+        second = hardware.processor(len(samples[index]), BOOSTING_CROSSOVER)
+        # Popped, so that a large group's sorted copy is freed before the boosting needs the memory.
+        fit = _finish(*_start(ready.pop(index), mixture, options, second), options, keep)
+        fits[index] = replace(fit, flags=fit.flags + hardware.flags, devices=(first.device, second.device))
+    return [fits[index] for index in range(len(samples))]
+
+
+class _UnfitError(Exception):
+    """Its message is the flag that says why a group cannot be fitted."""
+
+
+def _prepare(sample: Sample, options: FitOptions, processor: Processor) -> _Ready:
+    rows = None if sample.train is None else processor.xp.flatnonzero(sample.train)
+    training = sample if rows is None else replace(sample, train=None).take(rows)
+    if min(training.people(CASE), training.people(CONTROL)) < FEWEST_PER_CLASS:
+        raise _UnfitError("too_few")
+    levels, order = training.levels(), training.order()
+    training = training.recoded(levels).apply(lambda column: column.take(order))
+    cases, controls = (training.marker.compress(training.outcome == label) for label in (CASE, CONTROL))
+    if min(cases[0], controls[0]) == max(cases[-1], controls[-1]):
+        raise _UnfitError("constant")
+    problem = pose(training.marker, cases, controls, options.k)
+    return _Ready(sample, order if rows is None else rows[order], training, levels, problem)
+
+
+def _start(
+    group: _Ready, mixture: Mixture, options: FitOptions, processor: Processor
+) -> tuple[Sample, Array, Scorer, Trainer]:
+    """The group's sample, the places of its labelled training rows, a scorer with no trees yet, and their trainer."""
+    recipe = RECIPES[options.recipe]
+    mixture = recipe.posterior_of(mixture)
+    labelled, rows = group.training.apply(processor.move), processor.move(group.order)
+    if (labelled.outcome == UNLABELLED).any():
+        known = processor.xp.flatnonzero(labelled.outcome != UNLABELLED)
+        labelled, rows = labelled.take(known), rows[known]
+    fold = deal_folds(labelled, FOLDS, options.seed)
+    start = recipe.start(labelled, fold, processor)
+    trainer = Trainer(
+        labelled,
+        features(start, labelled, posterior(mixture, labelled.marker, processor), processor),
+        start.margins(labelled, processor),
+        fold,
+        recipe.schedule(len(labelled), options.xgb_params or {}),
+        options.seed,
+        processor,
+    )
+    return group.sample, rows.astype(np.uint32), Scorer(mixture, group.levels, start, Forest()), trainer
+
+
+def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, options: FitOptions, keep: bool) -> GroupFit:
+    processor = trainer.processor
+    forest, margin = RECIPES[options.recipe].grow(trainer, scorer.start)
+    risk = processor.xp.full(len(sample), np.nan)
+
+    def fill(block: slice) -> None:
+        risk[rows[block]] = expit(margin[block].astype(np.float64))
+
+    processor.blocks(fill, len(rows))
+    p_disease = posterior(scorer.mixture, processor.move(sample.marker), processor)
+    if len(rows) < len(sample):
+        rest = processor.xp.flatnonzero(processor.xp.isnan(risk))
+        others = sample.apply(processor.move).take(rest)
+        risk[rest] = replace(scorer, forest=forest).risk(others, p_disease[rest], processor)
+    return GroupFit(
+        () if scorer.mixture.reliable else ("mixture_unreliable",),
+        to_host(p_disease),
+        to_host(risk),
+        replace(scorer, forest=Forest((), forest.rounds)) if keep else None,
+        tuple(forest.dump()) if keep else (),
+    )

@@ -1,0 +1,100 @@
+"""What every cutoff rule has in common. Rules see one group at a time, with a marker that rises with disease."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.sample import Sample
+
+FEWEST = 5  # the rows that a set needs, for a cutoff to be read from it
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    """NaN means no result, and an infinite cutoff a target that cannot be met."""
+
+    rule_out: float = math.nan
+    rule_in: float = math.nan
+    flags: tuple[str, ...] = ()
+    extras: Mapping[str, float] = field(default_factory=dict)  # the values of the rule's own columns
+
+    def flagged(self, *flags: str) -> "Cutoffs":
+        return replace(self, flags=self.flags + flags)
+
+    def merged(self) -> "Cutoffs":
+        """Cutoffs that cross become their midpoint, which meets both targets."""
+        if not self.rule_out > self.rule_in:
+            return self
+        middle = (self.rule_out + self.rule_in) / 2
+        return replace(self, rule_out=middle, rule_in=middle).flagged("single_cutoff")
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    """A way to set two cutoffs. Its fields are the keywords of its step, and are stored under those names."""
+
+    name: ClassVar[str]  # as the column `method` has it
+    title: ClassVar[str]  # as a figure or the report has it
+    columns: ClassVar[tuple[str, ...]] = ()  # that it adds beside `c_L` and `c_H`
+    from_data: ClassVar[bool] = True  # whether the cutoffs come from the rows that they classify
+    bootstrap_holds_from: ClassVar[int] = 30  # people in the smaller class; see docs/validation.md
+
+    @property
+    @abstractmethod
+    def needs(self) -> tuple[str, ...]:
+        """Which of "outcome", "risk" and "subject" it uses, besides the marker."""
+
+    @abstractmethod
+    def describe(self, values: str) -> str:
+        """The rule in a sentence or two, for the report. `values` says what was classified."""
+
+    @abstractmethod
+    def solve(self, sample: Sample) -> Cutoffs:
+        """The cutoffs of a sample whose marker varies."""
+
+    @property
+    def boundary(self) -> str:
+        """Which ends belong to the gray zone."""
+        return "both"
+
+    @property
+    def bootstrapped(self) -> bool:
+        """Whether a cutoff lacks exact limits, so that its interval needs a bootstrap."""
+        return self.from_data
+
+    def exact_limits(self, sample: Sample, level: float, seed: int) -> Array:
+        """Rows (rule-out, rule-in) of (lower, upper) confidence limits; NaN for a cutoff that has none."""
+        return np.full((2, 2), np.nan)
+
+    def judge(self, zoned: Sample, group: Array, groups: int) -> Mapping[str, Array]:
+        """Given all rows with their zones, and each row's group: flags, each with the groups that get it."""
+        return {}
+
+    def derive(self, sample: Sample) -> Cutoffs:
+        """A group's cutoffs, or the flag that says why it has none."""
+        if len(sample) > 1 and sample.marker.min() == sample.marker.max():
+            return Cutoffs(flags=("constant",))
+        found = self.solve(sample)
+        return replace(found, rule_out=_snapped(found.rule_out, sample), rule_in=_snapped(found.rule_in, sample))
+
+    def _set(self, name: str, checked: object) -> None:
+        """For `__post_init__`, to keep an option in its plain form."""
+        object.__setattr__(self, name, checked)
+
+
+def _snapped(cutoff: float, sample: Sample) -> float:
+    """The midpoint of 0.30 and 0.34 lies on a recorded 0.32, whichever way its last bit was rounded."""
+    if not math.isfinite(cutoff):
+        return cutoff
+    marker, reach = sample.marker, 4 * math.ulp(cutoff)
+    near = marker[(marker >= cutoff - reach) & (marker <= cutoff + reach)]
+    return float(near[0]) if len(near) and near.min() == near.max() else cutoff
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:g}%"

@@ -1,0 +1,36 @@
+"""Cutoffs that were set beforehand."""
+
+from dataclasses import dataclass
+
+from twocutoff_polars._errors import check_choice
+from twocutoff_polars._rules.base import Cutoffs, Rule
+from twocutoff_polars._stats.sample import Sample
+
+CLOSED = ("both", "left", "right", "none")
+
+
+@dataclass(frozen=True)
+class Fixed(Rule):
+    name = "fixed"
+    title = "Fixed"
+    from_data = False
+
+    closed: str = "both"
+
+    def __post_init__(self) -> None:
+        check_choice("closed", self.closed, CLOSED)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def boundary(self) -> str:
+        return self.closed
+
+    def describe(self, values: str) -> str:
+        return "The cutoffs were fixed beforehand."
+
+    def solve(self, sample: Sample) -> Cutoffs:
+        """No sample yields them: `classify` looks them up."""
+        return Cutoffs(flags=("no_cutoffs",))

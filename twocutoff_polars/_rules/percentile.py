@@ -1,0 +1,70 @@
+"""Cutoffs from the marker's percentiles among low-risk and high-risk rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from twocutoff_polars._errors import OptionError, check_proportion
+from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.metrics import METRICS, estimates, tabulate
+from twocutoff_polars._stats.sample import Sample
+
+_LOW_ACCURACY = 0.80
+_PROMISES = [METRICS.index("rule_out_sensitivity"), METRICS.index("rule_in_specificity")]
+
+
+@dataclass(frozen=True)
+class Percentile(Rule):
+    name = "percentile"
+    title = "Percentile"
+
+    low_thresh: float = 0.05
+    high_thresh: float = 0.70
+    low_quantile: float = 0.80
+    high_quantile: float = 0.20
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            self._set(name, check_proportion(name, value, zero=True, one=True))
+        if self.low_thresh > self.high_thresh:
+            raise OptionError(f"low_thresh ({self.low_thresh}) must not be above high_thresh ({self.high_thresh}).")
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("risk",)
+
+    def describe(self, values: str) -> str:
+        return (
+            f"The rule-out cutoff is the {percent(self.low_quantile)} point of the {values}, counted towards disease, "
+            f"among people with a risk under {percent(self.low_thresh)}. The rule-in cutoff is its "
+            f"{percent(self.high_quantile)} point among those with a risk of at least {percent(self.high_thresh)}."
+        )
+
+    def judge(self, zoned: Sample, group: Array, groups: int) -> Mapping[str, Array]:
+        tables = tabulate(zoned, group, groups)
+        return {"low_accuracy": (estimates(tables)[:, _PROMISES] < _LOW_ACCURACY).any(axis=1)}
+
+    def solve(self, sample: Sample) -> Cutoffs:
+        marker, risk = sample.marker, sample.risk
+        if risk is None or np.isnan(risk).all():
+            return Cutoffs(flags=("too_few",))
+        low, high = marker.compress(risk < self.low_thresh), marker.compress(risk >= self.high_thresh)
+        flags: tuple[str, ...] = ("fallback",)
+        if min(len(low), len(high)) >= FEWEST:
+            rule_out = _off_the_floor(marker, float(np.quantile(low, self.low_quantile)))
+            rule_in = -_off_the_floor(-marker, -float(np.quantile(high, self.high_quantile)))
+            if rule_out <= rule_in:
+                return Cutoffs(rule_out, rule_in)
+            flags = ("crossed", "fallback")
+        rule_out, rule_in = np.quantile(marker, [0.05, 0.95]).tolist()
+        return Cutoffs(rule_out, rule_in, flags)
+
+
+def _off_the_floor(marker: Array, cutoff: float) -> float:
+    """A cutoff on a tied minimum moves to the next value, so that rows at the assay floor are ruled out."""
+    if cutoff > marker.min():
+        return cutoff
+    above = marker[marker > cutoff]
+    return float(above.min()) if 0 < len(above) < len(marker) - 1 else cutoff

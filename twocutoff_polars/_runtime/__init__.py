@@ -1,0 +1,1 @@
+"""Plumbing: array modules, threads, BLAS, the GPU, worker processes and the scheduler."""

@@ -1,0 +1,31 @@
+"""Arrays that may live on the host, in NumPy, or on a GPU, in CuPy."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # an array of NumPy, CuPy or another array module
+
+
+def module_of(array: Array) -> Any:
+    if isinstance(array, np.ndarray):
+        return np
+    if hasattr(array, "__cuda_array_interface__"):
+        import cupy
+
+        return cupy
+    return array.__array_namespace__()
+
+
+def to_host(array: Array) -> Array:
+    return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
+
+
+def thinned(array: Array, most: int) -> Array:
+    """At most `most` evenly spaced entries of a vector, on the host."""
+    return to_host(array[:: max(1, -(-array.shape[0] // most))])
+
+
+def expit(margin: Array) -> Array:
+    xp = module_of(margin)
+    return 1 / (1 + xp.exp(-xp.maximum(margin, -700.0)))

@@ -1,0 +1,1 @@
+"""Statistics of arrays. Nothing here knows of frames or threads."""

@@ -1,0 +1,73 @@
+"""Intervals and tests that several statistics share."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.sample import Sample
+
+
+def z_score(level: float) -> float:
+    return NormalDist().inv_cdf(0.5 + level / 2)
+
+
+def ratio(top: Array, bottom: Array) -> Array:
+    """Division that gives NaN for 0/0 without a warning."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.divide(top, bottom)
+
+
+def wilson(share: Array, n: Array, level: float) -> tuple[Array, Array]:
+    """Wilson's score limits for a proportion of `n`, which need not be a whole number."""
+    z = z_score(level)
+    centre = (n * share + z * z / 2) / (n + z * z)
+    reach = z * np.sqrt(n * share * (1 - share) + z * z / 4) / (n + z * z)
+    return np.where(share == 0, 0, centre - reach), np.where(share == 1, 1, centre + reach)
+
+
+def koopman(p1: Array, n1: Array, p0: Array, n0: Array, level: float) -> tuple[Array, Array]:
+    """Koopman's score limits for the ratio p1/p0 of two proportions."""
+    z = z_score(level)
+    return _koopman_lower(p1, n1, p0, n0, z), ratio(1, _koopman_lower(p0, n0, p1, n1, z))
+
+
+def _koopman_lower(p1: Array, n1: Array, p0: Array, n0: Array, z: float) -> Array:
+    """By bisection, which unlike the closed form survives empty and full cells."""
+    low, high = np.full(p1.shape, -50.0), np.full(p1.shape, 50.0)
+    for _ in range(50):
+        theta = np.exp(middle := (low + high) / 2)
+        b, events = theta * (n1 + p0 * n0) + p1 * n1 + n0, p1 * n1 + p0 * n0
+        null0 = ratio(2 * events, b + np.sqrt(np.maximum(b * b - 4 * theta * (n1 + n0) * events, 0)))
+        variance = ratio(theta * null0 * (1 - theta * null0), n1) + ratio(theta**2 * null0 * (1 - null0), n0)
+        rejected = p1 - theta * p0 > z * np.sqrt(np.maximum(variance, 0))
+        low, high = np.where(rejected, middle, low), np.where(rejected, high, middle)
+    return np.where(p1 > 0, np.exp(low), 0.0)
+
+
+def variance_of(influence: Array, sample: Sample) -> float:
+    """The variance of an estimate on which the sample's rows have these influences. Subjects are independent."""
+    if sample.subject is not None:
+        influence = np.bincount(np.unique(sample.subject, return_inverse=True)[1], influence)
+    return float((influence**2).sum())
+
+
+def wald_p_value(difference: float, error: float) -> float:
+    return math.erfc(abs(difference) / error / 2**0.5) if error else float(difference == 0)
+
+
+def holm(p_values: Array) -> Array:
+    """Holm's adjustment for the number of tests. A NaN is no test."""
+    tests = np.count_nonzero(~np.isnan(p_values))
+    order = np.argsort(p_values)[:tests]
+    adjusted = p_values.copy()
+    adjusted[order] = np.minimum(np.maximum.accumulate(p_values[order] * np.arange(tests, 0, -1)), 1)
+    return adjusted
+
+
+def percentile_limits(draws: Array, level: float) -> tuple[float, float]:
+    """The bootstrap's percentile limits, from the draws that are not NaN."""
+    found = np.sort(draws[~np.isnan(draws)])
+    tail = max(int((len(found) + 1) * (1 - level) / 2 + 1e-9), 1)
+    return (found[tail - 1], found[-tail]) if len(found) else (math.nan, math.nan)

@@ -1,0 +1,76 @@
+"""Seeded, stratified draws: folds, the test split and bootstrap resamples. A subject's rows stay together.
+
+The draws follow the order of the rows, so callers first put them in one that depends only on their values.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array, module_of, to_host
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
+
+_LONGEST_DEAL = 1 << 17  # a longer deal repeats itself, which costs less than shuffling millions of rows
+
+
+def _units(sample: Sample) -> tuple[Array, Array]:
+    """Each row's unit, numbered by first appearance, and each unit's outcome: a case if any of its rows is."""
+    outcome, subject = sample.outcome, sample.subject
+    if subject is None:
+        return slice(None), outcome
+    _, first, unit = np.unique(to_host(subject), return_index=True, return_inverse=True)
+    unit = np.argsort(np.argsort(first))[unit]
+    stratum = np.full(len(first), UNLABELLED, np.int8)
+    np.maximum.at(stratum, unit, to_host(outcome))
+    xp = module_of(outcome)
+    return xp.asarray(unit), xp.asarray(stratum)
+
+
+def deal_folds(sample: Sample, folds: int, seed: int) -> Array:
+    """A fold for each row, with cases, controls and unlabelled rows each spread evenly."""
+    xp = module_of(sample.outcome)
+    unit, stratum = _units(sample)
+    fold = xp.empty(len(stratum), np.int16)
+    dealt, rng = 0, np.random.default_rng([seed, 0])
+    for label in (CASE, CONTROL, UNLABELLED):
+        members = stratum == label
+        if not (count := int(members.sum())):
+            continue
+        deck = ((dealt + np.arange(min(count, _LONGEST_DEAL))) % folds).astype(np.int16)
+        rng.shuffle(deck)
+        fold[members] = xp.asarray(deck if count == len(deck) else np.resize(deck, count))
+        dealt += count
+    return fold[unit]
+
+
+def draw_test(sample: Sample, share: float, seed: int) -> Array:
+    """Which rows to hold out: `share` of the cases and of the controls."""
+    unit, stratum = _units(sample)
+    test = np.zeros(len(stratum), bool)
+    for label in (CASE, CONTROL):
+        members = np.flatnonzero(stratum == label)
+        rng = np.random.default_rng([seed, label + 3])
+        test[rng.choice(members, int(share * len(members) + 0.5), replace=False)] = True
+    return test[unit]
+
+
+def resample_counts(sample: Sample, seed: int) -> Iterator[Array]:
+    """Endless bootstrap resamples, each given as the number of copies of every row."""
+    unit, stratum = _units(sample)
+    strata = [members for label in (CASE, CONTROL, UNLABELLED) if len(members := np.flatnonzero(stratum == label))]
+    rng = np.random.default_rng(seed)
+    while True:
+        counts = np.empty(len(stratum), np.intp)
+        for members in strata:
+            counts[members] = np.bincount(rng.integers(len(members), size=len(members)), minlength=len(members))
+        yield counts[unit]
+
+
+def one_row_per_subject(sample: Sample, seed: int) -> Sample:
+    """A seeded choice among each subject's labelled rows."""
+    if sample.subject is None:
+        return sample
+    sample = sample.take(sample.outcome != UNLABELLED)
+    assert sample.subject is not None
+    shuffled = np.random.default_rng(seed).permutation(sample.order())
+    return sample.take(shuffled[np.unique(sample.subject[shuffled], return_index=True)[1]])

@@ -1,0 +1,127 @@
+"""One group's observations, as every statistic takes them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array, module_of, to_host
+
+CASE, CONTROL, UNLABELLED = 1, 0, -1
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Columns of equal length. A statistic expects `marker` to rise with disease; see `oriented`."""
+
+    marker: Array  # float64: the values under study, which may be risks
+    outcome: Array  # int8: CASE, CONTROL or UNLABELLED
+    confounders: tuple[Array, ...] = ()  # float32, NaN where missing; categories are codes from 0
+    categorical: tuple[bool, ...] = ()
+    subject: Array | None = None  # integer codes; None means that rows are independent
+    train: Array | None = None  # None means every row
+    risk: Array | None = None
+    zone: Array | None = None  # int8: 0, 1 or 2, and -1 for none
+
+    def __len__(self) -> int:
+        return int(self.marker.shape[0])
+
+    def apply(self, function: Callable[[Array], Array]) -> Self:
+        """The sample with `function` applied to each of its columns."""
+        optional = (self.subject, self.train, self.risk, self.zone)
+        return type(self)(
+            function(self.marker),
+            function(self.outcome),
+            tuple(map(function, self.confounders)),
+            self.categorical,
+            *(None if column is None else function(column) for column in optional),
+        )
+
+    def take(self, rows: Array) -> Self:
+        return self.apply(lambda column: column[rows])
+
+    def oriented(self, sign: int) -> Self:
+        """The sample with a falling marker negated, so that it rises with disease."""
+        return self if sign > 0 else replace(self, marker=-self.marker)
+
+    @cached_property
+    def classes(self) -> tuple[Array, Array]:
+        """The markers of the training cases, and those of the training controls, each in ascending order."""
+        outcome = self.outcome
+        if self.train is not None:
+            outcome = module_of(outcome).where(self.train, outcome, np.int8(UNLABELLED))
+        cases, controls = self.marker.compress(outcome == CASE), self.marker.compress(outcome == CONTROL)
+        cases.sort()
+        controls.sort()
+        return cases, controls
+
+    def people(self, label: int) -> int:
+        """How many people have a row with this outcome."""
+        members = self.outcome == label
+        return int(members.sum()) if self.subject is None else len(module_of(members).unique(self.subject[members]))
+
+    def complete(self) -> Array:
+        """Which rows have every confounder."""
+        xp = module_of(self.marker)
+        complete = xp.ones(len(self), dtype=bool)
+        for column in self.confounders:
+            complete &= ~xp.isnan(column)
+        return complete
+
+    def levels(self) -> tuple[Array | None, ...]:
+        """For each categorical confounder, the codes that occur."""
+        xp = module_of(self.marker)
+        return tuple(
+            to_host(xp.unique(column[~xp.isnan(column)])) if categorical else None
+            for column, categorical in zip(self.confounders, self.categorical, strict=True)
+        )
+
+    def recoded(self, levels: tuple[Array | None, ...]) -> Self:
+        """Number each confounder's categories by their place in `levels`; other categories become missing."""
+        columns = zip(self.confounders, levels, strict=True)
+        return replace(self, confounders=tuple(c if codes is None else _recode(c, codes) for c, codes in columns))
+
+    def order(self) -> Array:
+        """Row numbers by ascending marker, with ties broken by the rest of the row.
+
+        Seeded draws are made in this order, so they depend neither on the order of the rows nor on other groups.
+        """
+        xp = module_of(self.marker)
+        order = xp.argsort(self.marker)
+        ascending = self.marker[order]
+        differs = ascending[1:] > ascending[:-1]
+        if differs.all():
+            return order
+        key = self.digest()[order] >> np.uint64(30)
+        key[1:] |= xp.cumsum(differs, dtype=np.uint64) << np.uint64(34)
+        return order[xp.argsort(key)]
+
+    def digest(self) -> Array:
+        """A hash of everything in a row but its marker."""
+        xp = module_of(self.marker)
+        parts = [(column + np.float32(0)).view(np.uint32) for column in self.recoded(self.levels()).confounders]
+        if self.subject is not None:
+            parts.append(xp.unique(self.subject, return_inverse=True)[1])
+        return row_hash([self.outcome + 2, *parts])
+
+
+def row_hash(parts: Sequence[Array]) -> Array:
+    """A 64-bit hash of each row of some integer columns."""
+    digest = parts[0].astype(np.uint64) * _MIX
+    for part in parts[1:]:
+        digest ^= digest >> np.uint64(32)
+        digest += part.astype(np.uint64)
+        digest *= _MIX
+    return digest
+
+
+def _recode(column: Array, codes: Array) -> Array:
+    xp = module_of(column)
+    known = np.flatnonzero(~np.isnan(codes))
+    beyond = int(codes[known].max(initial=-1)) + 1
+    places = np.full(beyond + 1, np.nan, np.float32)
+    places[codes[known].astype(np.intp)] = known
+    return xp.asarray(places)[xp.where(column < beyond, column, beyond).astype(np.intp)]

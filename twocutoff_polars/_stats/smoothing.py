@@ -1,0 +1,145 @@
+"""The curve of risk against the marker, and its inverse."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.bins import rank_edges, tie_starts
+from twocutoff_polars._stats.sample import Sample
+
+SPAN = 0.75
+GRID = 200
+_LARGEST_DIP = 0.01
+_QUANTILES = np.linspace(0, 1, GRID)
+_BINS = 128
+_CUTS = np.linspace(0, 1, _BINS // 4)
+_STEPS = 1 << 16  # with more rows, isotonic regression pools neighbours into about this many bins
+_TICKS = 2**24 - 1
+
+
+@dataclass(frozen=True)
+class Curve:
+    marker: Array
+    risk: Array
+    isotonic: bool
+
+    def first_reaching(self, threshold: float) -> float:
+        """The lowest marker at which the curve reaches `threshold`; NaN if it never meets it."""
+        return _crossing(self.marker, np.maximum.accumulate(self.risk), threshold)
+
+    def last_within(self, threshold: float) -> float:
+        """The highest marker at which the curve has not passed `threshold`; NaN if it never meets it."""
+        return _crossing(self.marker[::-1], np.maximum.accumulate(-self.risk[::-1]), -threshold)
+
+
+def _crossing(marker: Array, rising: Array, level: float) -> float:
+    slack = 1 / _TICKS
+    if not rising[0] - slack <= level <= rising[-1] + slack:
+        return np.nan
+    after = int(np.searchsorted(rising, level - slack))
+    if after == 0 or rising[after] <= level:
+        return float(marker[after])
+    share = (level - rising[after - 1]) / (rising[after] - rising[after - 1])
+    return float(marker[after - 1] + share * (marker[after] - marker[after - 1]))
+
+
+def risk_curve(sample: Sample) -> Curve:
+    """LOESS, or isotonic regression where LOESS is not close to monotone."""
+    marker, ticks = by_marker(sample.marker, sample.risk)
+    grid, smooth = loess(marker, ticks)
+    if (np.maximum.accumulate(smooth) - smooth).max() <= _LARGEST_DIP:
+        return Curve(grid, smooth, isotonic=False)
+    from scipy.optimize import isotonic_regression
+
+    starts = tie_starts(marker) if len(marker) <= _STEPS else _starts_of(marker, marker[:: len(marker) // _STEPS])
+    means, counts = _bin_means(ticks, starts)
+    return Curve(marker[starts], isotonic_regression(means, weights=counts).x, isotonic=True)
+
+
+def by_marker(marker: Array, risk: Array) -> tuple[Array, Array]:
+    """Both sorted by the marker. Sorting one integer that packs the two is several times quicker than an argsort.
+
+    Its high bits order the marker to one part in 2²⁸. Its low bits hold the risk, in ticks whose sums are exact, so
+    that the order of the rows cannot matter.
+    """
+    bits = (marker + 0.0).view(np.int64)
+    bits ^= (bits >> 63) & np.int64(2**63 - 1)  # negative doubles order backwards
+    packed = (bits & ~_TICKS) | (risk * _TICKS + 0.5).astype(np.int64)
+    return np.sort(marker), np.sort(packed) & _TICKS
+
+
+def _starts_of(ascending: Array, cuts: Array) -> Array:
+    """Where bins that begin at the values `cuts` start. No bin splits a tie."""
+    starts = np.searchsorted(ascending, np.sort(cuts))
+    return starts[tie_starts(starts)]
+
+
+def _bin_means(ticks: Array, starts: Array) -> tuple[Array, Array]:
+    counts = np.concatenate([starts[1:], [len(ticks)]]) - starts
+    return np.add.reduceat(ticks, starts) / (counts * _TICKS), counts
+
+
+def loess(ascending: Array, ticks: Array) -> tuple[Array, Array]:
+    """Local quadratic regression with tricube weights, at `GRID` quantiles of a sorted marker.
+
+    The neighbourhoods are exact. Within them, neighbouring rows are pooled into bins that never split a tie.
+    """
+    n = len(ascending)
+    place = _QUANTILES * (n - 1)
+    below = np.minimum(place.astype(np.intp), n - 2)
+    grid = ascending[below] + (place - below) * (ascending[below + 1] - ascending[below])
+    near = max(1, int(n * SPAN + 1e-5))
+    first = np.searchsorted(ascending[: n - near] + ascending[near:], 2 * grid)
+    radius = np.maximum(grid - ascending[first], ascending[first + near - 1] - grid)
+
+    if np.count_nonzero(ascending[1:] > ascending[:-1]) < 2 * _BINS:
+        starts = tie_starts(ascending)
+    else:  # cuts by value as well as by rank, so that no bin is wide where the rows are sparse
+        ranks = rank_edges(n, _BINS if n < 5000 else 8 * _BINS)[:-1]
+        starts = _starts_of(ascending, np.concatenate([ascending[ranks], grid[1] + _CUTS * (grid[-2] - grid[1])]))
+    y, counts = _bin_means(ticks, starts)
+    x = np.clip(np.add.reduceat(ascending, starts) / counts, ascending[starts], ascending[starts + counts - 1])
+
+    # Where the neighbourhood is one tied value, its radius is zero and the fit is the mean of the ties.
+    u = x - grid[:, None]
+    with np.errstate(over="ignore"):
+        u /= np.maximum(radius, 1e-300)[:, None]
+    u.clip(-1.0, 1.0, out=u)
+    cube = u * u
+    cube *= u
+    np.subtract(1, np.abs(cube, out=cube), out=cube)
+    weight = cube * cube
+    weight *= cube
+    weight *= counts.astype(float)
+    return grid, _local_quadratic(u, y, weight, np.interp(grid, x, y))
+
+
+def _local_quadratic(u: Array, y: Array, weight: Array, unweighted: Array) -> Array:
+    """Each row's weighted fit at u = 0, by orthogonal polynomials. A degree that the data cannot fix is left out.
+
+    Overwrites `u`. Sums of powers would be quicker, but lose all their digits beside a wild value.
+    """
+
+    def total(a: Array, b: Array) -> Array:
+        return np.einsum("ij,ij->i", a, b)
+
+    mass = weight.sum(axis=1)
+    empty = mass == 0
+    mass[empty] = 1
+    centre = total(weight, u) / mass
+    line = np.subtract(u, centre[:, None], out=u)
+    weighted = weight * line
+    scatter = total(weighted, line)
+    scatter[scatter <= 1e-20 * mass] = np.inf
+    bend = line * line
+    skew, variance = total(weighted, bend) / scatter, np.where(np.isinf(scatter), 0, scatter / mass)
+    np.subtract(line, skew[:, None], out=bend)
+    bend *= line
+    bend -= variance[:, None]
+    fit = weight @ y / mass - centre * (weighted @ y) / scatter
+    np.multiply(weight, bend, out=weighted)
+    size = total(weighted, bend)
+    size[(size <= 1e-14 * mass * variance**2) | np.isinf(scatter)] = np.inf
+    fit += (centre * (centre + skew) - variance) * (weighted @ y) / size
+    return np.where(empty, unweighted, fit)

@@ -1,0 +1,135 @@
+"""What every cutoff step shares: its columns, the zones, and the flags that the zones give rise to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars import _flags
+from twocutoff_polars._errors import OptionError
+from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.checks import check_for_step
+from twocutoff_polars._frame.direction import direction_column, model_signs
+from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, History, Zoning
+from twocutoff_polars._frame.lazy import FrameT
+from twocutoff_polars._frame.seal import seal_column
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_column, zone_rule
+from twocutoff_polars._rules.base import Cutoffs, Rule
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.metrics import GRAY, NEGATIVE, POSITIVE
+
+
+@dataclass(frozen=True)
+class Found:
+    """Each group's cutoffs and sign."""
+
+    cutoffs: Sequence[Cutoffs]
+    signs: Array
+    used: Array  # the rows that gave the cutoffs
+    barred: Array  # the rows that get none
+
+
+def zoning_of(call: Call[Any], rule: Rule) -> Zoning:
+    """Naming the risk as the biomarker classifies on risk."""
+    on_risk = call.roles.risk is not None and call.overrides.biomarker == call.roles.risk
+    if on_risk and call.overrides.direction not in (None, "auto", "higher"):
+        raise OptionError('A risk always has direction="higher".')
+    call.require("risk" if on_risk else "marker", *rule.needs)
+    return Zoning(rule, on_risk)
+
+
+def zone_schema(rule: Rule) -> dict[str, Any]:
+    return {**dict.fromkeys(("c_L", "c_H", *rule.columns), pl.Float64), "zone": ZONES, "cutoff_flags": pl.String}
+
+
+def seal_schema(call: Call[Any]) -> dict[str, Any]:
+    """A risk that has lost its seal, or never had one, cannot be sealed after the fact."""
+    return {} if call.history.scoring and not call.has(SEAL_COLUMN) else {SEAL_COLUMN: pl.Int64}
+
+
+def cutoff_values(rule: Rule, cutoffs: Sequence[Cutoffs], signs: Array) -> dict[str, Array]:
+    """Each group's `c_L` and `c_H`, on the marker's own scale, and its values for the rule's own columns."""
+    pairs = np.array([(c.rule_out, c.rule_in) for c in cutoffs]).reshape(-1, 2)
+    low, high = (np.where(signs[:, None] < 0, -pairs[:, ::-1], pairs) + 0.0).T
+    extras = {name: np.array([c.extras.get(name, np.nan) for c in cutoffs]) for name in rule.columns}
+    return {"c_L": low, "c_H": high, **extras}
+
+
+@dataclass(frozen=True)
+class CutoffStep(Generic[FrameT]):
+    call: Call[FrameT]
+    zoning: Zoning
+    own_direction: bool = False  # whether the cutoffs come with a direction
+
+    def values(self, table: Table) -> Array:
+        """What is to be classified."""
+        return table.risk if self.zoning.on_risk else table.marker
+
+    def apply(
+        self, find: Callable[[Table], Found], warn: Callable[[Table, Found, Sequence[Sequence[str]]], None]
+    ) -> FrameT:
+        """The frame with the cutoffs that `find` gives. `warn` then hears each group's flags."""
+        call, zoning = self.call, self.zoning
+        after = History(call.roles, call.history.scoring, zoning)
+        schema: dict[str, Any] = {"fit_direction": DIRECTIONS} if self._may_leave_model() else {}
+        schema |= {"direction": DIRECTIONS, **zone_schema(zoning.rule)}
+        schema |= {"cutoff_rows": pl.UInt32} if zoning.rule.from_data else {}
+        schema |= seal_schema(call)
+
+        def compute(table: Table) -> dict[str, pl.Series]:
+            check_for_step(table, zoning.uses_risk)
+            found = find(table)
+            columns, flags = self._columns(table, found)
+            warn(table, found, flags)
+            if "fit_direction" in schema:
+                columns["fit_direction"] = direction_column(table.groups, model_signs(table))
+            if "cutoff_rows" in schema:
+                columns["cutoff_rows"] = table.groups.broadcast(table.groups.count(found.used).tolist(), pl.UInt32)
+            if SEAL_COLUMN in schema:
+                columns[SEAL_COLUMN] = seal_column(table, after, found.signs, table.train)
+            return columns
+
+        return call.step(compute, schema, after, CUTOFF_COLUMNS, *(call.model_columns if zoning.uses_risk else ()))
+
+    def _may_leave_model(self) -> bool:
+        """Whether `direction` may come to differ from the model's, which later steps still need."""
+        call, scoring = self.call, self.call.history.scoring
+        if scoring is None:
+            return False
+        relabelled = call.roles.labelling != scoring.roles.labelling
+        return self.zoning.on_risk or self.own_direction or call.overrides.direction is not None or relabelled
+
+    def _columns(self, table: Table, found: Found) -> tuple[dict[str, pl.Series], list[list[str]]]:
+        groups, rule, barred = table.groups, self.zoning.rule, found.barred
+        values = cutoff_values(rule, found.cutoffs, found.signs)
+        low, high = (groups.on_rows(values[name], np.nan) for name in ("c_L", "c_H"))
+        zone = zone_rule(self.values(table), low, high, groups.on_rows(found.signs, 0) * ~barred, rule.boundary)
+        columns = {name: groups.broadcast(_or_none(own), pl.Float64) for name, own in values.items()}
+        if barred.any():
+            columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
+        flags = self._flags(table, found, (zone + 1) * found.used - 1)
+        columns["direction"], columns["zone"] = direction_column(groups, found.signs), zone_column(zone)
+        columns["cutoff_flags"] = groups.flag_column(flags, opposite_direction=barred)
+        return columns, flags
+
+    def _flags(self, table: Table, found: Found, zone: Array) -> list[list[str]]:
+        """`zone` has the zones of the rows that were used."""
+        groups = table.groups
+        negative, gray, positive = (groups.count(zone == code) > 0 for code in (NEGATIVE, GRAY, POSITIVE))
+        finite = np.isfinite([(c.rule_out, c.rule_in) for c in found.cutoffs]).reshape(-1, 2)
+        empty = ((finite[:, 0] & ~negative) | (finite[:, 1] & ~positive)) & (negative | gray | positive)
+        verdicts: Mapping[str, Array] = {"empty_zone": empty}
+        if self.zoning.rule.from_data:
+            zoned = replace(table.sample(self.values(table)), zone=zone)
+            verdicts = {**verdicts, **self.zoning.rule.judge(zoned, groups.ids, len(groups))}
+        return [
+            [*cutoffs.flags, *_flags.raised(**{flag: own[group] for flag, own in verdicts.items()})]
+            for group, cutoffs in enumerate(found.cutoffs)
+        ]
+
+
+def _or_none(values: Array) -> list[float | None]:
+    return [value if value == value else None for value in values.tolist()]

@@ -1,0 +1,67 @@
+"""Deriving cutoffs from the rows, by any rule."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from twocutoff_polars import _flags
+from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.direction import Evidence, asked_signs, barred_rows, signs_for_cutoffs
+from twocutoff_polars._frame.lazy import FrameT
+from twocutoff_polars._frame.quality import data_flags
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._model.fitting import nothing_usable
+from twocutoff_polars._rules.base import Cutoffs, Rule
+from twocutoff_polars._runtime.threads import serial_blas
+from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, zoning_of
+
+_TOLD_BY_THE_MODEL = ("too_few", "constant", "opposite_direction")
+
+
+def derive_cutoffs(call: Call[FrameT], rule: Rule, *, whole: bool = True) -> FrameT:
+    """Unless the frame is the `whole` of the data, nothing is raised or warned for its groups."""
+    step = CutoffStep(call, zoning_of(call, rule))
+    call.require_columns(call.roles.outcome)
+
+    def warn(table: Table, found: Found, flags: Sequence[Sequence[str]]) -> None:
+        if not whole:
+            return
+        if all(np.isnan(cutoffs.rule_out) for cutoffs in found.cutoffs):
+            raise nothing_usable(table, step.values(table), flags)
+        _flags.announce(flags, table.groups.name, skip=_TOLD_BY_THE_MODEL if _examined_by_model(table) else ())
+
+    return step.apply(partial(_find, step), warn)
+
+
+def _examined_by_model(table: Table) -> bool:
+    """Whether `adjust` has already looked at these very groups and outcomes, in this direction."""
+    history, roles = table.history, table.roles
+    if history.scoring is None or history.fit_options is None or not table.changes.sealed:
+        return False
+    model = history.scoring.roles
+    same = (model.by, model.labelling, model.direction) == (roles.by, roles.labelling, roles.direction)
+    return same and table.overrides.direction is None and not table.changes.outcomes_edited
+
+
+def _find(step: CutoffStep[Any], table: Table) -> Found:
+    groups, zoning, values = table.groups, step.zoning, step.values(table)
+    barred = barred_rows(table)
+    used = ~np.isnan(values) & table.train & ~barred
+    samples = table.samples(table.sample(values, *zoning.rule.needs), used)
+    evidence = None if zoning.on_risk or _examined_by_model(table) else Evidence(samples)
+    signs = np.ones(len(groups), np.int8) if zoning.on_risk else signs_for_cutoffs(table, zoning.uses_risk, evidence)
+    opposed = groups.count(barred) == groups.sizes
+    if evidence:
+        opposed |= np.array(evidence.opposed(signs), bool)
+    refused = opposed & (asked_signs(table.roles, groups.biomarkers) == 0)
+    flags = [[] for _ in samples] if table.history.scoring else data_flags(table, groups)
+
+    def of_group(group: int) -> Cutoffs:
+        cutoffs = Cutoffs() if refused[group] else zoning.rule.derive(samples[group].oriented(signs[group]))
+        return cutoffs.flagged(*flags[group], *_flags.raised(opposite_direction=opposed[group]))
+
+    with serial_blas() if zoning.uses_risk else nullcontext():  # only smoothing a risk multiplies matrices
+        return Found(groups.each(of_group), signs, used, barred)

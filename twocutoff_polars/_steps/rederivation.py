@@ -1,0 +1,126 @@
+"""Deriving a frame's cutoffs again, model included, from other choices of its rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from twocutoff_polars._frame.checks import check_risk
+from twocutoff_polars._frame.direction import barred_rows, model_column
+from twocutoff_polars._frame.history import History
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._model.fitting import Fitting, gathered
+from twocutoff_polars._rules.base import Cutoffs
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.threads import serial_blas
+from twocutoff_polars._runtime.workers import Workers
+from twocutoff_polars._stats.resampling import resample_counts
+from twocutoff_polars._stats.sample import Sample
+
+_ROWS_AT_ONCE = 1_000_000
+
+
+def refits_model(history: History) -> bool:
+    """Whether the cutoffs depend on a model that was fitted to these rows."""
+    return history.fit_options is not None and history.zoning is not None and history.zoning.uses_risk
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Some of a table's rows, by how many copies of each there are. Only `train` rows shape the result."""
+
+    copies: Array
+    train: Array
+    resampled: bool = False
+
+
+@dataclass(frozen=True)
+class Rerun:
+    cutoffs: list[Cutoffs]  # for each group
+    p_disease: Array  # for each row, as is `risk`; of a row's copies, the last counts
+    risk: Array
+
+
+class Rederivation:
+    """The direction is never decided again: it stays what it was for the whole frame."""
+
+    def __init__(self, table: Table, workers: Workers) -> None:
+        assert table.history.zoning is not None
+        self.table, self.zoning, self.workers = table, table.history.zoning, workers
+        self.signs = table.signs()
+        self.usable = ~np.isnan(table.marker) & table.train & ~barred_rows(table)
+
+    @cached_property
+    def fitting(self) -> Fitting | None:
+        table, scoring = self.table, self.table.history.scoring
+        if not (scoring and scoring.options and self.zoning.uses_risk):
+            return None
+        check_risk(table)
+        table.named(str(scoring.roles.outcome))  # a refit cannot do without it
+        return Fitting(Table(table.rows, scoring.roles, table.history), scoring.options, self.workers)
+
+    @property
+    def sample(self) -> Sample:
+        """The rows, with all that the result depends on."""
+        own = self.table.sample(self.table.marker, "subject")
+        return own if self.fitting is None else replace(self.fitting.sample, outcome=own.outcome, subject=own.subject)
+
+    def resamples(self, seed: int) -> Iterator[Choice]:
+        """Endless bootstrap resamples. Each group is drawn on its own, within its cases, controls and the rest."""
+        table, sample = self.table, self.sample
+        model_keys = self.fitting.table.roles.by if self.fitting else ()
+        cells, streams = table.grouped(dict.fromkeys((*table.roles.by, *model_keys))), []
+        for cell in range(len(cells)):
+            if len(rows := cells.row_numbers(cell, self.usable)):
+                rows = rows[sample.take(rows).oriented(self.signs[table.groups.ids[rows[0]]]).order()]
+                streams.append((rows, resample_counts(sample.take(rows), seed)))
+        while True:
+            copies = np.zeros(table.height, np.intp)
+            for rows, stream in streams:
+                copies[rows] = next(stream)
+            yield Choice(copies, table.train, resampled=True)
+
+    def run(self, choices: Iterator[Choice], advance: Callable[[int], object]) -> Iterator[Rerun]:
+        while batch := list(islice(choices, max(1, _ROWS_AT_ONCE // max(self.table.height, 1)))):
+            for choice, (p_disease, risk) in zip(batch, self._scores(batch), strict=True):
+                with serial_blas():
+                    cutoffs = self._derive(choice, risk)
+                advance(1)
+                yield Rerun(cutoffs, p_disease, risk)
+
+    def _derive(self, choice: Choice, risk: Array) -> list[Cutoffs]:
+        table, rule = self.table, self.zoning.rule
+        sample = table.sample(risk if self.zoning.on_risk else table.marker, "subject")
+        sample = replace(sample, risk=risk) if "risk" in rule.needs else sample
+        copies = choice.copies * (choice.train & self.usable & ~np.isnan(sample.marker))
+
+        def of_group(group: int) -> Cutoffs:
+            rows = table.groups.row_numbers(group)
+            return rule.derive(sample.take(np.repeat(rows, copies[rows])).oriented(self.signs[group]))
+
+        return table.groups.each(of_group)
+
+    def _scores(self, choices: Sequence[Choice]) -> list[tuple[Array, Array]]:
+        fitting, height = self.fitting, self.table.height
+        if fitting is None:
+            nothing = np.full(height, np.nan)
+            return [(nothing, self.table.risk if self.zoning.uses_risk else nothing)] * len(choices)
+        originals = [fitting.groups.row_numbers(group, fitting.measured) for group in range(len(fitting.groups))]
+        signs = fitting.table.signs(model_column(self.table))
+        samples, places = [], []
+        for choice in choices:
+            for own, sign in zip(originals, signs, strict=True):
+                sample = fitting.sample.take(own).oriented(sign)
+                if choice.resampled and sample.subject is None:  # the copies of a row stay in one fold
+                    sample = replace(sample, subject=np.argsort(sample.order()))
+                picks = np.repeat(np.arange(len(own)), choice.copies[own])
+                samples.append(fitting.restricted(sample.take(picks), choice.train[own[picks]]))
+                places.append(own[picks])
+        fits, scores = fitting.fit(samples, lambda done: None), []
+        for number in range(len(choices)):
+            own_groups = slice(number * len(originals), (number + 1) * len(originals))
+            p_disease, risk = gathered(fits[own_groups], places[own_groups], height)
+            scores.append((p_disease, fitting.of_complete_rows(risk)))
+        return scores

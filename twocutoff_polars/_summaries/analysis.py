@@ -1,0 +1,127 @@
+"""A frame's results, collected and checked, from which the figures, the report and the mirror take their tables."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import OptionError
+from twocutoff_polars._frame.call import Call, column_names, prepare
+from twocutoff_polars._frame.checks import check_for_summary
+from twocutoff_polars._frame.groups import key_text
+from twocutoff_polars._frame.lazy import FrameLike, collected, names_of, only
+from twocutoff_polars._frame.roles import Overrides
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._summaries.audit import audit_table
+from twocutoff_polars._summaries.common import ZONE_COLUMNS, classified, numbered
+from twocutoff_polars._summaries.curves import dca_table
+from twocutoff_polars._summaries.intervals import intervals_table
+from twocutoff_polars._summaries.performance import confusion_table, cutoffs_table, evaluate_table
+
+
+class Summary(NamedTuple):
+    compute: Callable[[Table], pl.DataFrame]
+    needs: tuple[str, ...] = ()  # roles without which there is no such table
+    apart: bool = True  # whether train and test rows are separate groups
+    mirrored: bool = True
+
+
+SUMMARIES = {
+    "cutoffs": Summary(cutoffs_table, apart=False),
+    "performance": Summary(evaluate_table, ("outcome",)),
+    "confusion": Summary(confusion_table, ("outcome",)),
+    "intervals": Summary(intervals_table, ("outcome",)),
+    "decision_curve": Summary(dca_table, ("outcome", "risk")),
+    "audit": Summary(audit_table, ("marker",), apart=False, mirrored=False),
+}
+
+
+class Analysis:
+    """Each summary is made when it is first asked for."""
+
+    def __init__(self, table: Table, method: str) -> None:
+        """`method` is the label that tells this analysis from the others in one output."""
+        check_for_summary(table)
+        self.table, self.method = table, method
+        self._made: dict[str, pl.DataFrame] = {}
+        self._given_limits: Array | None = None
+
+    def offers(self, name: str) -> bool:
+        return all(getattr(self.table.roles, role) for role in SUMMARIES[name].needs)
+
+    def summary(self, name: str) -> pl.DataFrame:
+        if name not in self._made:
+            summary = SUMMARIES[name]
+            self._made[name] = summary.compute(self.table if summary.apart else self.table.together)
+        return self._made[name]
+
+    @property
+    def cutoff_limits(self) -> Array:
+        """For each group (train and test together) and cutoff: the limits that were given, or else the exact ones."""
+        if self._given_limits is not None:
+            return self._given_limits
+        if not self.offers("intervals"):
+            return np.full((len(self.table.together.groups), 2, 2), np.nan)
+        return self._limits_in(self.summary("intervals"))
+
+    def take_intervals(self, intervals: pl.DataFrame) -> tuple[Array, Array]:
+        """Use the rows of `intervals` that came from this analysis. Gives those, and the rows about its groups."""
+        keys, none = [*self.table.groups.keys.columns, "method", "metric"], np.zeros(intervals.height, bool)
+        if not self.offers("intervals") or not {*keys, "estimate", "lower", "upper"} <= set(intervals.columns):
+            return none, none
+        own = self.summary("intervals")
+        expected = dict(zip(_labels(own, keys), own["estimate"].to_numpy(), strict=True))
+        labels = _labels(intervals, keys)
+        about = np.array([label in expected for label in labels], bool)
+        estimates = np.array([expected.get(label, np.nan) for label in labels]), intervals["estimate"].to_numpy()
+        agree = about & np.isclose(*estimates, rtol=1e-9, atol=0, equal_nan=True)
+        if agree.any() and agree[about].all():
+            self._given_limits = self._limits_in(intervals.filter(pl.Series(agree)))
+            return agree, about
+        return none, about
+
+    def _limits_in(self, intervals: pl.DataFrame) -> Array:
+        groups = self.table.together.groups
+        places = {label: group for group, label in enumerate(groups.labels)}
+        limits = np.full((len(groups), 2, 2), np.nan)
+        for side, name in enumerate(("c_L", "c_H")):
+            rows = intervals.filter(pl.col("metric") == name, pl.col("lower").is_not_null())
+            for label, ends in zip(_labels(rows, groups.keys.columns), rows["lower", "upper"].rows(), strict=True):
+                limits[places[label], side] = ends
+        return limits
+
+
+def _labels(summary: pl.DataFrame, keys: Sequence[str]) -> list[tuple[str | None, ...]]:
+    return list(zip(*(key_text(summary.get_column(key)) for key in keys), strict=True))
+
+
+def analyses(
+    frames: Sequence[FrameLike], overrides: Overrides, *needs: str, zoned: bool = True, keep: Iterable[str] = ()
+) -> list[Analysis]:
+    """Collect the frames' role and result columns. Lazy frames that share a fit run it once."""
+    calls: list[Call[Any]] = [(classified if zoned else prepare)(frame, overrides) for frame in frames]
+    plans = []
+    for call in calls:
+        call.require(*needs)
+        call.require_columns(call.roles.outcome)
+        extra = (*call.roles.confounders, *ZONE_COLUMNS, "p_disease", *column_names("keep", keep, names_of(call.frame)))
+        plans.append(only(call.frame, call.reads(*extra)).lazy())
+    parts = zip(
+        calls, pl.collect_all(plans, engine="streaming"), numbered(c.history.method for c in calls), strict=True
+    )
+    return [Analysis(call.table(rows, apart=True), method) for call, rows, method in parts]
+
+
+def share_intervals(among: Sequence[Analysis], given: FrameLike | None) -> None:
+    """Give each analysis the user's intervals for it. Intervals of any other run are refused."""
+    if given is None:
+        return
+    intervals = collected(given)
+    taken, about = np.any([one.take_intervals(intervals) for one in among], axis=0)
+    if not taken.any() or (about & ~taken).any():
+        raise OptionError(
+            "intervals must be the result of intervals() on this frame, but its groups, method or estimates are "
+            "those of another run."
+        )
