@@ -9,7 +9,6 @@ cat(system.time({
   if (args[2] == "ci") {
     ci.sp(curve, sensitivities = 0.95, boot.n = 2000)
   } else {
-    points <- coords(curve, "all")
-    c(max(points$threshold[points$sensitivity >= 0.95]), min(points$threshold[points$specificity >= 0.95]))
+    c(max(curve$thresholds[curve$sensitivities >= 0.95]), min(curve$thresholds[curve$specificities >= 0.95]))
   }
 })[["elapsed"]], "\n")

@@ -31,7 +31,7 @@ def main():
     million, small = cohort("plasma", 1, 1_000_000, 2027), cohort("plasma", 1, 10_000, 2027)
     print("| Task | Theirs | Ours | Ratio |\n|---|---|---|---|")
     side_by_side(
-        "Empirical cutoffs on a million rows, against pROC's `roc` and `coords`",
+        "Empirical cutoffs on a million rows, against pROC's `roc` and a look-up in its vectors",
         lambda: tc.cutoffs_empirical(million, "marker", "disease"),
         proc(million, "cutoffs"),
     )

@@ -24,6 +24,7 @@ import twocutoff_polars as tc
         ({"direction": "up"}, "direction must be one of"),
         ({"direction": {"ptau": "lower"}}, "Did you mean 'ptau217'"),
         ({"positive": "a", "negative": "A"}, "both positive and negative"),
+        ({"confounder": "age"}, "Did you mean 'confounders'"),
         ({"k": 1}, "k must be a whole number"),
         ({"test_size": 20}, "proportion"),
         ({"validate": "yes"}, "True or False"),
@@ -45,7 +46,7 @@ def test_adjust(registry, options, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda f: tc.cutoffs_empirical(f, sens_taget=0.9), "Unknown argument 'sens_taget'"),
+        (lambda f: tc.cutoffs_empirical(f, sens_taget=0.9), "Unknown argument 'sens_taget'.*mean 'sens_target'"),
         (lambda f: tc.cutoffs_percentile(f, sens_target=0.9), "Unknown argument 'sens_target'"),
         (lambda f: tc.cutoffs_sensspec(f, npv_target=0.9), "Unknown argument 'npv_target'"),
         (lambda f: tc.cutoffs_empirical(f, 0.9), "takes column names"),
@@ -90,3 +91,9 @@ def test_no_rows(registry):
 def test_a_risk_turned_into_percent_is_refused(adjusted, later):
     with pytest.raises(tc.DataError, match="Divide percentages by 100"):
         later(adjusted.with_columns(pl.col("adjusted_risk") * 100))
+
+
+def test_too_many_confounders_are_refused_at_the_call(registry):
+    names = [f"c{number}" for number in range(301)]
+    with pytest.raises(tc.OptionError, match="301 confounders; the limit is 300"):
+        tc.adjust(registry.lazy().with_columns(pl.lit(1).alias(name) for name in names), "ptau217", "amyloid", names)

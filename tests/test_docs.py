@@ -16,6 +16,7 @@ from support import ROOT, python
 import twocutoff_polars as tc
 from twocutoff_polars._flags import FLAGS
 
+RELEASED = ROOT / "tests" / "stored" / "docs_0.1.0"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -23,8 +24,16 @@ def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def words(text, number=float):
-    return [number(float(word)) if re.fullmatch(r"-?[\d.]*\d", word) else word for word in text.split()]
+def agrees(printed, shown):
+    """Words and counts must be equal. Boosted risks differ a little between XGBoost versions, and so may the rest."""
+    if not re.fullmatch(r"-?\d*\.\d+", shown):
+        return printed == shown
+    return abs(float(printed) - float(shown)) <= (0.01 if abs(float(shown)) <= 1 else 1.0)
+
+
+def test_the_comparison_of_printed_tables_is_strict():
+    assert agrees("0.884", "0.879")
+    assert not any(agrees(*pair) for pair in [("0.88", "0.92"), ("1166", "1165"), ("19.7", "21.0"), ("S1", "S2")])
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
@@ -37,14 +46,21 @@ def test_every_code_block_runs_and_prints_what_the_page_shows(page, tmp_path, mo
             with redirect_stdout(io.StringIO()) as output:
                 exec(code, names)
             printed = output.getvalue()
-        elif language == "text":  # boosted risks differ a little between XGBoost versions
-            assert words(printed) == words(code, lambda value: pytest.approx(value, rel=0.05))
+        elif language == "text":
+            assert all(agrees(*pair) for pair in zip(printed.split(), code.split(), strict=True)), printed
         elif language == "sql":
             with duckdb.connect("registry.duckdb") as connection:
                 assert connection.execute(code).fetchall()
         else:  # .ci/run runs the second of these, and test_examples the end of the first
             assert (page.name, language) == ("README.md", "sh")
             assert code.strip().endswith(("python examples/registry.py", "pytest"))
+
+
+@pytest.mark.parametrize("page", sorted(RELEASED.glob("*.txt")), ids=lambda page: page.stem)
+def test_the_code_in_the_released_docs_still_runs(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(page.read_text(encoding="utf-8"), {})
+    assert capsys.readouterr().out or list(tmp_path.iterdir())
 
 
 def test_links_lead_somewhere():

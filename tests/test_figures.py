@@ -153,3 +153,28 @@ def test_the_report_of_fixed_cutoffs_states_the_boundary_rule(tmp_path):
     text = Page(tmp_path / "r.html").text
     assert "at or below 0.223 rules the disease out" in text
     assert "11.82 (8.65 to 16.25)" in text
+
+
+def test_calibration_bars_allow_for_repeat_visits(adjusted):
+    def widths(frame, **roles):
+        bars = tc.plot_calibration(frame, **roles).axes[0].collections[0].get_segments()
+        return np.array([bar[1, 1] - bar[0, 1] for bar in bars])
+
+    once = adjusted.filter(site="S1").drop_nulls("amyloid").head(300)
+    copies = pl.concat([once] * 4)
+    np.testing.assert_allclose(widths(copies, subject="id"), widths(once))
+    assert (widths(copies) < 0.6 * widths(once)).all()
+
+
+def test_intervals_go_to_the_frame_that_they_came_from(adjusted, tmp_path):
+    first, second = (tc.cutoffs_empirical(adjusted, npv_target=target) for target in (0.9, 0.97))
+    limits = tc.intervals(second, n_boot=20)
+    tc.report(first, tmp_path / "r.html", second, intervals=limits)
+    row = limits.filter(metric="c_L").row(0, named=True)
+    before, after = Page(tmp_path / "r.html").text.split("Empirical (2) cutoffs")
+    assert f"({row['lower']:.4g} to {row['upper']:.4g})" in after
+    assert f"({row['lower']:.4g} to {row['upper']:.4g})" not in before
+    for output in (tc.plot_sites, lambda frame, **given: tc.report(frame, tmp_path / "r.html", **given)):
+        for wrong in (limits, tc.evaluate(first), tc.intervals(tc.cutoffs_percentile(adjusted), n_boot=0)):
+            with pytest.raises(tc.OptionError, match="another run"):
+                output(first, intervals=wrong)

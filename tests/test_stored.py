@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 
 import duckdb
 import polars as pl
@@ -75,3 +76,11 @@ def test_partitioned_results():
     expected = pl.read_csv(FOLDER / "partitioned_performance.csv")
     found = tc.evaluate(pl.scan_parquet(FOLDER / "partitioned")).collect()
     assert_frame_equal(found.select(expected.columns), expected)
+
+
+def test_a_model_saved_again_is_in_format_2_and_predicts_alike(tmp_path):
+    rows, model = pl.read_parquet(FOLDER / "predictions.parquet"), tc.load(FOLDER / "model_products.zip")
+    model.save(tmp_path / "model.zip")
+    assert_frame_equal(tc.load(tmp_path / "model.zip").predict(rows), model.predict(rows), check_exact=True)
+    text = zipfile.ZipFile(tmp_path / "model.zip").read("model.json")
+    assert json.loads(text, parse_constant=pytest.fail)["format"] == 2

@@ -67,6 +67,7 @@ def test_compare(adjusted, zones):
     assert both["method"].to_list() == ["percentile", "sensspec"] * 3
     assert_frame_equal(both.filter(method="percentile"), tc.evaluate(zones))
     strict, pooled = tc.cutoffs_empirical(adjusted), tc.cutoffs_empirical(adjusted, by=[])
+    assert tc.compare(strict)["method"].to_list() == ["percentile", "sensspec", "empirical"] * 3
     mixed = tc.compare(pooled, strict)
     assert mixed.columns == both.columns
     assert mixed["method"].to_list() == ["empirical_2"] * 3 + ["empirical"]

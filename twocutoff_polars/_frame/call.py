@@ -108,12 +108,7 @@ class Call(Generic[FrameT]):
         refuse_overwrite(self.frame, self.history, [*schema, ROLES_COLUMN])
         dropped = [name for name in self.history.columns if name in (*replaces, *schema, SEAL_COLUMN, ROLES_COLUMN)]
         columns = (*(name for name in self.history.columns if name not in dropped), *schema)
-
-        def ordered(rows: pl.DataFrame) -> pl.DataFrame:
-            computed = compute(self.table(rows))
-            return pl.DataFrame([computed[name].alias(name) for name in schema])
-
-        frame = with_computed(self.frame, self.reads(*extra), ordered, schema, dropped)
+        frame = with_computed(self.frame, self.reads(*extra), lambda rows: compute(self.table(rows)), schema, dropped)
         return cast(FrameT, with_history(frame, replace(after, columns=columns)))
 
     def with_confounders(self, given: Names | None) -> "Call[FrameT]":
@@ -136,7 +131,8 @@ def prepare(data: FrameT | ArrowStream, overrides: Overrides, *, anew: bool = Fa
     for option in ("outcome", "biomarker_name", "subject", "risk"):
         if not isinstance(name := getattr(overrides, option), str | None):
             raise OptionError(f"{option} takes one column name, got {name!r}.")
-        column_names(option, () if name is None else name, names_of(frame))
+        if name is not None:
+            column_names(option, name, names_of(frame))
     other = _other_marker(frame, history.roles, overrides, anew)
     if other:
         frame, history = _forget_marker(frame, history, other)
@@ -201,7 +197,7 @@ def _forget_marker(frame: Frame, history: History, other: Roles) -> tuple[Frame,
     before = history.roles
     if before.stacked and other.markers != ("value",):
         frame, history = unstack(frame, history)
-    stale = {"direction", "fit_direction", SEAL_COLUMN} & set(history.columns)
+    stale = {"direction", "fit_direction"} & set(history.columns)
     roles = replace(before, markers=other.markers, stacked=other.stacked, biomarker_name=other.biomarker_name)
     roles = replace(roles, confounders=(), direction="auto", risk=None)
     return without(frame, stale), History(roles, columns=tuple(n for n in history.columns if n not in stale))

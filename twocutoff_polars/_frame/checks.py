@@ -8,7 +8,6 @@ import polars as pl
 from twocutoff_polars._errors import DataError
 from twocutoff_polars._frame.direction import check_one_direction, model_column
 from twocutoff_polars._frame.numbers import numbers
-from twocutoff_polars._frame.seal import changed_model_columns
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import zone_rule
 
@@ -19,19 +18,18 @@ def check_for_summary(table: Table) -> None:
     """A summary describes results, so they must belong to the rows that they stand beside."""
     check_zones(table)
     _check_listed_markers(table)
-    if table.history.scoring or table.history.zoning:
-        _check_inputs(table, new_outcome=table.overrides.names_outcome)
+    _check_inputs(table, new_outcome=table.overrides.names_outcome)
 
 
 def check_for_step(table: Table, uses_risk: bool) -> None:
-    """A step replaces the zones before it, but keeps the risk, and may build on that."""
+    """A step replaces the zones before it, but keeps the risk, the split and the stacking, and may build on them."""
     _check_listed_markers(table)
-    if table.history.scoring is None:
-        return
-    _check_inputs(table, new_outcome=_other_labelling(table))
-    check_one_direction(table, model_column(table))
-    if uses_risk:
-        check_risk(table)
+    if table.history.scoring or table.ours("split") or (table.roles.stacked and table.changes.added):
+        _check_inputs(table, new_outcome=_other_labelling(table))
+    if table.history.scoring:
+        check_one_direction(table, model_column(table))
+        if uses_risk:
+            check_risk(table)
 
 
 def check_risk(table: Table) -> None:
@@ -41,7 +39,7 @@ def check_risk(table: Table) -> None:
         return
     if table.history.fit_options and table.changes.outcomes_edited and not _other_labelling(table):
         _refuse(str(table.roles.outcome))
-    if changed := changed_model_columns(table):
+    if changed := table.seal.changed_model_columns():
         _refuse(*changed, advice=" To use the risk as it stands, pass risk='adjusted_risk'.")
 
 

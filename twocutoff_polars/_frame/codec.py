@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -52,7 +52,7 @@ def decode_roles(stored: Mapping[str, Any]) -> Roles:
 
 
 def encode_scoring(scoring: Scoring) -> dict[str, Any]:
-    return {**encode_roles(scoring.roles), "options": scoring.options and asdict(scoring.options)}
+    return {**encode_roles(scoring.roles), "options": scoring.options and vars(scoring.options)}
 
 
 def decode_scoring(stored: Mapping[str, Any]) -> Scoring:
@@ -66,7 +66,7 @@ def encode_history(history: History) -> dict[str, Any]:
         **encode_roles(history.roles),
         "fit": history.scoring and encode_scoring(history.scoring),
         "method": zoning and zoning.rule.name,
-        "options": asdict(zoning.rule) if zoning else {},
+        "options": vars(zoning.rule) if zoning else {},
         "on_risk": history.on_risk,
         "cross_validation": zoning and zoning.cross_validation,
         "made": [name for name in history.columns if name != ROLES_COLUMN],
@@ -100,7 +100,14 @@ def to_json(history: History) -> str:
 
 def with_history(frame: Frame, history: History) -> Frame:
     text = to_json(history)
-    return frame.with_columns(pl.lit(text, pl.Enum([text])).alias(ROLES_COLUMN))
+    if isinstance(frame, pl.LazyFrame):
+        return frame.with_columns(pl.lit(text, pl.Enum([text])).alias(ROLES_COLUMN))
+    return frame.hstack([_one_row(text).new_from_index(0, frame.height)])
+
+
+@lru_cache(maxsize=64)
+def _one_row(text: str) -> pl.Series:
+    return pl.Series(ROLES_COLUMN, [text], pl.Enum([text]))
 
 
 def history_of(frame: Frame) -> History:

@@ -25,7 +25,7 @@ WORDS = {1: "higher", -1: "lower", 0: None}
 
 
 def direction_column(groups: Groups, signs: Array) -> pl.Series:
-    return groups.broadcast([WORDS[int(sign)] for sign in signs], DIRECTIONS)
+    return DIRECTIONS.column(groups.on_rows(np.where(signs == 0, -1, signs < 0).astype(np.int8), -1))
 
 
 def check_direction_names(direction: object, biomarkers: Collection[str]) -> None:
@@ -144,27 +144,27 @@ def model_column(table: Table) -> str:
 
 
 def check_one_direction(table: Table, column: str) -> None:
-    if len(mixed := np.flatnonzero(_ways(table, column).all(axis=1))):
-        raise DataError(
-            f"The {column!r} of {table.groups.biomarkers[mixed[0]]!r} is higher in some rows and lower in others, "
-            "as when frames that were analysed apart are concatenated. Run the steps on all rows together."
-        )
+    for name, signs in _ways(table, column).items():
+        if len(signs) > 1:
+            raise DataError(
+                f"The {column!r} of {name!r} is higher in some rows and lower in others, as when frames that were "
+                "analysed apart are concatenated. Run the steps on all rows together."
+            )
 
 
 def barred_rows(table: Table) -> Array:
     """Rows that an earlier step saw oppose a direction which it had found. They get no cutoffs, and give none."""
-    history = table.history
-    barred = np.zeros(table.height, bool)
+    history, steps = table.history, {}
     if history.scoring:
-        barred |= table.marked("fit_flags", "opposite_direction") & _was_found(table, history.scoring.roles)
+        steps["fit_flags"] = history.scoring.roles
     if history.derived_rule and table.has("cutoff_flags"):
-        barred |= table.marked("cutoff_flags", "opposite_direction") & _was_found(table, history.roles)
-    return barred & _was_found(table, table.roles) & _unchanged(table) if barred.any() else barred
-
-
-def _was_found(table: Table, roles: Roles) -> Array:
-    found = asked_signs(roles, table.groups.biomarkers) == 0
-    return table.groups.on_rows(found, False)
+        steps["cutoff_flags"] = history.roles
+    barred = np.zeros(table.height, bool)
+    for column, roles in steps.items():
+        if (marked := table.marked(column, "opposite_direction")).any() and _unchanged(table):
+            asked = asked_signs(roles, table.groups.biomarkers) | asked_signs(table.roles, table.groups.biomarkers)
+            barred |= marked & table.groups.on_rows(asked == 0, False)
+    return barred
 
 
 def _unchanged(table: Table) -> bool:
@@ -178,18 +178,17 @@ def _marker_column(table: Table) -> str | None:
     return column if table.ours(column) else None
 
 
-def _ways(table: Table, column: str) -> Array:
-    """For each group, whether any row of its biomarker is "lower", and whether any is "higher"."""
+def _ways(table: Table, column: str) -> dict[str | None, set[int]]:
+    """The signs that each biomarker's rows have."""
     signs, starts = table.groups.ordered(table.directions(column))
-    own = np.column_stack([np.minimum.reduceat(signs, starts) < 0, np.maximum.reduceat(signs, starts) > 0])
-    places: dict[str | None, int] = {}
-    biomarker = np.array([places.setdefault(name, len(places)) for name in table.groups.biomarkers], np.intp)
-    ways = np.zeros((len(places), 2), bool)
-    np.logical_or.at(ways, biomarker, own)
-    return ways[biomarker]
+    ends = np.minimum.reduceat(signs, starts).tolist(), np.maximum.reduceat(signs, starts).tolist()
+    ways: dict[str | None, set[int]] = defaultdict(set)
+    for name, lowest, highest in zip(table.groups.biomarkers, *ends, strict=True):
+        ways[name] |= {lowest, highest} - {0}
+    return ways
 
 
 def _shared(table: Table, column: str) -> Array:
     """Each group's sign, if the rows of its biomarker agree on one."""
-    falls, rises = _ways(table, column).T
-    return rises.astype(np.int8) - falls
+    ways = _ways(table, column)
+    return np.array([sum(ways[name]) for name in table.groups.biomarkers], np.int8)

@@ -10,7 +10,7 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError
-from twocutoff_polars._frame.numbers import is_text
+from twocutoff_polars._frame.numbers import is_text, picked
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.threads import cores, map_on_threads
 
@@ -30,9 +30,10 @@ def tidy_key(column: pl.Series) -> pl.Series:
 
 def key_text(column: pl.Series) -> list[str | None]:
     """Keys as text, which is how they are matched between frames. The site 3 and the site 3.0 agree."""
-    key = tidy_key(column)
-    text = key.cast(pl.String)
-    return (text.str.strip_suffix(".0") if key.dtype.is_float() else text).to_list()
+    texts = column.cast(pl.String).to_list()
+    if column.dtype.is_float():
+        return [None if text in (None, "NaN") else text.removesuffix(".0") for text in texts]
+    return [text if text and text.strip() else None for text in texts]
 
 
 def is_constant(column: pl.Series) -> bool:
@@ -40,6 +41,10 @@ def is_constant(column: pl.Series) -> bool:
     if not len(column) or column.null_count() or column[0] != column[-1]:
         return False
     return column.equals(column.new_from_index(0, len(column)))
+
+
+def _is_one_label(key: pl.Series) -> bool:
+    return is_constant(key) and key_text(key.head(1)) != [None]
 
 
 def describe(keys: Mapping[str, object]) -> str:
@@ -54,7 +59,7 @@ class Groups:
         self.height = height
         varying = {name: key for name, key in keys.items() if isinstance(key, pl.Series)}
         self._order: Array | None = None if kept is None else np.flatnonzero(kept)
-        found = {name: tidy_key(key.head(1)) for name, key in varying.items() if kept is None and is_constant(key)}
+        found = {name: key.head(1) for name, key in varying.items() if kept is None and _is_one_label(key)}
         if len(found) < len(varying):
             distinct, self._order, self.sizes = _partition(list(varying.values()), kept)
             found = dict(zip(varying, distinct, strict=True))
@@ -65,14 +70,12 @@ class Groups:
         self._keys = {name: found.get(name, key) for name, key in keys.items()}
 
     @cached_property
-    def keys(self) -> pl.DataFrame:
-        """One row for each group."""
-        return pl.DataFrame(
-            {
-                name: key if isinstance(key, pl.Series) else pl.Series([key] * len(self), dtype=pl.String)
-                for name, key in self._keys.items()
-            }
-        )
+    def keys(self) -> dict[str, pl.Series]:
+        """For each key, its value in each group."""
+        return {
+            name: key.alias(name) if isinstance(key, pl.Series) else pl.Series(name, [key] * len(self), pl.String)
+            for name, key in self._keys.items()
+        }
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -112,18 +115,17 @@ class Groups:
         return np.add.reduceat(*self.ordered(marked), dtype=np.int64)
 
     def on_rows(self, values: Array, otherwise: object) -> Array:
-        """A read-only array with each group's value on its rows."""
-        values = np.append(values, np.array([otherwise], values.dtype))
-        if len(self) == 1 and self._order is None:
-            return np.broadcast_to(values[0], self.height)
-        return values.take(self.ids)
+        """An array with each group's value on its rows."""
+        if self._order is None:
+            return values.repeat(self.sizes)
+        return np.append(values, np.array([otherwise], values.dtype)).take(self.ids)
 
     def broadcast(self, values: Sequence[Any], dtype: pl.DataType | type[pl.DataType]) -> pl.Series:
         """A column with each group's value on its rows."""
         column = pl.Series([*values, None], dtype=dtype)
         if len(set(values)) == 1 and self._ends[-1] == self.height:
             return column.new_from_index(0, self.height)
-        return column.gather(self.ids)
+        return picked(column, self.ids)
 
     def flag_column(self, flags: Sequence[Iterable[str]], **of_rows: Array) -> pl.Series:
         """A column with each group's flags. Each keyword is a further flag, with the rows that get it."""
@@ -149,10 +151,10 @@ class Groups:
 
     @cached_property
     def labels(self) -> list[tuple[str | None, ...]]:
-        return list(zip(*map(key_text, self.keys.get_columns()), strict=True))
+        return list(zip(*map(key_text, self.keys.values()), strict=True))
 
     def name(self, group: int) -> str:
-        return describe(self.keys.row(group, named=True))
+        return describe({name: key[int(group)] for name, key in self.keys.items()})
 
     def each(self, function: Callable[[int], R]) -> list[R]:
         """The function of every group. Work on a large group is mostly NumPy's, which threads can share."""
@@ -160,14 +162,15 @@ class Groups:
 
     def table(self, columns: Mapping[str, Any], each: int | Array = 1) -> pl.DataFrame:
         """A summary: each group's keys `each` times (or those of the groups listed), then the columns, NaN as null."""
-        if taken := [name for name in columns if name in self.keys.columns]:
+        if taken := [name for name in columns if name in self.keys]:
             raise OptionError(f"The key {taken[0]!r} has the name of one of this summary's columns. Rename it first.")
-        if isinstance(each, int):
-            keys = self.keys if each == 1 else self.keys[np.repeat(np.arange(len(self)), each)]
-        else:
-            keys = self.keys[each]
-        series = (v if isinstance(v, pl.Series) else pl.Series(v.ravel(), nan_to_null=True) for v in columns.values())
-        return keys.hstack([column.alias(name) for name, column in zip(columns, series, strict=True)])
+        groups = np.arange(len(self)).repeat(each) if isinstance(each, int) else each
+        table = [key if isinstance(each, int) and each == 1 else picked(key, groups) for key in self.keys.values()]
+        for name, own in columns.items():
+            table.append(
+                own.alias(name) if isinstance(own, pl.Series) else pl.Series(name, own.ravel(), nan_to_null=True)
+            )
+        return table[0].to_frame().hstack(table[1:])
 
 
 def _partition(keys: list[pl.Series], kept: Array | None) -> tuple[list[pl.Series], Array | None, Array]:

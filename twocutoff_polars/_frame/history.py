@@ -62,8 +62,13 @@ class History:
 
     @property
     def saw_outcomes(self) -> bool:
-        """Whether any result rests on these rows' outcomes."""
-        return self.fit_options is not None or self.derived_rule is not None
+        """Whether the risk, the cutoffs or the split rest on these rows' outcomes."""
+        return self.fit_options is not None or self.derived_rule is not None or "split" in self.columns
+
+    @property
+    def read_outcomes(self) -> bool:
+        """That, or fixed cutoffs were checked against them for their direction."""
+        return self.saw_outcomes or (self.zoning is not None and not self.on_risk)
 
     @property
     def on_risk(self) -> bool:

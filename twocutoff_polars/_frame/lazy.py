@@ -9,6 +9,7 @@ from twocutoff_polars._errors import OptionError
 
 Frame: TypeAlias = pl.DataFrame | pl.LazyFrame
 Compute: TypeAlias = Callable[[pl.DataFrame], pl.DataFrame]
+Columns: TypeAlias = Callable[[pl.DataFrame], Mapping[str, pl.Series]]
 _PACKED = "__twocutoff_packed"
 
 # The kind of frame that a function gives back: a LazyFrame for a LazyFrame, and a DataFrame for anything else.
@@ -61,13 +62,14 @@ def positions(frame: Frame, names: Iterable[str]) -> list[int]:
 
 
 def only(frame: Frame, names: Iterable[str]) -> Frame:
-    places = positions(frame, names)
-    return frame[:, places] if isinstance(frame, pl.DataFrame) else frame.select(pl.nth(places))
+    if isinstance(frame, pl.DataFrame):
+        return frame[list(dict.fromkeys(names))]
+    return frame.select(pl.nth(positions(frame, names)))
 
 
 def without(frame: Frame, names: Iterable[str]) -> Frame:
-    unwanted = set(names)
-    return only(frame, (name for name in names_of(frame) if name not in unwanted))
+    present, unwanted = names_of(frame), set(names)
+    return frame if unwanted.isdisjoint(present) else only(frame, (name for name in present if name not in unwanted))
 
 
 def gather(frame: Frame, names: Iterable[str]) -> pl.DataFrame:
@@ -89,17 +91,21 @@ def _packed(frame: pl.LazyFrame, reads: Sequence[str], compute: Compute, schema:
 
 
 def with_computed(
-    frame: Frame, reads: Sequence[str], compute: Compute, schema: Mapping[str, Any], drop: Iterable[str] = ()
+    frame: Frame, reads: Sequence[str], compute: Columns, schema: Mapping[str, Any], drop: Iterable[str] = ()
 ) -> Frame:
     """Add the columns that `compute` makes from those in `reads`, in place of `drop` and of any of the same name."""
     stale = [*drop, *schema]
+
+    def added(rows: pl.DataFrame) -> list[pl.Series]:
+        columns = compute(rows)
+        return [columns[name].alias(name) for name in schema]
+
     if isinstance(frame, pl.DataFrame):
-        kept = without(frame, stale)
-        assert isinstance(kept, pl.DataFrame)
-        added = compute(gather(frame, reads))
-        return kept.hstack(added) if kept.width else added
+        kept, new = collected(without(frame, stale)), added(gather(frame, reads))
+        return kept.hstack(new) if kept.width else pl.DataFrame(new)
+    packed = frame.with_columns(_packed(frame, reads, lambda rows: pl.DataFrame(added(rows)), schema))
     # The cache keeps a later filter or head above the computation, and makes a branched plan run it once.
-    return without(frame.with_columns(_packed(frame, reads, compute, schema)), stale).lazy().unnest(_PACKED).cache()
+    return without(packed, stale).lazy().unnest(_PACKED).cache()
 
 
 def table_from(frame: Frame, reads: Sequence[str], compute: Compute) -> Frame:

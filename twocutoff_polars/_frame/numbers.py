@@ -17,7 +17,7 @@ def nowhere(_: pl.Series) -> str:
 
 
 def is_text(dtype: pl.DataType) -> bool:
-    return dtype in (pl.String, pl.Categorical, pl.Enum)
+    return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
 
 
 def check_numeric_type(name: str, dtype: pl.DataType) -> None:
@@ -39,9 +39,9 @@ def examples(values: pl.Series) -> str:
 
 def numbers(column: pl.Series, where: Where = nowhere) -> pl.Series:
     """The column as Float64. NaN and infinities pass through."""
-    name, column = column.name, column.alias("number")
     if column.dtype == pl.Float64:
         return column
+    name, column = column.name, column.alias("number")
     check_numeric_type(name, column.dtype)
     if column.dtype.is_integer() or column.dtype == pl.Null:
         return column.cast(pl.Float64)
@@ -58,10 +58,15 @@ def numbers(column: pl.Series, where: Where = nowhere) -> pl.Series:
     return values
 
 
-def whole_numbers(column: pl.Series) -> Array:
-    """Small integers as int8, with -1 for null."""
-    column = column.cast(pl.Int8, wrap_numerical=True)
-    return (column.fill_null(-1) if column.null_count() else column).to_numpy()
+def whole_numbers(column: pl.Series, dtype: type[pl.DataType] = pl.Int8) -> Array:
+    """Integers or booleans as integers, with -1 for null."""
+    column = column if column.dtype == dtype else column.cast(dtype, strict=False)
+    return (column.alias("whole").fill_null(-1) if column.null_count() else column).to_numpy()
+
+
+def picked(column: pl.Series, rows: Array) -> pl.Series:
+    """`column.gather(rows)`, without the 0.3 ms that it takes to wake the query engine."""
+    return column[pl.Series(rows).cast(pl.UInt32)]
 
 
 def _not_numbers(name: str, values: pl.Series, place: str) -> str:
@@ -91,7 +96,7 @@ def parser(missing: Iterable[object], decimal: str, censored: str) -> Callable[[
 
     def parse(column: pl.Series) -> pl.Series:
         if not is_text(column.dtype):
-            values = _without(numbers(column), code_values)
+            values = _without(numbers(column).alias("number"), code_values)
         elif decimal == ",":
             values = _parse_text(column, codes, code_values, decimal, censored)
         else:  # most rows are plain numbers, and need no closer look

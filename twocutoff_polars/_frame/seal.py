@@ -8,14 +8,14 @@ stored format of the roles column.
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import ROLES_COLUMN, SEAL_COLUMN, History
-from twocutoff_polars._frame.numbers import is_text
+from twocutoff_polars._frame.numbers import is_text, whole_numbers
 from twocutoff_polars._frame.outcomes import label_text
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._runtime.arrays import Array
@@ -28,12 +28,16 @@ class Field(NamedTuple):
     shift: int
     bits: int
 
-    def of(self, seal: Array) -> Array:
-        return (seal >> self.shift) & (2**self.bits - 1)
+    @property
+    def mask(self) -> int:
+        return int(2**self.bits - 1) << self.shift
 
-    def top(self, hashes: Array) -> Array:
-        """As many of the best bits of a 32-bit hash as fit."""
-        return hashes >> (32 - self.bits)
+    def of(self, seal: Array) -> Array:
+        return (seal & self.mask) >> self.shift
+
+    def holding(self, hashes: Array, dtype: type = np.int64) -> Array:
+        """A seal with as many of the best bits of a 32-bit hash as fit here."""
+        return np.left_shift(hashes >> (32 - self.bits), self.shift, dtype=dtype, casting="unsafe")
 
 
 # Every step writes the low 16 bits. The others are written with the risk, and kept by the steps that follow.
@@ -53,77 +57,93 @@ class Changes:
     outcomes_edited: bool = False  # that, or outcomes were filled in or removed
 
 
-def seal_column(table: "Table", after: History, signs: Array, train: Array, risk: Array | None = None) -> pl.Series:
-    """The seal of a step that gives the groups these signs, and the rows this `risk` if it is a new one."""
-    falls = table.groups.on_rows(signs < 0, False)
-    seal = _low_bits(table, after.saw_outcomes, train, falls).astype(np.int64)
-    if after.scoring and risk is None:
-        seal |= _stored(table) >> _RISK.shift << _RISK.shift
-    elif after.scoring:
-        roles = after.scoring.roles
-        parts = [(_RISK, _RISK.top(_hash_numbers(risk))), (_GROUP, _hash_groups(table.grouped(roles.by)))]
-        parts += [(field, _hash_confounders(table, field, names)) for field, names in _confounder_fields(roles)]
-        for field, values in parts:
-            seal |= values.astype(np.int64) << field.shift
-    return pl.Series(SEAL_COLUMN, seal)
+class Seal:
+    """A table's stored seal, and the one that its rows would get now."""
 
+    def __init__(self, table: "Table") -> None:
+        self._table = table
 
-def find_changes(table: "Table") -> Changes:
-    if not table.has(ROLES_COLUMN):
-        return Changes()
-    old = _old_rows(table)
-    added = table.height - int(np.count_nonzero(old if table.blank is None else old | table.blank))
-    if not (table.ours(SEAL_COLUMN) and table.has(SEAL_COLUMN)):
-        return Changes(added=added)
-    saw_outcomes = table.history.saw_outcomes and table.has(table.roles.outcome)
-    falls = table.directions("direction") < 0 if table.has("direction") else np.zeros(table.height, bool)
-    then, now = _stored(table).astype(np.uint16), _low_bits(table, saw_outcomes, table.train, falls)
-    differ = np.flatnonzero((then != now) & old)
-    then, now = then[differ], now[differ]
-    fields = {str(table.roles.marker): _MARKER, "split": _TEST, "direction": _FALLS}
-    columns = tuple(name for name, field in fields.items() if table.has(name) and field.of(then ^ now).any())
-    before, after = _OUTCOME.of(then), _OUTCOME.of(now)
-    edited = (before != after) & saw_outcomes
-    return Changes(True, added, columns, bool((edited & (before > 0) & (after > 0)).any()), bool(edited.any()))
+    def column(self, after: History, signs: Array, train: Array, risk: Array | None = None) -> pl.Series:
+        """For a step that gives the groups these signs, and the rows this `risk` if it is a new one."""
+        table = self._table
+        seal = self._low_bits(after.read_outcomes, train, table.groups.on_rows(signs < 0, False)).astype(np.int64)
+        if after.scoring and risk is None:
+            seal |= self._stored & -(1 << _RISK.shift)
+        elif after.scoring:
+            groups = table.grouped(after.scoring.roles.by)
+            names = np.array([zlib.crc32(repr(label).encode()) for label in groups.labels], np.uint32)
+            seal |= self._model_bits(after.scoring.roles, risk) | groups.on_rows(_GROUP.holding(names), 0)
+        return pl.Series(SEAL_COLUMN, seal)
 
+    @cached_property
+    def changes(self) -> Changes:
+        table = self._table
+        if not (table.has(ROLES_COLUMN) and (table.ours("direction") or table.ours("split"))):
+            return Changes()
+        added = 0 if self._seen is True else int(np.sum(~self._seen & (True if table.blank is None else ~table.blank)))
+        if not (table.ours(SEAL_COLUMN) and table.has(SEAL_COLUMN)):
+            return Changes(added=added)
+        with_outcome = table.history.read_outcomes and table.has(table.roles.outcome)
+        falls = table.directions("direction") < 0 if table.has("direction") else np.zeros(table.height, bool)
+        then, now = self._stored.astype(np.uint16), self._low_bits(with_outcome, table.train, falls)
+        if not len(differ := np.flatnonzero((then != now) & self._seen)):
+            return Changes(True, added)
+        then, now = then[differ], now[differ]
+        fields = {"split": _TEST}
+        if table.ours("direction"):  # or else the call has turned to another marker
+            fields |= {str(table.roles.marker): _MARKER, "direction": _FALLS}
+        columns = tuple(name for name, field in fields.items() if table.has(name) and field.of(then ^ now).any())
+        before, after = _OUTCOME.of(then), _OUTCOME.of(now)
+        edited = (before != after) & with_outcome
+        flipped = np.count_nonzero(edited & (before > 0) & (after > 0))
+        # Fixed cutoffs hold whatever is corrected in the outcome, but not if it is turned round.
+        allowed = 0 if table.history.saw_outcomes or not flipped else np.count_nonzero(table.outcome >= 0) // 2
+        return Changes(True, added, columns, bool(flipped > allowed), bool(edited.any()))
 
-def changed_model_columns(table: "Table") -> tuple[str, ...]:
-    """The risk, the keys or the confounders, if they are not what the model gave or saw. Of several, one or more."""
-    if table.history.scoring is None or not table.changes.sealed:
-        return ()
-    roles, seal, old = table.history.scoring.roles, _stored(table), _old_rows(table)
+    def changed_model_columns(self) -> tuple[str, ...]:
+        """The confounder, the keys or the risk, if not what the model saw or gave. Of several, one has changed."""
+        table = self._table
+        if table.history.scoring is None or not self.changes.sealed:
+            return ()
+        roles = table.history.scoring.roles
+        differences = np.bitwise_or.reduce(self._stored ^ self._model_bits(roles, table.risk), where=self._seen)
+        for field, names in _confounder_fields(roles):
+            if field.of(differences) and all(map(table.has, names)):
+                return names
+        if all(map(table.has, roles.keys)):  # a group may have a new name, but not the rows of another
+            marks, starts = table.grouped(roles.by).ordered(self._stored & _GROUP.mask)
+            if (np.minimum.reduceat(marks, starts) != np.maximum.reduceat(marks, starts)).any():
+                return roles.keys
+        return ("adjusted_risk",) if _RISK.of(differences) else ()
 
-    def differs(field: Field, now: Array) -> bool:
-        return bool(((field.of(seal) != now) & old).any())
+    @cached_property
+    def _stored(self) -> Array:
+        return whole_numbers(self._table.named(SEAL_COLUMN), pl.Int64)
 
-    for field, names in _confounder_fields(roles):
-        if all(map(table.has, names)) and differs(field, _hash_confounders(table, field, names)):
-            return names
-    if roles.keys and all(map(table.has, roles.keys)):
-        # A group may have a new name, but not the rows of another.
-        marks, starts = table.grouped(roles.by).ordered(_GROUP.of(seal))
-        if (np.minimum.reduceat(marks, starts) != np.maximum.reduceat(marks, starts)).any():
-            return roles.keys
-    return ("adjusted_risk",) if differs(_RISK, _RISK.top(_hash_numbers(table.risk))) else ()
+    @cached_property
+    def _seen(self) -> Array:
+        """Which rows a step has seen; True for all."""
+        column = self._table.named(ROLES_COLUMN)
+        return column.is_not_null().to_numpy() if column.null_count() else True
 
+    @cached_property
+    def _marker_bits(self) -> Array:
+        table = self._table
+        marker = table.marker if table.has(table.roles.marker) else np.zeros(table.height)
+        return _MARKER.holding(_hash_numbers(marker), np.uint16)
 
-def _stored(table: "Table") -> Array:
-    return table.column(SEAL_COLUMN).cast(pl.Int64, strict=False).fill_null(0).to_numpy()
+    def _low_bits(self, with_outcome: bool, train: Array, falls: Array) -> Array:
+        bits = falls * np.uint8(_FALLS.mask) | ~train * np.uint8(_TEST.mask)
+        if with_outcome:
+            bits |= (self._table.outcome + 1).view(np.uint8)
+        return self._marker_bits | bits
 
-
-def _old_rows(table: "Table") -> Array:
-    """Which rows a step has seen."""
-    column = table.column(ROLES_COLUMN)
-    return column.is_not_null().to_numpy() if column.null_count() else np.ones(table.height, bool)
-
-
-def _low_bits(table: "Table", with_outcome: bool, train: Array, falls: Array) -> Array:
-    marker = table.marker if table.has(table.roles.marker) else np.zeros(table.height)
-    bits = _MARKER.top(_hash_numbers(marker)).astype(np.uint16) << _MARKER.shift
-    bits |= falls.view(np.uint8) * np.uint8(1 << _FALLS.shift) | (~train).view(np.uint8) * np.uint8(1 << _TEST.shift)
-    if with_outcome:
-        bits |= (table.outcome + 1).view(np.uint8)
-    return bits
+    def _model_bits(self, roles: Roles, risk: Array) -> Array:
+        table, bits = self._table, _RISK.holding(_hash_numbers(risk))
+        for field, names in _confounder_fields(roles):
+            if hashes := [_hash_column(table.named(name)) for name in names if table.has(name)]:
+                bits |= field.holding(reduce(np.add, hashes))
+        return bits
 
 
 def _confounder_fields(roles: Roles) -> Iterator[tuple[Field, tuple[str, ...]]]:
@@ -133,16 +153,13 @@ def _confounder_fields(roles: Roles) -> Iterator[tuple[Field, tuple[str, ...]]]:
         yield Field(_CONFOUNDERS.shift + place * bits, bits), roles.confounders[place::count]
 
 
-def _hash_confounders(table: "Table", field: Field, names: tuple[str, ...]) -> Array:
-    return field.top(sum(_hash_column(table.column(name)) for name in names))
-
-
 def _hash_numbers(values: Array) -> Array:
     """At single precision, so that a trip through text changes nothing. All that is not finite hashes alike."""
     with np.errstate(over="ignore"):
         single = values.astype(np.float32)
-    single[~np.isfinite(single)] = np.inf
-    single += np.float32(0)  # minus zero is zero
+    if values.dtype.kind == "f":
+        single[~np.isfinite(single)] = np.inf
+        single += np.float32(0)  # minus zero is zero
     hashes = single.view(np.uint32)
     hashes *= np.uint32(0x9E3779B1)
     return hashes
@@ -152,7 +169,7 @@ def _hash_column(column: pl.Series) -> Array:
     """A value hashes alike as a number and as text, whatever the other rows hold."""
     if column.dtype.is_numeric():
         return _hash_numbers(column.to_numpy())
-    text = column.cast(pl.String)
+    text = column.alias("text").cast(pl.String)
     values = text.cast(pl.Float64, strict=False)
     if is_text(column.dtype) or column.dtype == pl.Boolean:
         words = text.filter(values.is_null()).drop_nulls().unique()
@@ -168,8 +185,3 @@ def _word_number(word: str) -> float | None:
         return float(label)
     except ValueError:
         return float(zlib.crc32(label.encode()))
-
-
-def _hash_groups(groups: Groups) -> Array:
-    hashes = np.array([zlib.crc32(repr(label).encode()) for label in groups.labels], np.uint32)
-    return groups.on_rows(_GROUP.top(hashes), 0)

@@ -6,13 +6,15 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError
-from twocutoff_polars._frame.history import ROLES_COLUMN, History
+from twocutoff_polars._frame.history import ROLES_COLUMN, SEAL_COLUMN, History
 from twocutoff_polars._frame.lazy import Frame, like, names_of, table_from, with_computed, without
+from twocutoff_polars._frame.numbers import whole_numbers
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 
 _PERSON = "__twocutoff_person"
+_REMEDY = "Concatenate or join frames before a step turns their markers into rows."
 
 
 def stack(frame: Frame, roles: Roles) -> Frame:
@@ -20,17 +22,15 @@ def stack(frame: Frame, roles: Roles) -> Frame:
     count = len(roles.markers)
     schema = {"source_row": pl.UInt32, "biomarker": pl.Array(pl.String, count), "value": pl.Array(pl.Float64, count)}
 
-    def compute(rows: pl.DataFrame) -> pl.DataFrame:
+    def compute(rows: pl.DataFrame) -> dict[str, pl.Series]:
         table = Table(rows, roles)
         values = np.column_stack([table.floats(name) for name in roles.markers])
         names = pl.Series([roles.markers], dtype=pl.Array(pl.String, count))
-        return pl.DataFrame(
-            {
-                "source_row": np.arange(rows.height, dtype=np.uint32),
-                "biomarker": names.new_from_index(0, rows.height),
-                "value": pl.Series(values.ravel(), nan_to_null=True).reshape((rows.height, count)),
-            }
-        )
+        return {
+            "source_row": pl.Series(np.arange(rows.height, dtype=np.uint32)),
+            "biomarker": names.new_from_index(0, rows.height),
+            "value": pl.Series(values.ravel(), nan_to_null=True).reshape((rows.height, count)),
+        }
 
     reads = [*roles.markers, *(name for name in roles.by if name in names_of(frame))]
     return with_computed(frame, reads, compute, schema, drop=roles.markers).explode("biomarker", "value")
@@ -42,8 +42,8 @@ def unstack(frame: Frame, history: History) -> tuple[Frame, History]:
     absent = [name for name in history.roles.markers if name not in present]
     places = {name: place for place, name in enumerate(absent)}
 
-    def find_people(rows: pl.DataFrame) -> pl.DataFrame:
-        return pl.DataFrame({_PERSON: source_rows(Table(rows, history.roles, history), exact=True)})
+    def find_people(rows: pl.DataFrame) -> dict[str, pl.Series]:
+        return {_PERSON: pl.Series(source_rows(Table(rows, history.roles, history), exact=True))}
 
     def pivot(rows: pl.DataFrame) -> pl.DataFrame:
         table = Table(rows, history.roles)
@@ -55,7 +55,7 @@ def unstack(frame: Frame, history: History) -> tuple[Frame, History]:
 
     reads = [name for name in ("biomarker", "value", *source_columns(history.roles, history)) if name in present]
     numbered = with_computed(frame, reads, find_people, {_PERSON: pl.Int64})
-    results = [name for name in history.columns if name not in ("split", ROLES_COLUMN)]
+    results = [name for name in history.columns if name not in ("split", SEAL_COLUMN, ROLES_COLUMN)]
     parts = [without(numbered.filter(pl.col(_PERSON).is_first_distinct()), [_PERSON, *results])]
     if absent:
         parts.append(table_from(numbered, [_PERSON, *reads], pivot))
@@ -75,7 +75,9 @@ def source_rows(table: Table, *, exact: bool = False) -> Array:
     side by side, that does no harm. Otherwise several rows share a code, which `exact` refuses.
     """
     counter, *keys = source_columns(table.roles, table.history)
-    number = table.column(counter).cast(pl.Int64).fill_null(-1).to_numpy() + 1
+    number = whole_numbers(table.column(counter), pl.Int64)
+    if (number < 0).any():
+        raise DataError(f"Some rows have no 'source_row', as when they are added later. {_REMEDY}")
     biomarker = table.grouped((), blank_rows=True).ids.astype(np.int64)
     count = int(biomarker.max(initial=0)) + 1
     if table.height % count == 0:
@@ -87,6 +89,6 @@ def source_rows(table: Table, *, exact: bool = False) -> Array:
     if exact and pl.Series(codes * count + biomarker).n_unique() < table.height:
         raise DataError(
             "Some rows share their 'source_row' and 'biomarker', as after concatenating or joining, so it is not "
-            "clear which belong to one person. Concatenate or join the frames before their markers are stacked."
+            f"clear which belong to one person. {_REMEDY}"
         )
     return codes

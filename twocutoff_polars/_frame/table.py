@@ -14,8 +14,8 @@ from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.numbers import examples, is_text, numbers, tidy_text
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.roles import Overrides, Roles
-from twocutoff_polars._frame.seal import Changes, find_changes
-from twocutoff_polars._frame.zones import SPLITS, ZONES, enum_codes, sign_codes
+from twocutoff_polars._frame.seal import Changes, Seal
+from twocutoff_polars._frame.zones import SPLITS, ZONES, sign_codes
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 
@@ -46,7 +46,7 @@ class Table:
         self.height, self._names = rows.height, set(rows.columns)
         self._apart = apart and self.ours("split") and "split" not in roles.by
         self._groupings: dict[tuple[object, ...], Groups] = {}
-        self._directions: dict[str, Array] = {}
+        self._read: dict[str, Array] = {}
 
     @cached_property
     def together(self) -> "Table":
@@ -96,6 +96,8 @@ class Table:
     def blank(self) -> Array | None:
         """Which rows are wholly empty, if any are. Steps give them a null direction, which marks them from then on."""
         roles = self.roles
+        if self.ours("direction") and self.has("direction") and not self.named("direction").null_count():
+            return None
         names = ["direction" if self.ours("direction") else None, roles.marker, roles.outcome, "zone", roles.risk]
         rows = None
         for name in [*names, roles.biomarker_name, *roles.by, roles.subject, *roles.confounders]:
@@ -115,12 +117,20 @@ class Table:
         return blank
 
     @cached_property
+    def seal(self) -> Seal:
+        return Seal(self)
+
+    @property
     def changes(self) -> Changes:
-        return find_changes(self)
+        return self.seal.changes
 
     def floats(self, name: str | None) -> Array:
         """A numeric column, NaN where it is missing. A role that is not set is missing throughout."""
-        return np.full(self.height, np.nan) if name is None else numbers(self.named(name), self.where).to_numpy()
+        if name is None:
+            return np.full(self.height, np.nan)
+        if name not in self._read:
+            self._read[name] = numbers(self.named(name), self.where).to_numpy()
+        return self._read[name]
 
     @cached_property
     def marker(self) -> Array:
@@ -197,7 +207,7 @@ class Table:
     def train(self) -> Array:
         if not self.ours("split"):
             return np.ones(self.height, bool)
-        codes = enum_codes(self.named("split"), SPLITS)
+        codes = SPLITS.codes(self.named("split"))
         if lacking := np.count_nonzero(codes < 0 if self.blank is None else (codes < 0) & ~self.blank):
             raise DataError(
                 f"The column 'split' is missing in {lacking:,} row(s), as when rows are added after adjust, so they "
@@ -207,13 +217,13 @@ class Table:
 
     @cached_property
     def zone(self) -> Array:
-        return enum_codes(self.named("zone"), ZONES)
+        return ZONES.codes(self.named("zone"))
 
     def directions(self, name: str) -> Array:
         """Each row's sign, from a column of directions."""
-        if name not in self._directions:
-            self._directions[name] = sign_codes(self.named(name))
-        return self._directions[name]
+        if name not in self._read:
+            self._read[name] = sign_codes(self.named(name))
+        return self._read[name]
 
     def sample(self, values: Array, *uses: str) -> Sample:
         """All rows as observations: the values, the outcome, and the "subject", "risk" or "zone" if they are named."""

@@ -8,14 +8,42 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
-from twocutoff_polars._frame.numbers import examples, numbers, tidy_text, whole_numbers
+from twocutoff_polars._frame.numbers import examples, numbers, picked, tidy_text, whole_numbers
 from twocutoff_polars._rules.fixed import CLOSED
 from twocutoff_polars._runtime.arrays import Array
 
-ZONES = pl.Enum(["Negative", "Indeterminate", "Positive"])
-DIRECTIONS = pl.Enum(["higher", "lower"])
-SPLITS = pl.Enum(["train", "test"])
-_ZONES_AND_NULL = pl.Series([*ZONES.categories, None], dtype=ZONES)
+
+class Words:
+    """A few words, as an Enum column and as codes from 0, with -1 for null."""
+
+    def __init__(self, *words: str) -> None:
+        self.words, self.dtype = words, pl.Enum(words)
+        self._all = pl.Series([*words, None], dtype=self.dtype)
+        self._each = [self._all.slice(place, 1) for place in range(len(words))]
+
+    def column(self, codes: Array) -> pl.Series:
+        return picked(self._all, np.minimum(codes.view(np.uint8), len(self.words)))
+
+    def codes(self, column: pl.Series) -> Array:
+        """Letter case and padding do not count."""
+        if column.dtype != self.dtype:
+            column = self._from_text(column)
+        codes = whole_numbers(column != self._each[0])  # comparing is quicker than waking the query engine
+        for place, word in enumerate(self._each[2:], 1):
+            codes = codes + np.int8(place) * (whole_numbers(column == word) > 0)
+        return codes
+
+    def _from_text(self, column: pl.Series) -> pl.Series:
+        text, spellings = tidy_text(column), {word.lower(): word for word in self.words}
+        found = text.str.to_lowercase().replace_strict(spellings, default=None, return_dtype=self.dtype)
+        if len(odd := text.filter(found.is_null()).drop_nulls()):
+            raise DataError(f"The column {column.name!r} must hold {listing(self.words)}, but has {examples(odd)}.")
+        return found
+
+
+ZONES = Words("Negative", "Indeterminate", "Positive")
+DIRECTIONS = Words("higher", "lower")
+SPLITS = Words("train", "test")
 
 
 def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -> Array:
@@ -28,26 +56,9 @@ def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -
     return (side + 2) * known - 1
 
 
-def zone_column(codes: Array) -> pl.Series:
-    return _ZONES_AND_NULL.gather(codes.view(np.uint8) & 3)
-
-
-def enum_codes(column: pl.Series, words: pl.Enum) -> Array:
-    """Each row's place among the words, or -1 where it has none. Letter case and padding do not count."""
-    name, column = column.name, column.alias("word")
-    if column.dtype == words:
-        return whole_numbers(column.to_physical())
-    text = tidy_text(column)
-    places = {word.lower(): place for place, word in enumerate(words.categories)}
-    codes = text.str.to_lowercase().replace_strict(places, default=None, return_dtype=pl.Int8)
-    if len(odd := text.filter(codes.is_null()).drop_nulls()):
-        raise DataError(f"The column {name!r} must hold {listing(words.categories)}, but has {examples(odd)}.")
-    return whole_numbers(codes)
-
-
 def sign_codes(directions: pl.Series) -> Array:
     """+1 for higher, -1 for lower and 0 for null."""
-    codes = enum_codes(directions, DIRECTIONS)
+    codes = DIRECTIONS.codes(directions)
     return (1 - 2 * codes) * (codes >= 0)
 
 
@@ -69,8 +80,8 @@ def zone_expression(
     """The zone rule on any numeric expression."""
     check_choice("closed", closed, CLOSED)
     if not isinstance(direction, pl.Expr):
-        check_choice("direction", direction, DIRECTIONS.categories.to_list())
-        direction = pl.lit(direction, DIRECTIONS)
+        check_choice("direction", direction, DIRECTIONS.words)
+        direction = pl.lit(direction, DIRECTIONS.dtype)
     if not isinstance(low, str | pl.Expr) and not isinstance(high, str | pl.Expr):
         check_cutoffs(low, high)
     ends = [
@@ -81,6 +92,6 @@ def zone_expression(
     def zones(columns: Sequence[pl.Series]) -> pl.Series:
         values, lows, highs = (numbers(column).to_numpy() for column in columns[:3])
         signs = sign_codes(columns[3])
-        return zone_column(zone_rule(values, lows, highs, signs, closed)).alias(columns[0].name)
+        return ZONES.column(zone_rule(values, lows, highs, signs, closed)).alias(columns[0].name)
 
-    return pl.map_batches([value, *ends, direction], zones, return_dtype=ZONES, is_elementwise=True)
+    return pl.map_batches([value, *ends, direction], zones, return_dtype=ZONES.dtype, is_elementwise=True)

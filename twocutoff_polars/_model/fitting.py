@@ -14,7 +14,6 @@ from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.direction import Evidence, decide, direction_column
 from twocutoff_polars._frame.history import SEAL_COLUMN, History
 from twocutoff_polars._frame.quality import data_flags
-from twocutoff_polars._frame.seal import seal_column
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS, SPLITS
 from twocutoff_polars._model.holdout import assign
@@ -28,8 +27,13 @@ from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
 
 
 def score_schema(validated: bool = False) -> dict[str, Any]:
-    scores = {"p_disease": pl.Float64, "adjusted_risk": pl.Float64, "direction": DIRECTIONS, "fit_flags": pl.String}
-    return scores | ({"split": SPLITS} if validated else {}) | {SEAL_COLUMN: pl.Int64}
+    scores = {
+        "p_disease": pl.Float64,
+        "adjusted_risk": pl.Float64,
+        "direction": DIRECTIONS.dtype,
+        "fit_flags": pl.String,
+    }
+    return scores | ({"split": SPLITS.dtype} if validated else {}) | {SEAL_COLUMN: pl.Int64}
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,10 @@ class Scores:
             "adjusted_risk": pl.Series(self.risk, nan_to_null=True),
             "direction": direction_column(table.groups, self.signs),
             "fit_flags": table.groups.flag_column(self.flags),
-            SEAL_COLUMN: seal_column(table, after, self.signs, train, self.risk),
+            SEAL_COLUMN: table.seal.column(after, self.signs, train, self.risk),
         }
         if self.test is not None:
-            columns["split"] = pl.Series(SPLITS.categories, dtype=SPLITS).gather(self.test.view(np.uint8))
+            columns["split"] = SPLITS.column(self.test)
         return columns
 
 

@@ -162,21 +162,19 @@ class Model:
             groups = pl.DataFrame(lacking).unique(maintain_order=True)
             frame = like(frame, frame.lazy().join(groups.lazy(), how="cross", maintain_order="left_right"))
         roles = Roles(biomarker_name="biomarker", by=stored.roles.by, confounders=stored.roles.confounders)
-        schema = {"direction": DIRECTIONS, "c_L": pl.Float64, "c_H": pl.Float64, "flags": pl.String}
+        schema = {"direction": DIRECTIONS.dtype, "c_L": pl.Float64, "c_H": pl.Float64, "flags": pl.String}
         refuse_overwrite(frame, History(), schema)
 
-        def compute(rows: pl.DataFrame) -> pl.DataFrame:
+        def compute(rows: pl.DataFrame) -> dict[str, pl.Series]:
             table = Table(rows, roles)
             cutoffs, flags = self._predictor.crossings(table, limits.low_thresh, limits.high_thresh)
             _flags.announce(flags, table.groups.name, skip=_OF_THE_FIT)
-            return pl.DataFrame(
-                {
-                    "direction": direction_column(table.groups, self._predictor.signs(table)),
-                    "c_L": pl.Series(cutoffs[0], nan_to_null=True),
-                    "c_H": pl.Series(cutoffs[1], nan_to_null=True),
-                    "flags": table.groups.flag_column(flags, unreachable=np.isinf(cutoffs).any(axis=0)),
-                }
-            )
+            return {
+                "direction": direction_column(table.groups, self._predictor.signs(table)),
+                "c_L": pl.Series(cutoffs[0], nan_to_null=True),
+                "c_H": pl.Series(cutoffs[1], nan_to_null=True),
+                "flags": table.groups.flag_column(flags, unreachable=np.isinf(cutoffs).any(axis=0)),
+            }
 
         return cast(FrameT, with_computed(frame, [*roles.keys, *roles.confounders], compute, schema))
 

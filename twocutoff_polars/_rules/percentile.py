@@ -9,6 +9,7 @@ from twocutoff_polars._errors import OptionError, check_proportion
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.metrics import METRICS, estimates, tabulate
+from twocutoff_polars._stats.quantiles import quantile
 from twocutoff_polars._stats.sample import Sample
 
 _LOW_ACCURACY = 0.80
@@ -53,13 +54,13 @@ class Percentile(Rule):
         low, high = marker.compress(risk < self.low_thresh), marker.compress(risk >= self.high_thresh)
         flags: tuple[str, ...] = ("fallback",)
         if min(len(low), len(high)) >= FEWEST:
-            rule_out = _off_the_floor(marker, float(np.quantile(low, self.low_quantile)))
-            rule_in = -_off_the_floor(-marker, -float(np.quantile(high, self.high_quantile)))
+            rule_out = _off_the_floor(marker, quantile(np.sort(low), self.low_quantile))
+            rule_in = -_off_the_floor(-marker, -quantile(np.sort(high), self.high_quantile))
             if rule_out <= rule_in:
                 return Cutoffs(rule_out, rule_in)
             flags = ("crossed", "fallback")
-        rule_out, rule_in = np.quantile(marker, [0.05, 0.95]).tolist()
-        return Cutoffs(rule_out, rule_in, flags)
+        ascending = np.sort(marker)
+        return Cutoffs(quantile(ascending, 0.05), quantile(ascending, 0.95), flags)
 
 
 def _off_the_floor(marker: Array, cutoff: float) -> float:

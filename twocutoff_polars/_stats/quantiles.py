@@ -16,6 +16,11 @@ def mirrored(ascending: Array) -> Array:
     return -ascending[::-1]
 
 
+def quantile(ascending: Array, share: float) -> float:
+    """R's type 7."""
+    return float(np.interp(share * (len(ascending) - 1), np.arange(len(ascending)), ascending))
+
+
 def highest_keeping(cases: Array, share: float) -> float:
     """The largest value with at least `share` of `cases` at or above it."""
     n = len(cases)

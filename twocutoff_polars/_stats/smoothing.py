@@ -124,6 +124,9 @@ def _local_quadratic(u: Array, y: Array, weight: Array, unweighted: Array) -> Ar
     def total(a: Array, b: Array) -> Array:
         return np.einsum("ij,ij->i", a, b)
 
+    def against_y(a: Array) -> Array:
+        return np.einsum("ij,j->i", a, y)  # not BLAS, whose threads would change the last digit
+
     mass = weight.sum(axis=1)
     empty = mass == 0
     mass[empty] = 1
@@ -137,9 +140,9 @@ def _local_quadratic(u: Array, y: Array, weight: Array, unweighted: Array) -> Ar
     np.subtract(line, skew[:, None], out=bend)
     bend *= line
     bend -= variance[:, None]
-    fit = weight @ y / mass - centre * (weighted @ y) / scatter
+    fit = against_y(weight) / mass - centre * against_y(weighted) / scatter
     np.multiply(weight, bend, out=weighted)
     size = total(weighted, bend)
     size[(size <= 1e-14 * mass * variance**2) | np.isinf(scatter)] = np.inf
-    fit += (centre * (centre + skew) - variance) * (weighted @ y) / size
+    fit += (centre * (centre + skew) - variance) * against_y(weighted) / size
     return np.where(empty, unweighted, fit)

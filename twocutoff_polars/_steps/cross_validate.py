@@ -13,12 +13,11 @@ from twocutoff_polars._errors import DataError, OptionError, check_integer, chec
 from twocutoff_polars._frame.call import Call, column_names, prepare
 from twocutoff_polars._frame.checks import check_for_summary
 from twocutoff_polars._frame.direction import check_one_direction
-from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, History
+from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, names_of
 from twocutoff_polars._frame.roles import Labels, Names, Overrides
-from twocutoff_polars._frame.seal import seal_column
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._frame.zones import zone_column, zone_rule
+from twocutoff_polars._frame.zones import ZONES, zone_rule
 from twocutoff_polars._model.holdout import assign
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import Workers
@@ -90,7 +89,7 @@ def cross_validate(
     call.require("marker", "outcome", "subject")
     call.require_columns("c_L", "direction", "cutoff_flags", *model_columns)
     how = {"folds": folds, "seed": seed} if leave_out is None else {"leave_out": leave_out}
-    after = History(call.roles, call.history.scoring, replace(zoning, cross_validation=how))
+    after = replace(call.history, roles=call.roles, zoning=replace(zoning, cross_validation=how))
     schema: dict[str, Any] = {"p_disease": pl.Float64, "adjusted_risk": pl.Float64} if refits else {}
     schema |= {**zone_schema(zoning.rule), "fold": pl.Int16, **seal_schema(call)}
 
@@ -104,7 +103,7 @@ def cross_validate(
         columns = _held_out(again, fold)
         if SEAL_COLUMN in schema:
             risk = columns["adjusted_risk"].to_numpy() if refits else None
-            columns[SEAL_COLUMN] = seal_column(table, after, again.signs, table.train, risk)
+            columns[SEAL_COLUMN] = table.seal.column(after, again.signs, table.train, risk)
         return columns
 
     return call.step(compute, schema, after, CUTOFF_COLUMNS, leave_out, *model_columns)
@@ -170,7 +169,7 @@ def _held_out(again: Rederivation, fold: Array) -> dict[str, pl.Series]:
     columns = {name: pl.Series(column, nan_to_null=True) for name, column in values.items()}
     score = values["adjusted_risk"] if again.zoning.on_risk else table.marker
     zone = zone_rule(score, values["c_L"], values["c_H"], groups.on_rows(again.signs, 0), rule.boundary)
-    columns["zone"] = zone_column(zone)
+    columns["zone"] = ZONES.column(zone)
     fresh = pl.Series(texts or [""]).gather(np.where(had, fold.astype(np.intp) * len(groups) + groups.ids, 0))
     columns["cutoff_flags"] = fresh.zip_with(pl.Series(had), table.column("cutoff_flags").cast(pl.String))
     columns["fold"] = pl.Series(fold + np.int16(1))

@@ -12,11 +12,10 @@ from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_for_step
 from twocutoff_polars._frame.direction import direction_column, model_signs
-from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, History, Zoning
+from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, Zoning
 from twocutoff_polars._frame.lazy import FrameT
-from twocutoff_polars._frame.seal import seal_column
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_column, zone_rule
+from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_rule
 from twocutoff_polars._rules.base import Cutoffs, Rule
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.metrics import GRAY, NEGATIVE, POSITIVE
@@ -42,7 +41,7 @@ def zoning_of(call: Call[Any], rule: Rule) -> Zoning:
 
 
 def zone_schema(rule: Rule) -> dict[str, Any]:
-    return {**dict.fromkeys(("c_L", "c_H", *rule.columns), pl.Float64), "zone": ZONES, "cutoff_flags": pl.String}
+    return {**dict.fromkeys(("c_L", "c_H", *rule.columns), pl.Float64), "zone": ZONES.dtype, "cutoff_flags": pl.String}
 
 
 def seal_schema(call: Call[Any]) -> dict[str, Any]:
@@ -73,9 +72,9 @@ class CutoffStep(Generic[FrameT]):
     ) -> FrameT:
         """The frame with the cutoffs that `find` gives. `warn` then hears each group's flags."""
         call, zoning = self.call, self.zoning
-        after = History(call.roles, call.history.scoring, zoning)
-        schema: dict[str, Any] = {"fit_direction": DIRECTIONS} if self._may_leave_model() else {}
-        schema |= {"direction": DIRECTIONS, **zone_schema(zoning.rule)}
+        after = replace(call.history, roles=call.roles, zoning=zoning)
+        schema: dict[str, Any] = {"fit_direction": DIRECTIONS.dtype} if self._may_leave_model() else {}
+        schema |= {"direction": DIRECTIONS.dtype, **zone_schema(zoning.rule)}
         schema |= {"cutoff_rows": pl.UInt32} if zoning.rule.from_data else {}
         schema |= seal_schema(call)
 
@@ -89,7 +88,7 @@ class CutoffStep(Generic[FrameT]):
             if "cutoff_rows" in schema:
                 columns["cutoff_rows"] = table.groups.broadcast(table.groups.count(found.used).tolist(), pl.UInt32)
             if SEAL_COLUMN in schema:
-                columns[SEAL_COLUMN] = seal_column(table, after, found.signs, table.train)
+                columns[SEAL_COLUMN] = table.seal.column(after, found.signs, table.train)
             return columns
 
         return call.step(compute, schema, after, CUTOFF_COLUMNS, *(call.model_columns if zoning.uses_risk else ()))
@@ -111,7 +110,7 @@ class CutoffStep(Generic[FrameT]):
         if barred.any():
             columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
         flags = self._flags(table, found, (zone + 1) * found.used - 1)
-        columns["direction"], columns["zone"] = direction_column(groups, found.signs), zone_column(zone)
+        columns["direction"], columns["zone"] = direction_column(groups, found.signs), ZONES.column(zone)
         columns["cutoff_flags"] = groups.flag_column(flags, opposite_direction=barred)
         return columns, flags
 

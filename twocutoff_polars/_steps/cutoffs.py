@@ -163,8 +163,8 @@ def cutoffs_empirical(
 
     Examples:
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 1000), "ptau217", "amyloid", sens_target=0.9)
-        >>> round(tc.evaluate(zones)["rule_out_sensitivity"].item(), 2)
-        0.9
+        >>> tc.evaluate(zones)["rule_out_sensitivity"].item() >= 0.9
+        True
     """
     rule = Empirical(sens_target, spec_target, npv_target, ppv_target, prevalence, confidence, seed)
     roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)

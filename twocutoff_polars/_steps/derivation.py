@@ -1,7 +1,6 @@
 """Deriving cutoffs from the rows, by any rule."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,6 @@ from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import nothing_usable
 from twocutoff_polars._rules.base import Cutoffs, Rule
-from twocutoff_polars._runtime.threads import serial_blas
 from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, zoning_of
 
 _TOLD_BY_THE_MODEL = ("too_few", "constant", "opposite_direction")
@@ -63,5 +61,4 @@ def _find(step: CutoffStep[Any], table: Table) -> Found:
         cutoffs = Cutoffs() if refused[group] else zoning.rule.derive(samples[group].oriented(signs[group]))
         return cutoffs.flagged(*flags[group], *_flags.raised(opposite_direction=opposed[group]))
 
-    with serial_blas() if zoning.uses_risk else nullcontext():  # only smoothing a risk multiplies matrices
-        return Found(groups.each(of_group), signs, used, barred)
+    return Found(groups.each(of_group), signs, used, barred)

@@ -37,7 +37,7 @@ class Frozen:
         return cls((), {(): Entry(*check_cutoffs(low, high), flags=())})
 
     def of(self, groups: Groups) -> list[Entry]:
-        places = [groups.keys.columns.index(key) for key in self.keys]
+        places = [list(groups.keys).index(key) for key in self.keys]
         return [self.entries.get(tuple(label[place] for place in places), Entry()) for label in groups.labels]
 
 

@@ -14,7 +14,6 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import Fitting, gathered
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._runtime.threads import serial_blas
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import resample_counts
 from twocutoff_polars._stats.sample import Sample
@@ -85,8 +84,7 @@ class Rederivation:
     def run(self, choices: Iterator[Choice], advance: Callable[[int], object]) -> Iterator[Rerun]:
         while batch := list(islice(choices, max(1, _ROWS_AT_ONCE // max(self.table.height, 1)))):
             for choice, (p_disease, risk) in zip(batch, self._scores(batch), strict=True):
-                with serial_blas():
-                    cutoffs = self._derive(choice, risk)
+                cutoffs = self._derive(choice, risk)
                 advance(1)
                 yield Rerun(cutoffs, p_disease, risk)
 

@@ -68,7 +68,7 @@ class Analysis:
 
     def take_intervals(self, intervals: pl.DataFrame) -> tuple[Array, Array]:
         """Use the rows of `intervals` that came from this analysis. Gives those, and the rows about its groups."""
-        keys, none = [*self.table.groups.keys.columns, "method", "metric"], np.zeros(intervals.height, bool)
+        keys, none = [*self.table.groups.keys, "method", "metric"], np.zeros(intervals.height, bool)
         if not self.offers("intervals") or not {*keys, "estimate", "lower", "upper"} <= set(intervals.columns):
             return none, none
         own = self.summary("intervals")
@@ -88,7 +88,7 @@ class Analysis:
         limits = np.full((len(groups), 2, 2), np.nan)
         for side, name in enumerate(("c_L", "c_H")):
             rows = intervals.filter(pl.col("metric") == name, pl.col("lower").is_not_null())
-            for label, ends in zip(_labels(rows, groups.keys.columns), rows["lower", "upper"].rows(), strict=True):
+            for label, ends in zip(_labels(rows, list(groups.keys)), rows["lower", "upper"].rows(), strict=True):
                 limits[places[label], side] = ends
         return limits
 

@@ -164,7 +164,8 @@ def compare(
     A role that is not given is taken from the earlier steps.
 
     Args:
-        frame: A frame with zones. Given no others, an adjusted frame compares the percentile and sens/spec rules.
+        frame: A frame with zones. Given no others, an adjusted frame compares the percentile and sens/spec rules,
+            and its own if it has another.
         *others: Further frames with zones.
         prevalence: Give the predictive values, the accuracy and the gray-zone share at this prevalence.
         biomarker: The marker's column, or a list of them.
@@ -202,8 +203,10 @@ def _rules_to_compare(frame: Frame) -> list[Frame]:
     history = history_of(frame)
     if history.roles.risk is None or (history.zoning and history.zoning.cross_validation):
         return [frame]
-    steps = {"percentile": cutoffs_percentile, "sensspec": cutoffs_sensspec}
-    return [frame if history.method == name else step(frame) for name, step in steps.items()]  # type: ignore[operator]
+    frames = {history.method: frame} if history.zoning else {}
+    percentile = frames.pop("percentile") if "percentile" in frames else cutoffs_percentile(frame)
+    sensspec = frames.pop("sensspec") if "sensspec" in frames else cutoffs_sensspec(frame)
+    return [percentile, sensspec, *frames.values()]
 
 
 @check_keywords
@@ -259,7 +262,7 @@ def confusion_table(table: Table, level: float = 0.95) -> pl.DataFrame:
     return table.groups.table(
         {
             "method": method_column(table, 3),
-            "zone": texts(ZONES.categories, len(table.groups)).cast(ZONES),
+            "zone": texts(ZONES.words, len(table.groups)).cast(ZONES.dtype),
             "cases": cases,
             "controls": controls,
             "probability": ratio(cases, cases + controls),

@@ -47,7 +47,7 @@ class TextTable:
 
 def group_names(groups: Groups) -> list[str]:
     """Groups are named by their keys, and by their biomarker unless all have the same."""
-    skip = len(set(groups.biomarkers)) == 1 and groups.keys.width > 1
+    skip = len(set(groups.biomarkers)) == 1 and len(groups.keys) > 1
     return [site_name(label[skip:]) for label in groups.labels]
 
 

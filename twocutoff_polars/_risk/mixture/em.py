@@ -113,7 +113,7 @@ def _moments(xp: Any, values: Array, counts: Array | None, parameters: Array) ->
     A component's scores are 1, u and (u² - 1)/√2 for the standardised value u, which are orthonormal under it.
     """
     weights, means, sds = parameters[:, 0], parameters[:, 1], parameters[:, 2]
-    local = xp.asarray(np.stack([np.log(weights / sds) - 0.5 * np.log(2 * np.pi), means, 1 / sds])[..., None])
+    local = xp.asarray(np.array([np.log(weights / sds) - 0.5 * np.log(2 * np.pi), means, 1 / sds])[..., None])
     u = (values[:, None, :] - local[1, ...]) * local[2, ...]
     square = u * u
     log_joint = local[0, ...] - 0.5 * square
