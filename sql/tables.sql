@@ -1,5 +1,5 @@
--- Format 1. These tables are storage; query the views in views.sql.
-CREATE TABLE IF NOT EXISTS tc_format AS SELECT 1 AS version;
+-- Format 2. These tables are storage; query the views in views.sql.
+CREATE TABLE IF NOT EXISTS tc_format AS SELECT 2 AS version;
 
 CREATE TABLE IF NOT EXISTS tc_stored_runs (
     run VARCHAR, run_id INTEGER, options JSON, version VARCHAR, created_at TIMESTAMP
@@ -12,7 +12,8 @@ CREATE TABLE IF NOT EXISTS tc_stored_groups (
 
 CREATE TABLE IF NOT EXISTS tc_stored_cutoffs (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, method VARCHAR, direction VARCHAR,
-    c_L DOUBLE, c_H DOUBLE, T_L DOUBLE, T_H DOUBLE, flags VARCHAR
+    c_L DOUBLE, c_H DOUBLE, T_L DOUBLE, T_H DOUBLE, flags VARCHAR, closed VARCHAR, applies_to VARCHAR,
+    sens_target DOUBLE, spec_target DOUBLE, npv_target DOUBLE, ppv_target DOUBLE, prevalence DOUBLE, confidence DOUBLE
 );
 
 CREATE TABLE IF NOT EXISTS tc_stored_performance (
@@ -40,7 +41,7 @@ CREATE TABLE IF NOT EXISTS tc_stored_intervals (
 );
 
 -- Always empty. Each run's rows are in a table of this shape, tc_stored_rows_<run_id>, plus the columns that it keeps.
--- A zone is stored as 0, 1 or 2, and a direction as whether the marker falls.
+-- A zone is stored as 0, 1 or 2, and a direction as whether the marker falls. A subject is a running number.
 CREATE TABLE IF NOT EXISTS tc_stored_rows (
     run_id INTEGER, group_id BIGINT, row_index BIGINT, subject VARCHAR, is_test BOOLEAN, value DOUBLE, outcome TINYINT,
     p_disease DOUBLE, adjusted_risk DOUBLE, falls BOOLEAN, c_L DOUBLE, c_H DOUBLE, zone_code TINYINT

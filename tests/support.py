@@ -69,3 +69,8 @@ def scored(data, **options):
 
 def error(frame):
     return ((frame["adjusted_risk"] - frame["true_risk"]) ** 2).mean() ** 0.5
+
+
+def to_15_digits(value):
+    """A cutoff is stored with 15 digits."""
+    return pytest.approx(value, rel=1e-14, abs=0)

@@ -11,7 +11,7 @@ import twocutoff_polars as tc
     ("options", "message"),
     [
         ({"biomarker": "ptau"}, "Did you mean 'ptau217'"),
-        ({"by": "Site"}, "Did you mean 'site'"),
+        ({"by": "sites"}, "Did you mean 'site'"),
         ({"confounders": ["age", "age"]}, "twice"),
         ({"confounders": ["amyloid"]}, "is the outcome"),
         ({"confounders": ["ptau217"]}, "is the biomarker"),
@@ -33,6 +33,9 @@ import twocutoff_polars as tc
         ({"executor": 4}, "Executor"),
         ({"xgb_params": {"max_dept": 2}}, "Did you mean 'max_depth'"),
         ({"xgb_params": {"eta": -1}}, "proportion"),
+        ({"xgb_params": {"eta": 0.1, "learning_rate": 0.2}}, "twice"),
+        ({"xgb_params": {"num_parallel_tree": 3}}, "all be alike"),
+        ({"xgb_params": {"scale_pos_weight": 3}}, "only with recipe"),
         ({"xgb_params": {"seed": 1}}, "pass seed="),
         ({"xgb_params": {"objective": "reg:squarederror"}}, "binary:logistic"),
     ],

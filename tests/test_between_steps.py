@@ -85,7 +85,7 @@ def test_what_may_change(validated):
     renamed = validated.with_columns(pl.col("site").replace({"S1": "Lund"}), pl.col("id") * 7, pl.col("age").cast(str))
     assert tc.cutoffs_sensspec(renamed)["zone"].equals(validated["zone"])
     halved = validated.with_columns(pl.col("adjusted_risk") / 2)
-    assert tc.cutoffs_sensspec(halved, risk="adjusted_risk")["T_L"].equals(validated["T_L"] / 2)
+    assert tc.cutoffs_sensspec(halved, risk="adjusted_risk")["T_L"][0] == pytest.approx(validated["T_L"][0] / 2)
     filled = validated.with_columns(pl.col("amyloid").fill_null(0), pl.col("sex").replace({"F": "female"}))
     assert tc.evaluate(filled, by="sex")["n"].sum() == validated["ab_ratio"].count()
     corrected = validated.with_columns(amyloid=pl.when(pl.col("id") < 9).then(1).otherwise("amyloid"))
@@ -177,3 +177,36 @@ def test_one_pair_of_cutoffs_is_not_applied_to_several_assays(registry):
         with pytest.raises(tc.OptionError, match="several biomarkers"):
             tc.classify(long, "value", biomarker_name="assay", **cutoffs)
     assert tc.classify(long.filter(assay="ptau217"), "value", 0.2, 0.4, biomarker_name="assay")["zone"].count() == 1500
+
+
+@pytest.mark.parametrize("marker", ["gfap", "ab_ratio"])
+def test_a_lazy_frame_goes_back_to_one_row_for_each_person(registry, marker):
+    panel = tc.cutoffs_empirical(registry.lazy(), MARKERS, "amyloid", by="site")
+    found = tc.evaluate(tc.cutoffs_empirical(panel, marker)).collect()
+    assert_frame_equal(found, tc.evaluate(tc.cutoffs_empirical(registry, marker, "amyloid", by="site")))
+
+
+def test_going_back_invents_no_value(registry):
+    panel = tc.cutoffs_empirical(registry, MARKERS, "amyloid").with_columns(log=pl.col("value").log())
+    with pytest.raises(tc.DataError, match="'gfap' were filtered out for 1,500 people"):
+        tc.adjust(panel.filter(biomarker="ptau217"), "ptau217", "amyloid", ["gfap"])
+    with pytest.raises(tc.DataError, match="'log' differs between the rows of one person"):
+        tc.cutoffs_empirical(panel, "log")
+    assert tc.cutoffs_empirical(panel, "log", biomarker_name="biomarker")["zone"].equals(panel["zone"])
+    by_hand = panel.filter(biomarker="gfap").rename({"value": "gfap"})
+    assert tc.adjust(by_hand, "gfap", "amyloid")["adjusted_risk"].count() == registry["gfap"].count()
+
+
+def test_sites_that_were_stacked_apart_are_not_paired_with_each_other(registry):
+    a, b, _ = (tc.cutoffs_empirical(rows, MARKERS, "amyloid", by="site") for rows in registry.partition_by("site"))
+    apart = pl.concat([a.filter(biomarker="ptau217"), b.filter(biomarker="gfap")])
+    assert set(tc.compare_biomarkers(apart, by=[])["n"]) == {0}
+    both = pl.concat([a, b])
+    assert_frame_equal(*(tc.compare_biomarkers(frame, by=[]) for frame in (both, both.drop_nulls("value"))))
+
+
+def test_a_label_that_is_renamed_does_not_become_a_missing_outcome(registry):
+    rows = registry.with_columns(dx=pl.col("amyloid").replace_strict({0: "CN", 1: "AD"}, default="MCI"))
+    zones = tc.cutoffs_empirical(rows, "ptau217", "dx", positive="AD", negative="CN")
+    with pytest.raises(tc.DataError, match="'dx' has changed"):
+        tc.evaluate(zones.with_columns(pl.col("dx").replace({"AD": "Alzheimer"})))

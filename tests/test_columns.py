@@ -162,8 +162,8 @@ def test_limits_are_refused_before_any_fit(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, [0.05, 1700, 0.3, -2, None, None, 999, 5]),
-        ({"censored": "half", "missing": [999]}, [0.025, 1700, 0.3, -2, None, None, None, 2.5]),
+        ({}, [0.05 - 0.05e-12, 1700 + 1700e-12, 0.3, -2, None, None, 999, 5]),
+        ({"censored": "half", "missing": [999]}, [0.025, 1700 + 1700e-12, 0.3, -2, None, None, None, 2.5]),
         ({"censored": "null", "missing": ["999.0", -2]}, [None, None, 0.3, None, None, None, None, None]),
     ],
 )
@@ -176,7 +176,12 @@ def test_parse_of_commas_words_and_numbers():
     def parsed(values, **options):
         return pl.LazyFrame({"x": values}).select(pl.col("x").twocutoff.parse(**options)).collect()["x"].to_list()
 
-    assert parsed(["0,25", "<0,1", "QNS", "888,8"], decimal=",", missing=["qns", 888.8]) == [0.25, 0.1, None, None]
+    assert parsed(["0,25", "<0,1", "QNS", "888,8"], decimal=",", missing=["qns", 888.8]) == [
+        0.25,
+        0.1 - 0.1e-12,
+        None,
+        None,
+    ]
     assert parsed([1, -4, None], missing=[-4]) == [1, None, None]
     for values, decimal in ((["1.234"], ","), (["1,234"], "."), (["3 pg/mL"], ".")):
         with pytest.raises(tc.DataError, match=values[0]):

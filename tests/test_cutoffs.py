@@ -7,7 +7,7 @@ from polars.testing import assert_frame_equal
 from scipy.stats import binom, norm
 from sklearn.isotonic import IsotonicRegression
 from skmisc.loess import loess as reference_loess
-from support import MARKERS, SOURCES, adjust, binormal, needs_data, real
+from support import MARKERS, SOURCES, adjust, binormal, needs_data, real, to_15_digits
 
 import twocutoff_polars as tc
 from twocutoff_polars._stats import smoothing
@@ -159,7 +159,7 @@ def test_confidence_picks_the_binomial_order_statistic(cases):
     frame = binormal(cases, 300)
     ranks = [rank for rank in range(1, cases) if binom.sf(rank - 1, cases, 0.05) >= 0.95]
     found = row(tc.cutoffs_empirical(frame, "x", "y", confidence=0.95))
-    assert found["c_L"] == (frame.filter(y=1)["x"].sort()[max(ranks) - 1] if ranks else -np.inf)
+    assert found["c_L"] == to_15_digits(frame.filter(y=1)["x"].sort()[max(ranks) - 1] if ranks else -np.inf)
     assert ("unreachable" in found["flags"]) == (cases < 59)
 
 

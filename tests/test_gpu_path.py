@@ -4,7 +4,8 @@ This checks the logic and the transfers on any machine. Only test_gpu.py checks 
 """
 
 import sys
-from types import ModuleType
+from functools import cache
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -17,7 +18,7 @@ from support import scored
 import twocutoff_polars as tc
 from twocutoff_polars._risk.boosting import trainer as boosting
 from twocutoff_polars._risk.boosting.folds import Training
-from twocutoff_polars._runtime import device
+from twocutoff_polars._runtime import device, scheduler
 from twocutoff_polars._runtime.workers import InlineExecutor
 
 MOVED = []  # the size of each array that crossed, either way
@@ -79,6 +80,7 @@ def asarray(array):
 def stand_in(monkeypatch):
     cupy = ModuleType("cupy")
     cupy.__getattr__, cupy.asarray = lambda name: on_device(getattr(np, name)), asarray
+    cupy.cuda = SimpleNamespace(runtime=SimpleNamespace(getDevice=lambda: 1))
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(device, "gpu_problem", lambda: None)
 
@@ -127,7 +129,7 @@ def cohort_with_gaps(sites, rows):
 @pytest.mark.parametrize("options", [{}, {"validate": True, "subject": "person"}, {"recipe": "original"}])
 def test_it_gives_the_cpus_risks(sites, rows, options, monkeypatch):
     data = cohort_with_gaps(sites, rows).with_columns(person=pl.int_range(pl.len()) // 2)
-    options = {**options, "xgb_params": {"eta": 0.3, "scale_pos_weight": 1.1}}
+    options = {**options, "xgb_params": {"eta": 0.3, "scale_pos_weight": 1.1 if "recipe" in options else 1}}
     boost_as_a_gpu_does(monkeypatch)  # or, over many rounds, a last bit would tip some split
     cpu = tc.fit(data, "marker", "disease", NOISE, by="site", device="cpu", executor=InlineExecutor(), **options)
     monkeypatch.undo()
@@ -144,3 +146,61 @@ def test_each_column_crosses_once(monkeypatch):
     frame = tc.adjust(data, "marker", "disease", NOISE, device="cuda")
     assert MOVED.count(data.height) == len(["marker", "disease", *NOISE, "p_disease", "adjusted_risk"])
     assert ((frame["adjusted_risk"] - frame["true_risk"]) ** 2).mean() ** 0.5 < 0.02
+
+
+def test_xgboost_gets_cupys_device(monkeypatch):
+    stand_in(monkeypatch)
+    devices, build = [], xgboost.Booster.__init__
+    monkeypatch.setattr(
+        xgboost.Booster, "__init__", lambda self, p, *rest: devices.append(p["device"]) or build(self, p, *rest)
+    )
+    scored(cohort("plasma", 1, 300), device="cuda")
+    assert devices == ["cuda:1"]
+
+
+def cupy_error(name, text, base=RuntimeError):
+    return type(name, (base,), {"__module__": "cupy_backends.cuda"})(text)
+
+
+FAILURES = [
+    (cupy_error("OutOfMemoryError", "allocating 8 bytes", MemoryError), "gpu_out_of_memory"),
+    (MemoryError("std::bad_alloc"), "gpu_out_of_memory"),
+    (cupy_error("CUBLASError", "CUBLAS_STATUS_ALLOC_FAILED"), "gpu_out_of_memory"),
+    (cupy_error("CompileException", "nvrtc: error", Exception), "gpu_failed"),
+    (OSError("cannot make the kernel cache"), "gpu_failed"),
+]
+
+
+@pytest.mark.parametrize(("error", "flag"), FAILURES)
+@pytest.mark.parametrize("at_start", [False, True])
+def test_auto_ends_on_the_cpu_with_the_true_reason(error, flag, at_start, monkeypatch):
+    def fail(*_):
+        raise error
+
+    data = cohort("plasma", 1, 21_000)
+    expected = scored(data, device="cpu")
+    monkeypatch.setattr(device, "_WORTH_STARTING", 0)
+    monkeypatch.setattr(device, "_probe", fail if at_start else lambda: None)
+    monkeypatch.setattr(device, "gpu_problem", cache(device.gpu_problem.__wrapped__))
+    monkeypatch.setitem(sys.modules, "cupy", cupy := ModuleType("cupy"))
+    cupy.asarray = fail
+    with pytest.warns(tc.TwoCutoffWarning, match=f"(?s){flag}.*{error}"):
+        found = scored(data)
+    assert found["adjusted_risk"].equals(expected["adjusted_risk"])
+    with pytest.raises(tc.DeviceError, match=str(error)):
+        scored(data, device="cuda")
+
+
+def test_a_shortage_on_the_host_is_not_blamed_on_the_gpu():
+    assert device.setback_of(MemoryError(), on_gpu=False) is None
+
+
+def test_groups_move_to_the_gpu_as_their_turn_comes(monkeypatch):
+    stand_in(monkeypatch)
+    monkeypatch.setattr(scheduler, "GPU_BLOCK", 0)
+    moved, build = [], boosting.Trainer.__init__
+    monkeypatch.setattr(boosting.Trainer, "__init__", lambda *given: moved.append(MOVED.count(777)) or build(*given))
+    for sites in (1, 3):
+        MOVED.clear()
+        scored(cohort("plasma", sites, 777), device="cuda")
+    assert moved[0] == moved[1] < moved[2]

@@ -9,7 +9,7 @@ from polars.testing import assert_frame_equal
 from support import ROOT, adjust, python
 
 import twocutoff_polars as tc
-from twocutoff_polars._outputs import mirror
+from twocutoff_polars._outputs.mirror import write as mirror
 
 VIEWS = [
     "runs",
@@ -140,13 +140,13 @@ def test_a_failed_or_killed_write_leaves_the_earlier_run_whole(zones, tmp_path, 
     before = contents(path)
     code = f"""
 import os, sys, twocutoff_polars as tc
-from twocutoff_polars._outputs import mirror
-define = mirror._define_views
+from twocutoff_polars._outputs.mirror import write as mirror
+define = mirror.define_views
 def die(connection):
     define(connection)
     print("written", flush=True)
     {how}
-mirror._define_views = die
+mirror.define_views = die
 tc.cutoffs_empirical(tc.datasets.registry(2, 100_000), "gfap", "amyloid").twocutoff.to_duckdb(sys.argv[1])"""
     done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
     assert done.returncode
@@ -158,7 +158,7 @@ tc.cutoffs_empirical(tc.datasets.registry(2, 100_000), "gfap", "amyloid").twocut
 def test_a_connection_stays_open_and_usable_after_a_failure(zones, monkeypatch):
     with duckdb.connect() as connection:
         tc.to_duckdb(zones, connection)
-        monkeypatch.setattr(mirror, "_define_views", lambda connection: 1 / 0)
+        monkeypatch.setattr(mirror, "define_views", lambda connection: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             tc.to_duckdb(zones.head(5), connection)
         assert connection.execute("SELECT count(*) FROM tc_subjects").fetchall() == [(1500,)]
@@ -183,7 +183,7 @@ def test_a_frame_without_an_outcome_or_keys(registry, tmp_path):
 
 def test_a_newer_mirror_is_left_alone(zones, tmp_path):
     with duckdb.connect(path := tmp_path / "a.duckdb") as connection:
-        connection.execute("CREATE TABLE tc_format AS SELECT 2 AS version")
-    with pytest.raises(tc.FormatError, match="format 2"):
+        connection.execute("CREATE TABLE tc_format AS SELECT 99 AS version")
+    with pytest.raises(tc.FormatError, match="format 99"):
         tc.to_duckdb(zones, path)
     assert query(path, "SHOW TABLES")["name"].to_list() == ["tc_format"]

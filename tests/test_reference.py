@@ -5,7 +5,7 @@ import math
 import numpy as np
 import polars as pl
 import pytest
-from support import EXPECTED, MARKERS, SOURCES, needs_data, published, read, real
+from support import EXPECTED, MARKERS, SOURCES, needs_data, published, read, real, to_15_digits
 
 import twocutoff_polars as tc
 
@@ -56,8 +56,10 @@ def test_empirical_cutoffs_match(name, column):
         zones = tc.cutoffs_empirical(data, **roles, sens_target=expected["target"], spec_target=expected["target"])
         row = tc.cutoffs(zones).row(0, named=True)
         pair = sorted([expected["rule_out"], expected["rule_in"]])
-        middle = pytest.approx([sum(pair) / 2] * 2, rel=1e-15, abs=0)
-        assert [row["c_L"], row["c_H"]] == (middle if expected["crossed"] else pair)
+        pair = [sum(pair) / 2] * 2 if expected["crossed"] else pair
+        assert [row["c_L"], row["c_H"]] == to_15_digits(pair)
+        exact = pl.col(column).twocutoff.zone(*pair, direction=roles["direction"])
+        assert expected["crossed"] or zones["zone"].equals(data.select(exact).to_series())
         assert ("single_cutoff" in row["flags"]) == expected["crossed"]
 
 

@@ -9,10 +9,10 @@ import jedi
 import numpy as np
 import polars as pl
 import pytest
-from support import ROOT, python
+from support import ROOT, python, to_15_digits
 
 import twocutoff_polars as tc
-from twocutoff_polars._frame.call import prepare
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._namespace import ExprNamespace
 from twocutoff_polars._rules import RULES
@@ -114,7 +114,7 @@ class Medians(Rule):
 def test_a_new_rule_is_one_class_and_one_entry(registry, monkeypatch, tmp_path):
     monkeypatch.setitem(RULES, "medians", Medians)
     zones = derive_cutoffs(prepare(registry, Overrides("ab_ratio", outcome="amyloid")), Medians())
-    assert zones["c_L"][0] == registry.filter(amyloid=1)["ab_ratio"].median()
+    assert zones["c_L"][0] == to_15_digits(registry.filter(amyloid=1)["ab_ratio"].median())
     low = tc.intervals(zones, n_boot=50).filter(metric="c_L").row(0, named=True)
     assert low["lower"] < low["estimate"] < low["upper"]
     assert tc.evaluate(tc.cross_validate(zones))["method"].item() == "medians_cv"

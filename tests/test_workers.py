@@ -4,8 +4,11 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from twocutoff_polars._runtime.processes import HelperProcesses
@@ -111,3 +114,39 @@ def test_small_calls_share_a_helper_once_they_repay_it_and_a_dead_one_is_replace
         assert [started.result(60) for _, started in helpers.hire(500_000, 2)] == [0, 0]
     finally:
         helpers.kill()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_a_killed_helper_costs_only_time_and_a_killed_parent_leaves_none(tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+import os, psutil, twocutoff_polars as tc
+from twocutoff_polars._runtime import scheduler
+data, real = tc.datasets.registry(300, 100), scheduler.run_all
+fit = lambda: tc.adjust(data, "ptau217", "amyloid", by="site")["adjusted_risk"]
+living = lambda: [p for p in psutil.Process().children() if p.status() != "zombie"]
+helpers = lambda: [p for p in living() if "LokyProcess" in str(p.cmdline())]
+def killing(*arguments):
+    for number, result in enumerate(real(*arguments)):
+        if number == 5:
+            print(len([helper.kill() for helper in helpers()]) > 0)
+        yield result
+expected = fit()
+fit()
+scheduler.run_all = killing
+print(fit().equals(expected))
+scheduler.run_all = real
+print(fit().equals(expected), *(helper.pid for helper in helpers()), flush=True)
+os.kill(os.getpid(), 9)""")
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as child:
+        words = [word for _ in range(3) for word in child.stdout.readline().split()]
+    assert words[:3] == ["True"] * 3
+    assert words[3:]
+
+    def running(pid):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(int(pid)).status() != "zombie"
+
+    deadline = time.monotonic() + 20
+    while any(map(running, words[3:])) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(running, words[3:]))

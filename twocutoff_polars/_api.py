@@ -4,7 +4,7 @@ from twocutoff_polars import datasets
 from twocutoff_polars._errors import DataError, DeviceError, FormatError, OptionError, TwoCutoffError, TwoCutoffWarning
 from twocutoff_polars._model.model import Model, load
 from twocutoff_polars._outputs.figures.plots import plot, plot_calibration, plot_dca, plot_roc, plot_sites
-from twocutoff_polars._outputs.mirror import to_duckdb
+from twocutoff_polars._outputs.mirror.write import to_duckdb
 from twocutoff_polars._outputs.printing import show
 from twocutoff_polars._outputs.report.write import report
 from twocutoff_polars._partitioned.runner import PartitionedRun, run_partitioned

@@ -32,6 +32,9 @@ FLAGS = {
     "gpu_out_of_memory": Flag(
         "The GPU ran out of memory, and the fit finished on the CPU.", 'Pass device="cpu" to go there at once.'
     ),
+    "gpu_failed": Flag(
+        "The GPU could not be used, and the fit ran on the CPU.", 'Pass device="cpu" to go there at once.'
+    ),
     "unseen_group": Flag("The model has no fit for this group, so there is no risk.", "Check the group's spelling."),
     "unseen_level": Flag(
         "A confounder has a category that the model never saw; it was treated as missing.", "Check its spelling."
@@ -79,6 +82,15 @@ FLAGS = {
         "Some names of sites or categories differ only in letter case, spaces or a final period. They were kept apart.",
         "If they are the same, make their spelling agree.",
     ),
+    "empty_confounder": Flag(
+        "A confounder is missing in every row, so the risk does not adjust for it.",
+        "Check that it was read, or leave it out.",
+    ),
+    "outside_data": Flag(
+        "A confounder lies outside the values that the model saw, so the result is that of the nearest ones.",
+        "Check its value and its unit.",
+    ),
+    "incomplete": Flag("A confounder is missing, and the model takes only complete rows, so there is no result."),
     "no_site": Flag(
         "These rows have no site, and form a group of their own.", "Fill in their site, or filter them out."
     ),
@@ -106,7 +118,12 @@ def split(text: str | None) -> list[str]:
     return [flag for flag in (text or "").split(",") if flag]
 
 
-def announce(flags: Sequence[Collection[str]], name_of: Callable[[int], str], skip: Collection[str] = ()) -> None:
+def announce(
+    flags: Sequence[Collection[str]],
+    name_of: Callable[[int], str],
+    skip: Collection[str] = (),
+    notes: Iterable[str] = (),
+) -> None:
     """One warning for all groups' flags that bear on how far a result can be trusted."""
     groups: dict[str, list[int]] = defaultdict(list)
     for group, own in enumerate(flags):
@@ -118,7 +135,7 @@ def announce(flags: Sequence[Collection[str]], name_of: Callable[[int], str], sk
         if flag.advice and name in groups and name not in skip
     ]
     if lines:
-        warnings.warn("\n".join(lines), TwoCutoffWarning, stacklevel=_depth_of_caller())
+        warnings.warn("\n".join([*lines, *dict.fromkeys(notes)]), TwoCutoffWarning, stacklevel=_depth_of_caller())
 
 
 def _depth_of_caller() -> int:

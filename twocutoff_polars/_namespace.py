@@ -1,6 +1,6 @@
 """The `.twocutoff` namespaces. They only delegate."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from types import MethodType
 from typing import Any, Literal
@@ -66,6 +66,7 @@ class ExprNamespace:
         self,
         *,
         missing: Iterable[str | float] = (),
+        values: Mapping[str, float] | None = None,
         decimal: Literal[".", ","] = ".",
         censored: Literal["limit", "half", "null"] = "limit",
     ) -> pl.Expr:
@@ -73,8 +74,9 @@ class ExprNamespace:
 
         Args:
             missing: Further words or codes that mean missing.
+            values: The number for each word that is a result, such as `{"<LOD": 0.01, "trace": 0.5}`.
             decimal: The decimal mark.
-            censored: What "<0.05" or ">1700" becomes: its "limit", "half" of a lower limit, or "null".
+            censored: What "<0.05" or ">1700" becomes: just beyond its "limit", "half" of a lower limit, or "null".
 
         Returns:
             An expression that gives Float64.
@@ -84,7 +86,7 @@ class ExprNamespace:
             >>> lab.select(pl.col("x").twocutoff.parse(decimal=",", censored="half", missing=["QNS"]))["x"].to_list()
             [0.31, 0.025, None]
         """
-        from twocutoff_polars._frame.numbers import parser
+        from twocutoff_polars._frame.parsing import Parser
 
-        parse = parser(missing, decimal, censored)
+        parse = Parser(missing, values, decimal, censored)
         return self._expression.map_batches(parse, return_dtype=pl.Float64, is_elementwise=True)

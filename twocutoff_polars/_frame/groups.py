@@ -10,7 +10,9 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError
-from twocutoff_polars._frame.numbers import is_text, picked
+from twocutoff_polars._frame.labels import is_text, key_text, same_labels, same_names, tidy_text
+from twocutoff_polars._frame.numbers import picked
+from twocutoff_polars._frame.privacy import shown_keys, shown_labels
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.threads import cores, map_on_threads
 
@@ -19,21 +21,11 @@ MOST_GROUPS = 100_000
 
 
 def tidy_key(column: pl.Series) -> pl.Series:
-    """The key with blank text and NaN as null."""
-    key = column.alias("key")
-    if key.dtype.is_float():
-        return key.fill_nan(None)
-    if is_text(key.dtype):
-        return key.set(key.cast(pl.String).str.strip_chars().eq_missing(""), None)
-    return key
-
-
-def key_text(column: pl.Series) -> list[str | None]:
-    """Keys as text, which is how they are matched between frames. The site 3 and the site 3.0 agree."""
-    texts = column.cast(pl.String).to_list()
+    """The key with NaN, and text for "missing", as null."""
     if column.dtype.is_float():
-        return [None if text in (None, "NaN") else text.removesuffix(".0") for text in texts]
-    return [text if text and text.strip() else None for text in texts]
+        return column.alias("key").fill_nan(None)
+    key = column.alias("key")
+    return key.set(tidy_text(column).is_null(), None) if is_text(key.dtype) else key
 
 
 def is_constant(column: pl.Series) -> bool:
@@ -54,9 +46,15 @@ def describe(keys: Mapping[str, object]) -> str:
 class Groups:
     """Groups in the order of their keys. Rows outside `kept` belong to none."""
 
-    def __init__(self, keys: Mapping[str, pl.Series | str | None], height: int, kept: Array | None = None) -> None:
-        """A key is a column, or one text for all rows."""
-        self.height = height
+    def __init__(
+        self,
+        keys: Mapping[str, pl.Series | str | None],
+        height: int,
+        kept: Array | None = None,
+        subject: str | None = None,
+    ) -> None:
+        """A key is a column, or one text for all rows. `subject` names the column that identifies people."""
+        self.height, self._subject = height, subject
         varying = {name: key for name, key in keys.items() if isinstance(key, pl.Series)}
         self._order: Array | None = None if kept is None else np.flatnonzero(kept)
         found = {name: key.head(1) for name, key in varying.items() if kept is None and _is_one_label(key)}
@@ -68,6 +66,7 @@ class Groups:
             self.sizes = np.array([size] if size else [], np.intp)
         self._ends = [0, *accumulate(self.sizes.tolist())]
         self._keys = {name: found.get(name, key) for name, key in keys.items()}
+        self._columns = {name: key.name for name, key in varying.items()}
 
     @cached_property
     def keys(self) -> dict[str, pl.Series]:
@@ -153,8 +152,33 @@ class Groups:
     def labels(self) -> list[tuple[str | None, ...]]:
         return list(zip(*map(key_text, self.keys.values()), strict=True))
 
+    @property
+    def _named_keys(self) -> dict[str, pl.Series]:
+        """Under the names of the columns that they came from."""
+        return {name: key.alias(self._columns.get(name, name)) for name, key in self.keys.items()}
+
+    @cached_property
+    def _shown(self) -> dict[str, pl.Series]:
+        return shown_keys(self._named_keys, self.height, self._subject)
+
+    @cached_property
+    def shown_labels(self) -> list[tuple[str | None, ...]]:
+        return shown_labels(self._named_keys, self.height, self._subject)
+
     def name(self, group: int) -> str:
-        return describe({name: key[int(group)] for name, key in self.keys.items()})
+        return describe({name: values[int(group)] for name, values in self._shown.items()})
+
+    def places_among(self, keys: Mapping[str, pl.Series]) -> list[int | None]:
+        """Each group's row in another table of keys, whatever types were guessed for them there and here."""
+        own, theirs = [], [key_text(key) for key in keys.values()]
+        for (name, key), known in zip(keys.items(), theirs, strict=True):
+            texts, typed = key_text(self.keys[name]), not (is_text(key.dtype) and is_text(self.keys[name].dtype))
+            is_name = name == "biomarker" and not typed
+            own.append(same_names(texts, known) if is_name else same_labels(name, texts, known, typed))
+        if not keys:
+            return [0] * len(self)
+        places = {label: place for place, label in enumerate(zip(*theirs, strict=True))}
+        return [places.get(label) for label in zip(*own, strict=True)]
 
     def each(self, function: Callable[[int], R]) -> list[R]:
         """The function of every group. Work on a large group is mostly NumPy's, which threads can share."""

@@ -38,6 +38,10 @@ class Zoning:
         return self.on_risk or "risk" in self.rule.needs
 
     @property
+    def applies_to(self) -> str:
+        return "risk" if self.on_risk else "biomarker"
+
+    @property
     def label(self) -> str:
         suffixes = ("_risk" if self.on_risk else "") + ("_cv" if self.cross_validation else "")
         return self.rule.name + suffixes

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import polars as pl
 
-from twocutoff_polars._errors import OptionError
+from twocutoff_polars._frame.foreign import from_elsewhere
 
 Frame: TypeAlias = pl.DataFrame | pl.LazyFrame
 Compute: TypeAlias = Callable[[pl.DataFrame], pl.DataFrame]
@@ -29,16 +29,7 @@ FrameLike: TypeAlias = pl.DataFrame | pl.LazyFrame | ArrowStream
 
 
 def as_frame(data: object) -> Frame:
-    if isinstance(data, pl.DataFrame | pl.LazyFrame):
-        return data
-    if not hasattr(data, "__arrow_c_stream__") or isinstance(data, pl.Series):
-        raise OptionError(
-            f"Expected a Polars frame or a table that exports an Arrow stream, got {type(data).__name__}. "
-            "Read a file with pl.read_csv or pl.scan_parquet first."
-        )
-    import pyarrow
-
-    return pl.DataFrame(pyarrow.table(data))
+    return data if isinstance(data, pl.DataFrame | pl.LazyFrame) else from_elsewhere(data)
 
 
 def collected(data: object) -> pl.DataFrame:

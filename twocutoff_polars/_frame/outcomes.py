@@ -6,7 +6,9 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, listing
-from twocutoff_polars._frame.numbers import MISSING_TEXT, Where, is_text, nowhere, whole_numbers
+from twocutoff_polars._frame.labels import as_text, is_text, label_text
+from twocutoff_polars._frame.numbers import Where, nowhere, whole_numbers
+from twocutoff_polars._frame.privacy import FEW, HIDDEN, holds_dates, is_private
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED
@@ -16,18 +18,6 @@ _PLAIN = {
     **dict.fromkeys(("0", "no", "negative", "control"), CONTROL),
 }
 _MOST_LABELS = 1000
-
-
-def label_text(value: object) -> str | None:
-    """One spelling for each label: 1, 1.0, " 1" and True agree, and letter case does not count."""
-    text = " ".join(str(value).split()).casefold()
-    if value is None or text in MISSING_TEXT:
-        return None
-    try:
-        number = float(text)
-    except ValueError:
-        return {"true": "1", "false": "0"}.get(text, text)
-    return str(int(number)) if number.is_integer() else str(number)
 
 
 def labels_of(option: str, given: object) -> tuple[str, ...]:
@@ -50,7 +40,7 @@ def distinct_outcomes(column: pl.Series) -> pl.Series:
 
 def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, strict: bool = False) -> Array:
     """CASE, CONTROL or UNLABELLED for each row. `strict` refuses a named label that looks misspelt."""
-    column = column.alias("outcome")
+    column = as_text(column) if column.dtype == pl.Binary else column.alias("outcome")
     if column.dtype == pl.Boolean:
         column = column.cast(pl.Int8)
     if column.dtype.is_integer() and not (roles.positive or roles.negative):  # the usual case, in one pass
@@ -60,7 +50,7 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, str
     values = distinct_outcomes(column)
     if len(values) > _MOST_LABELS:
         raise DataError(
-            f"The outcome {roles.outcome!r} has {len(values):,} different values, such as {listing(values.head(3))}. "
+            f"The outcome {roles.outcome!r} has {len(values):,} different values. "
             "It must say who has the disease and who does not."
         )
     labels = [label_text(value) for value in values]
@@ -70,7 +60,8 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, str
         wanted = set(odd)
         return where(column.is_in(values.filter([label in wanted for label in labels]).implode()).arg_true())
 
-    meaning = _meanings(spelling, roles, place_of, strict) if spelling else {}
+    private = is_private(str(roles.outcome), values, len(column)) and (len(values) > FEW or holds_dates(values))
+    meaning = _meanings(spelling, roles, place_of, strict, private) if spelling else {}
     classes = [meaning.get(label or "", UNLABELLED) for label in labels]
     if not spelling:
         return np.full(len(column), UNLABELLED, np.int8)
@@ -78,16 +69,20 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, str
 
 
 def _meanings(
-    spelling: dict[str, object], roles: Roles, place_of: Callable[[Iterable[str]], str], strict: bool
+    spelling: dict[str, object], roles: Roles, place_of: Callable[[Iterable[str]], str], strict: bool, private: bool
 ) -> dict[str, int]:
     def shown(labels: Iterable[str]) -> str:
-        return listing((repr(spelling[label]) for label in labels), 8)
+        return HIDDEN if private else listing((repr(spelling[label]) for label in labels), 8)
 
     start = f"The outcome {roles.outcome!r} has the labels {shown(spelling)}"
     named = dict.fromkeys(roles.positive, CASE) | dict.fromkeys(roles.negative, CONTROL)
     if not named:
         if odd := [label for label in spelling if label not in _PLAIN]:
-            also = ", and which means its absence with negative=" if len(spelling) > 2 else ""
+            also = (
+                ", and its absence with negative=. Each takes a list, so no grade need be left out"
+                if len(spelling) > 2
+                else ""
+            )
             raise DataError(f"{start}{place_of(odd)}. Say which one means disease with positive={also}.")
         return _PLAIN
     others = [label for label in spelling if label not in named]

@@ -58,6 +58,13 @@ class Overrides:
     subject: str | None = None
     direction: Direction | None = None
     risk: str | None = None
+    confounders: Names | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """Every column that is named."""
+        given = (self.biomarker, self.outcome, self.by, self.subject, self.risk, self.confounders)
+        return [name for names in given if names for name in ([names] if isinstance(names, str) else names)]
 
     @property
     def names_labels(self) -> bool:

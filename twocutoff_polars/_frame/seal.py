@@ -15,8 +15,8 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._frame.history import ROLES_COLUMN, SEAL_COLUMN, History
-from twocutoff_polars._frame.numbers import is_text, whole_numbers
-from twocutoff_polars._frame.outcomes import label_text
+from twocutoff_polars._frame.labels import as_text, is_text, label_text, tidy_text
+from twocutoff_polars._frame.numbers import whole_numbers
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._runtime.arrays import Array
 
@@ -53,7 +53,7 @@ class Changes:
     sealed: bool = False  # without a seal, only added rows show
     added: int = 0
     columns: tuple[str, ...] = ()  # which of the marker, `split` and `direction` have changed
-    relabelled: bool = False  # a case has become a control, or the reverse
+    relabelled: bool = False  # a case or a control now has another label
     outcomes_edited: bool = False  # that, or outcomes were filled in or removed
 
 
@@ -96,6 +96,8 @@ class Seal:
         before, after = _OUTCOME.of(then), _OUTCOME.of(now)
         edited = (before != after) & with_outcome
         flipped = np.count_nonzero(edited & (before > 0) & (after > 0))
+        if len(lost := differ[edited & (after == 0)]):  # a label that the roles no longer know is no missing outcome
+            flipped += tidy_text(table.column(str(table.roles.outcome)).gather(lost)).count()
         # Fixed cutoffs hold whatever is corrected in the outcome, but not if it is turned round.
         allowed = 0 if table.history.saw_outcomes or not flipped else np.count_nonzero(table.outcome >= 0) // 2
         return Changes(True, added, columns, bool(flipped > allowed), bool(edited.any()))
@@ -167,9 +169,11 @@ def _hash_numbers(values: Array) -> Array:
 
 def _hash_column(column: pl.Series) -> Array:
     """A value hashes alike as a number and as text, whatever the other rows hold."""
-    if column.dtype.is_numeric():
+    if column.dtype in (pl.Float64, pl.Int64):
         return _hash_numbers(column.to_numpy())
-    text = column.alias("text").cast(pl.String)
+    if column.dtype.is_numeric():
+        return _hash_numbers(column.cast(pl.Float64).to_numpy())
+    text = as_text(column)
     values = text.cast(pl.Float64, strict=False)
     if is_text(column.dtype) or column.dtype == pl.Boolean:
         words = text.filter(values.is_null()).drop_nulls().unique()

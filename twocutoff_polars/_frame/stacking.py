@@ -1,5 +1,6 @@
 """A list of biomarkers: their columns turned into rows, and back."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,13 +8,13 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError
 from twocutoff_polars._frame.history import ROLES_COLUMN, SEAL_COLUMN, History
-from twocutoff_polars._frame.lazy import Frame, like, names_of, table_from, with_computed, without
+from twocutoff_polars._frame.lazy import Frame, names_of, with_computed, without
 from twocutoff_polars._frame.numbers import whole_numbers
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 
-_PERSON = "__twocutoff_person"
+_VALUES = "__twocutoff_values"
 _REMEDY = "Concatenate or join frames before a step turns their markers into rows."
 
 
@@ -36,36 +37,68 @@ def stack(frame: Frame, roles: Roles) -> Frame:
     return with_computed(frame, reads, compute, schema, drop=roles.markers).explode("biomarker", "value")
 
 
-def unstack(frame: Frame, history: History) -> tuple[Frame, History]:
-    """One row for each source row, with a column for each marker, and without the results for single markers."""
-    present = set(names_of(frame))
-    absent = [name for name in history.roles.markers if name not in present]
-    places = {name: place for place, name in enumerate(absent)}
+def unstack(frame: Frame, history: History, used: Collection[str]) -> tuple[Frame, History]:
+    """One row for each source row, with a column for each marker, and without the results for single markers.
 
-    def find_people(rows: pl.DataFrame) -> dict[str, pl.Series]:
-        return {_PERSON: pl.Series(source_rows(Table(rows, history.roles, history), exact=True))}
-
-    def pivot(rows: pl.DataFrame) -> pl.DataFrame:
-        table = Table(rows, history.roles)
-        _, first, person = np.unique(rows[_PERSON].to_numpy(), return_index=True, return_inverse=True)
-        place = table.column("biomarker").cast(pl.String).replace_strict(places, default=-1, return_dtype=pl.Int64)
-        values = np.full((len(absent) + 1, len(first)), np.nan)
-        values[place.to_numpy(), person] = table.floats("value")
-        return pl.DataFrame(dict(zip(absent, values[:-1, np.argsort(first)], strict=True)), nan_to_null=True)
-
-    reads = [name for name in ("biomarker", "value", *source_columns(history.roles, history)) if name in present]
-    numbered = with_computed(frame, reads, find_people, {_PERSON: pl.Int64})
+    The columns in `used` must come through whole.
+    """
+    roles, present = history.roles, set(names_of(frame))
+    absent = [name for name in roles.markers if name not in present]
     results = [name for name in history.columns if name not in ("split", SEAL_COLUMN, ROLES_COLUMN)]
-    parts = [without(numbered.filter(pl.col(_PERSON).is_first_distinct()), [_PERSON, *results])]
-    if absent:
-        parts.append(table_from(numbered, [_PERSON, *reads], pivot))
-    wide = like(frame, pl.concat([part.lazy() for part in parts], how="horizontal"))
+    shared = [name for name in used if name in present and name not in results]
+
+    def compute(rows: pl.DataFrame) -> dict[str, pl.Series]:
+        table = Table(rows, roles, history)
+        _, first, person = np.unique(source_rows(table, exact=True), return_index=True, return_inverse=True)
+        for name in shared:
+            _check_shared(table.column(name), name, first[person])
+        values = pl.Series(_pivoted(table, absent, used, person).ravel(), nan_to_null=True)
+        lists = values.reshape((len(first), len(absent) + 1)).cast(pl.List(pl.Float64))
+        is_first = first[person] == np.arange(table.height)
+        return {_VALUES: lists.gather(pl.Series(person).set(pl.Series(~is_first), None))}
+
+    # One branch, in which only a person's first row holds the list of their values.
+    reads = [name for name in ("biomarker", "value", *source_columns(roles, history), *shared) if name in present]
+    listed = with_computed(frame, reads, compute, {_VALUES: pl.List(pl.Float64)}, drop=results).drop_nulls(_VALUES)
+    columns = pl.col(_VALUES).list.to_array(len(absent) + 1).arr.to_struct([*absent, _VALUES])
+    wide = without(listed.with_columns(columns).unnest(_VALUES), [_VALUES])
     return wide, replace(history, columns=tuple(name for name in history.columns if name not in results))
+
+
+def _check_shared(column: pl.Series, name: str, first_rows: Array) -> None:
+    if not column.equals(column.gather(first_rows)):
+        raise DataError(
+            f"The column {name!r} differs between the rows of one person, who has a row for each biomarker. To "
+            'analyse it for each biomarker, pass it with biomarker_name="biomarker".'
+        )
+
+
+def _pivoted(table: Table, markers: Sequence[str], used: Collection[str], person: Array) -> Array:
+    """A row for each person, and a column for each marker. A last column takes the values of any others."""
+    places = {name: place for place, name in enumerate(markers)}
+    names = table.column("biomarker").cast(pl.String)
+    place = names.replace_strict(places, default=len(markers), return_dtype=pl.Int64).to_numpy()
+    values = np.full((int(person.max(initial=-1)) + 1, len(markers) + 1), np.nan)
+    values[person, place] = table.floats("value")
+    lacking = len(values) - np.bincount(place, minlength=len(markers))
+    for name in used:
+        if name in places and lacking[places[name]]:
+            raise DataError(
+                f"The rows that held {name!r} were filtered out for {lacking[places[name]]:,} people, so their values "
+                f"are gone. Start from the raw frame, or keep just that biomarker, with .filter(biomarker={name!r})."
+            )
+    return values
+
+
+def stacked_markers(frame: Frame, roles: Roles) -> tuple[str, ...]:
+    """The markers that the frame holds as rows, and that a call may still name as columns."""
+    return roles.markers if roles.stacked and {"biomarker", "value"} <= set(names_of(frame)) else ()
 
 
 def source_columns(roles: Roles, history: History) -> tuple[str, ...]:
     """The columns that tell which stacked rows came from one row. Sites that ran apart each count from zero."""
-    return ("source_row", *(history.scoring.roles if history.scoring else roles).by) if roles.stacked else ()
+    earlier = history.scoring.roles if history.scoring else history.roles
+    return ("source_row", *(earlier.by or roles.by)) if roles.stacked else ()
 
 
 def source_rows(table: Table, *, exact: bool = False) -> Array:

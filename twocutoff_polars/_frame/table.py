@@ -9,9 +9,10 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.confounders import Confounder, read_confounder
-from twocutoff_polars._frame.groups import Groups, describe, is_constant, tidy_key
+from twocutoff_polars._frame.groups import Groups, is_constant, tidy_key
 from twocutoff_polars._frame.history import History
-from twocutoff_polars._frame.numbers import examples, is_text, numbers, tidy_text
+from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
+from twocutoff_polars._frame.numbers import numbers
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.seal import Changes, Seal
@@ -63,7 +64,8 @@ class Table:
     def named(self, name: str) -> pl.Series:
         if not self.has(name):
             raise column_gone(name)
-        return self.rows.get_column(name)
+        column = self.rows.get_column(name)
+        return as_text(column).alias(name) if isinstance(column.dtype, pl.Binary) else column
 
     def column(self, name: str) -> pl.Series:
         """The column under a name that Polars cannot take for a pattern."""
@@ -73,10 +75,9 @@ class Table:
         """The groups of some rows, for a message."""
         if not (keys := list(filter(self.has, self.roles.keys))):
             return ""
-        places = pl.DataFrame({str(i): self.column(key).gather(rows) for i, key in enumerate(keys)})
-        places = places.unique(maintain_order=True)
-        named = (describe(dict(zip(keys, place, strict=True))) for place in places.head(3).iter_rows())
-        return " at " + listing(named, 3, places.height)
+        groups = Groups({name: self.named(name) for name in keys}, self.height, subject=self.roles.subject)
+        found = np.unique(groups.ids[rows.to_numpy()]).tolist()
+        return " at " + listing(map(groups.name, found[:3]), 3, len(found))
 
     def grouped(self, by: Iterable[str], *, biomarker: bool = True, blank_rows: bool = False) -> Groups:
         roles, by = self.roles, tuple(by)
@@ -84,8 +85,10 @@ class Table:
         if (choice := (by, biomarker and roles.name_column, kept is None)) not in self._groupings:
             keys: dict[str, pl.Series | str | None] = {"biomarker": roles.marker}
             if roles.name_column and biomarker:
-                keys["biomarker"] = self.column(roles.name_column).cast(pl.String).alias(roles.name_column)
-            self._groupings[choice] = Groups(keys | {name: self.named(name) for name in by}, self.height, kept)
+                keys["biomarker"] = as_text(self.named(roles.name_column)).alias(roles.name_column)
+            self._groupings[choice] = Groups(
+                keys | {name: self.named(name) for name in by}, self.height, kept, roles.subject
+            )
         return self._groupings[choice]
 
     @cached_property
@@ -106,7 +109,7 @@ class Table:
                 if column.dtype.is_float():
                     column = pl.Series(column.to_numpy(), nan_to_null=True)
                 elif is_text(column.dtype) and name != names[0]:
-                    column = tidy_key(column) if name in roles.by else tidy_text(column)
+                    column = tidy_text(column)
                 if not column.null_count():
                     return None
                 rows = column.is_null().arg_true() if rows is None else rows.filter(column.is_null())
@@ -144,7 +147,7 @@ class Table:
         values = self.floats(self.roles.risk)
         if len(odd := np.flatnonzero((values < 0) | (values > 1))):
             raise DataError(
-                f"The risk {self.roles.risk!r} must lie between 0 and 1, but has {examples(pl.Series(values[odd]))}"
+                f"The risk {self.roles.risk!r} must lie between 0 and 1, but lies outside in {len(odd):,} row(s)"
                 f"{self.where(pl.Series(odd))}. Divide percentages by 100."
             )
         if self._cases_and_controls_swapped():

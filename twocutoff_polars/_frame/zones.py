@@ -8,7 +8,9 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
-from twocutoff_polars._frame.numbers import examples, numbers, picked, tidy_text, whole_numbers
+from twocutoff_polars._frame.labels import tidy_text
+from twocutoff_polars._frame.numbers import numbers, picked, whole_numbers
+from twocutoff_polars._frame.privacy import examples
 from twocutoff_polars._rules.fixed import CLOSED
 from twocutoff_polars._runtime.arrays import Array
 
@@ -37,7 +39,9 @@ class Words:
         text, spellings = tidy_text(column), {word.lower(): word for word in self.words}
         found = text.str.to_lowercase().replace_strict(spellings, default=None, return_dtype=self.dtype)
         if len(odd := text.filter(found.is_null()).drop_nulls()):
-            raise DataError(f"The column {column.name!r} must hold {listing(self.words)}, but has {examples(odd)}.")
+            raise DataError(
+                f"The column {column.name!r} must hold {listing(self.words)}, but has {examples(odd, column)}."
+            )
         return found
 
 

@@ -60,7 +60,7 @@ def read_model(path: str | os.PathLike[str]) -> Stored:
                 )
             groups = manifest["groups"]
             if manifest["format"] == 1:
-                groups = [group and {**group, "start": _start_from_format_1(group["start"])} for group in groups]
+                groups = [group and _from_format_1(group) for group in groups]
             return Stored(
                 decode_roles(manifest["roles"]),
                 FitOptions(**manifest["roles"]["options"]),
@@ -82,6 +82,7 @@ def _encode_scorer(scorer: Scorer, boosters: int) -> Json:
     return {
         "mixture": _encode_mixture(scorer.mixture),
         "levels": scorer.levels,
+        "ranges": scorer.ranges,
         "start": _encode_start(scorer.start),
         "rounds": scorer.forest.rounds,
         "boosters": boosters,
@@ -90,8 +91,9 @@ def _encode_scorer(scorer: Scorer, boosters: int) -> Json:
 
 def _decode_scorer(stored: Json) -> Scorer:
     levels = tuple(None if codes is None else np.array(codes) for codes in stored["levels"])
+    ranges = tuple(ends and (ends[0], ends[1]) for ends in stored["ranges"])
     forest = Forest(rounds=stored["rounds"])
-    return Scorer(_decode_mixture(stored["mixture"]), levels, _decode_start(stored["start"]), forest)
+    return Scorer(_decode_mixture(stored["mixture"]), levels, _decode_start(stored["start"]), forest, ranges)
 
 
 def _encode_mixture(mixture: Mixture) -> Json:
@@ -156,6 +158,14 @@ def _decode_start(stored: Json) -> Start:
         tuple(Product(*t["terms"], *t["centres"]) for t in stored["products"]),
     )
     return LogisticStart(design, np.array(stored["coefficients"]))
+
+
+def _from_format_1(group: Json) -> Json:
+    """Format 1 had no ranges. The middle 98% that a line spans, widened by half each way, stands in for one."""
+    start = _start_from_format_1(group["start"])
+    spans = {line["confounder"]: line["range"] for line in start.get("lines", []) if not line["bend"]}
+    widened = {place: [low - (high - low) / 2, high + (high - low) / 2] for place, (low, high) in spans.items()}
+    return {**group, "start": start, "ranges": [widened.get(place) for place in range(len(group["levels"]))]}
 
 
 def _start_from_format_1(stored: Json | float) -> Json:

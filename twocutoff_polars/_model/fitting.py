@@ -115,6 +115,7 @@ class Fitting:
             fits = self.fit(samples, advance, keep)
         flags = data_flags(table, groups, table.confounders)
         for own, fit, against in zip(flags, fits, opposed, strict=True):
+            own += [fit.setback.flag] if fit.setback else []
             own += [*fit.flags, *_flags.raised(opposite_direction=against and fit.risk is not None)]
         p_disease, risk = gathered(fits, rows, table.height)
         return Scores(p_disease, self.of_complete_rows(risk), signs, flags, self.test), fits

@@ -5,17 +5,21 @@ from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, TwoCutoffError, check_keywords
-from twocutoff_polars._frame.call import column_names, prepare, refuse_overwrite
+from twocutoff_polars._frame.call import refuse_overwrite
 from twocutoff_polars._frame.codec import history_of
+from twocutoff_polars._frame.columns import find_columns
+from twocutoff_polars._frame.confounders import check_confounder_type
 from twocutoff_polars._frame.direction import direction_column
 from twocutoff_polars._frame.history import CUTOFF_COLUMNS, FIT_COLUMNS, History, Scoring
-from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame, like, names_of, with_computed
+from twocutoff_polars._frame.labels import same_names
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame, dtype_of, like, names_of, with_computed
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides, Roles
+from twocutoff_polars._frame.stacking import stacked_markers
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
 from twocutoff_polars._model.file import read_model, write_model
@@ -28,7 +32,7 @@ from twocutoff_polars._rules.percentile import Percentile
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_OF_THE_FIT = ("mixture_unreliable", "gpu_out_of_memory")  # flags that `fit` has already warned of
+_OF_THE_FIT = ("mixture_unreliable", "gpu_out_of_memory", "gpu_failed")  # flags that `fit` has already warned of
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -47,7 +51,8 @@ class Model:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._stored, self._data)
+        """A pickle holds what `save` holds, and so no patient rows."""
+        return Model, (self._stored,)
 
     @property
     def data(self) -> pl.DataFrame:
@@ -62,7 +67,7 @@ class Model:
             300
         """
         if self._data is None:
-            raise TwoCutoffError("A saved model holds no patient rows. Use predict(frame) to score some.")
+            raise TwoCutoffError("A saved or pickled model holds no patient rows. Use predict(frame) to score some.")
         return self._data
 
     @check_keywords
@@ -112,15 +117,19 @@ class Model:
             [False, True]
         """
         fitted, given = self._stored.roles, as_frame(frame)
-        before = history_of(given).roles
-        columns = [*names_of(given), *(before.markers if before.stacked else ())]
-        needed = (*fitted.markers, *fitted.by, *fitted.confounders, *filter(None, [fitted.biomarker_name]))
-        column_names("The model", dict.fromkeys(needed), columns)
+        needed = dict.fromkeys(
+            (*fitted.markers, *filter(None, [fitted.biomarker_name]), *fitted.by, *fitted.confounders)
+        )
+        find_columns("The model", needed, given, stacked_markers(given, history_of(given).roles))
         markers = fitted.markers if fitted.stacked else fitted.marker
-        call = prepare(given, Overrides(markers, fitted.biomarker_name, by=fitted.by), anew=True)
-        call = call.with_confounders(fitted.confounders)
-        outcome, subject = (name if call.has(name) else None for name in (fitted.outcome, fitted.subject))
-        roles = replace(fitted, outcome=outcome, subject=subject)
+        call = prepare(
+            given, Overrides(markers, fitted.biomarker_name, by=fitted.by, confounders=fitted.confounders), anew=True
+        )
+        found = same_names([fitted.outcome, fitted.subject], names_of(call.frame))
+        outcome, subject = (name if call.has(name) else None for name in found)
+        own = call.roles
+        roles = replace(fitted, markers=own.markers, biomarker_name=own.biomarker_name, by=own.by)
+        roles = replace(roles, confounders=own.confounders, outcome=outcome, subject=subject)
         after = History(replace(roles, risk="adjusted_risk"), Scoring(roles))
 
         def compute(table: Table) -> dict[str, pl.Series]:
@@ -157,23 +166,29 @@ class Model:
         stored, frame = self._stored, as_frame(profiles)
         if not RECIPES[stored.options.recipe].monotone:
             raise OptionError('cutoffs_for needs a risk that rises with the marker, so not recipe="original".')
-        column_names("The model", stored.roles.confounders, names_of(frame))
-        if lacking := [key for key in stored.keys if key.name not in names_of(frame)]:
+        confounders = find_columns("The model", stored.roles.confounders, frame)
+        for name in confounders:
+            check_confounder_type(name, dtype_of(frame, name))
+        by = tuple(map(str, same_names(stored.roles.by, names_of(frame))))
+        keys = zip(("biomarker", *by), stored.keys, strict=True)
+        if lacking := [key for name, key in keys if name not in names_of(frame)]:
             groups = pl.DataFrame(lacking).unique(maintain_order=True)
             frame = like(frame, frame.lazy().join(groups.lazy(), how="cross", maintain_order="left_right"))
-        roles = Roles(biomarker_name="biomarker", by=stored.roles.by, confounders=stored.roles.confounders)
+        roles = Roles(biomarker_name="biomarker", by=by, confounders=confounders)
         schema = {"direction": DIRECTIONS.dtype, "c_L": pl.Float64, "c_H": pl.Float64, "flags": pl.String}
         refuse_overwrite(frame, History(), schema)
 
         def compute(rows: pl.DataFrame) -> dict[str, pl.Series]:
             table = Table(rows, roles)
-            cutoffs, flags = self._predictor.crossings(table, limits.low_thresh, limits.high_thresh)
-            _flags.announce(flags, table.groups.name, skip=_OF_THE_FIT)
+            found = self._predictor.crossings(table, limits.low_thresh, limits.high_thresh)
+            outside = table.groups.count(found.row_flags["outside_data"])
+            told = [own + _flags.raised(outside_data=n) for own, n in zip(found.group_flags, outside, strict=True)]
+            _flags.announce(told, table.groups.name, skip=_OF_THE_FIT)
             return {
                 "direction": direction_column(table.groups, self._predictor.signs(table)),
-                "c_L": pl.Series(cutoffs[0], nan_to_null=True),
-                "c_H": pl.Series(cutoffs[1], nan_to_null=True),
-                "flags": table.groups.flag_column(flags, unreachable=np.isinf(cutoffs).any(axis=0)),
+                "c_L": pl.Series(found.low, nan_to_null=True),
+                "c_H": pl.Series(found.high, nan_to_null=True),
+                "flags": table.groups.flag_column(found.group_flags, **found.row_flags),
             }
 
         return cast(FrameT, with_computed(frame, [*roles.keys, *roles.confounders], compute, schema))

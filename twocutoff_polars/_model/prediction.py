@@ -9,8 +9,8 @@ import numpy as np
 from twocutoff_polars import _flags
 from twocutoff_polars._frame.confounders import Confounder, as_categories, as_numbers
 from twocutoff_polars._frame.direction import SIGNS
-from twocutoff_polars._frame.groups import key_text
-from twocutoff_polars._frame.quality import codes_by_group
+from twocutoff_polars._frame.labels import same_names
+from twocutoff_polars._frame.quality import codes_by_group, without_a_confounder
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import Scores, with_confounders
 from twocutoff_polars._model.stored import Stored
@@ -21,7 +21,7 @@ from twocutoff_polars._runtime.processor import Processor
 from twocutoff_polars._runtime.threads import cores, map_on_threads, serial_blas
 from twocutoff_polars._stats.sample import Sample
 
-_OF_THE_TRAINING_ROWS = ("missing_codes", "similar_names")  # flags that do not carry over to other rows
+_OF_THE_TRAINING_ROWS = {"missing_codes", "similar_names"}  # flags that do not carry over to other rows
 
 
 class _Job(NamedTuple):
@@ -30,12 +30,18 @@ class _Job(NamedTuple):
     rows: Array
 
 
+class Crossings(NamedTuple):
+    low: Array
+    high: Array
+    group_flags: list[list[str]]
+    row_flags: dict[str, Array]
+
+
 class Predictor:
     """A group's trees are loaded when its rows first turn up."""
 
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
-        self._places = {label: place for place, label in enumerate(zip(*map(key_text, stored.keys), strict=True))}
         self._threads = max(1, cores() // len(stored.scorers))  # for each group; the other cores go to other groups
         self._loaded: dict[int, Scorer] = {}
 
@@ -44,6 +50,8 @@ class Predictor:
         sample, flags = _without_outcome(table, confounders), self._flags(table, confounders)
         for own, codes in zip(flags, codes_by_group(table, table.groups, confounders), strict=True):
             own += _flags.raised(missing_codes=codes)
+        for group in without_a_confounder(table.groups, confounders):
+            flags[group].append("empty_confounder")
         p_disease, risk = np.full((2, table.height), np.nan)
 
         def score(job: _Job) -> None:
@@ -56,34 +64,37 @@ class Predictor:
             risk[~sample.complete()] = np.nan
         return Scores(p_disease, risk, self.signs(table), flags)
 
-    def crossings(self, table: Table, low_risk: float, high_risk: float) -> tuple[Array, list[list[str]]]:
-        """Rows of `c_L` and `c_H`, between which each profile's risk passes the thresholds; and the groups' flags."""
+    def crossings(self, table: Table, low_risk: float, high_risk: float) -> Crossings:
+        """The marker values between which each profile's risk passes the thresholds."""
         confounders = self._confounders(table)
         sample, cutoffs = _without_outcome(table, confounders), np.full((2, table.height), np.nan)
-        for scorer, sign, rows in self._jobs(table, None):
-            rule_out = scorer.crossing(sample.take(rows), low_risk, Processor())[1]
-            rule_in = scorer.crossing(sample.take(rows), high_risk, Processor())[0]
+        incomplete = ~sample.complete() & self._stored.options.complete_cases
+        outside = np.zeros(table.height, bool)
+        for scorer, sign, rows in self._jobs(table, ~incomplete):
+            profiles = sample.take(rows)
+            rule_out = scorer.crossing(profiles, low_risk, Processor())[1]
+            rule_in = scorer.crossing(profiles, high_risk, Processor())[0]
             cutoffs[:, rows] = (sign * np.array([rule_out, np.maximum(rule_in, rule_out)]))[::sign]
-        return cutoffs, self._flags(table, confounders)
+            outside[rows] = scorer.is_outside(profiles)
+        of_rows = {"unreachable": np.isinf(cutoffs).any(axis=0), "incomplete": incomplete, "outside_data": outside}
+        return Crossings(cutoffs[0], cutoffs[1], self._flags(table, confounders), of_rows)
 
     def signs(self, table: Table) -> Array:
         ways = dict(self._stored.summary.select("biomarker", "direction").iter_rows())
-        return np.array([SIGNS[ways.get(name, "auto")] for name in table.groups.biomarkers], np.int8)
+        return np.array([SIGNS[ways.get(name, "auto")] for name in same_names(table.groups.biomarkers, ways)], np.int8)
 
     def _confounders(self, table: Table) -> list[Confounder]:
         """Read as they were in training, whatever they look like here."""
         return [
             as_numbers(table.named(name), table.where) if levels is None else as_categories(table.named(name), levels)
-            for name, levels in zip(self._stored.roles.confounders, self._stored.levels, strict=True)
+            for name, levels in zip(table.roles.confounders, self._stored.levels, strict=True)
         ]
 
     def _flags(self, table: Table, confounders: Sequence[Confounder]) -> list[list[str]]:
         texts = self._stored.summary["flags"].to_list()
         flags = [
-            [flag for flag in _flags.split(texts[self._places[label]]) if flag not in _OF_THE_TRAINING_ROWS]
-            if label in self._places
-            else ["unseen_group"]
-            for label in table.groups.labels
+            ["unseen_group"] if place is None else sorted(set(_flags.split(texts[place])) - _OF_THE_TRAINING_ROWS)
+            for place in self._places(table)
         ]
         for confounder in confounders:
             if confounder.levels is not None:
@@ -93,9 +104,12 @@ class Predictor:
 
     def _jobs(self, table: Table, wanted: Array | None) -> Iterator[_Job]:
         """One for each of the table's groups that has a model."""
-        for group, (label, sign) in enumerate(zip(table.groups.labels, self.signs(table).tolist(), strict=True)):
-            if (place := self._places.get(label)) is not None and (scorer := self._scorer(place)):
+        for group, (place, sign) in enumerate(zip(self._places(table), self.signs(table).tolist(), strict=True)):
+            if place is not None and (scorer := self._scorer(place)):
                 yield _Job(scorer, sign, table.groups.rows(group, wanted))
+
+    def _places(self, table: Table) -> list[int | None]:
+        return table.groups.places_among(dict(zip(table.groups.keys, self._stored.keys, strict=True)))
 
     def _scorer(self, place: int) -> Scorer | None:
         if place not in self._loaded and (scorer := self._stored.scorers[place]):

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Callable
 from typing import Any
 
 import polars as pl
@@ -19,7 +20,12 @@ def number(value: float | None, digits: int = 3) -> str:
     if value is None or value != value:
         return "-"
     text = f"{value:.{digits}g}"
-    return f"{value:.0f}" if "e+" in text else text
+    return f"{value:.0f}" if "e+" in text and abs(value) < 1e15 else text
+
+
+def in_full(value: float | None) -> str:
+    """A cutoff, with every digit that it has."""
+    return number(value, 15) if value is None or float(f"{value:.15g}") == value else repr(value)
 
 
 def method_name(label: str) -> str:
@@ -57,6 +63,8 @@ def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None
         if counts := [count for name in kin if (count := decimals.get(name)) is not None]:
             decimals |= {name: max(counts) for name in kin if decimals.get(name) is not None}
     columns = {name: _cells(column, digits, decimals[name]) for name, column in shown.items()}
+    if "applies_to" in shown:  # a frozen rule, which a rounded copy would break
+        columns |= {name: _cells(shown[name], digits, None, in_full) for name in ("c_L", "c_H") if name in shown}
     names = list(columns)
     # The keys and the item that a row is about lead every part.
     last = max((i for i, name in enumerate(names) if name in ("method", "score", "metric", "zone")), default=1)
@@ -83,12 +91,16 @@ def _decimals(column: pl.Series, digits: int) -> int | None:
     return needed if needed <= digits + 1 else None
 
 
-def _cells(column: pl.Series, digits: int, decimals: int | None) -> list[str]:
+def _cells(
+    column: pl.Series, digits: int, decimals: int | None, floats: Callable[[float], str] | None = None
+) -> list[str]:
     """The heading and the values, padded to one width."""
 
     def text(value: Any) -> str:
         if not isinstance(value, float):
             return "-" if value is None else str(value)
+        if floats:
+            return floats(value)
         return number(value, digits) if decimals is None or math.isnan(value) else f"{value:.{decimals}f}"
 
     cells = [text(value) for value in column.to_list()]

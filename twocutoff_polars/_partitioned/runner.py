@@ -2,7 +2,6 @@
 
 import operator
 import os
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, fields
@@ -13,18 +12,21 @@ from typing import Any, Literal, TypeVar
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import DataError, OptionError, check_choice, check_keywords, suggestion
+from twocutoff_polars._errors import DataError, OptionError, check_choice, check_keywords, check_switch, suggestion
 from twocutoff_polars._frame.direction import asked_signs, check_direction_names, first_known, found_signs
 from twocutoff_polars._frame.groups import describe
 from twocutoff_polars._frame.outcomes import read_outcome
+from twocutoff_polars._frame.privacy import shown_keys
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Roles
-from twocutoff_polars._outputs.mirror import Target, check_run, write_mirror
-from twocutoff_polars._partitioned.layout import RESULT, SCRATCH, find_sites
-from twocutoff_polars._partitioned.site import Job, Site, Survey, scan_results
+from twocutoff_polars._outputs.mirror.database import Target
+from twocutoff_polars._outputs.mirror.write import check_run, write_mirror
+from twocutoff_polars._partitioned.layout import DataFile, find_sites, key_values
+from twocutoff_polars._partitioned.results import SCRATCH, check_destination, scan_results, tidy_up
+from twocutoff_polars._partitioned.site import Job, Site, Survey
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import Rule
-from twocutoff_polars._runtime.workers import InlineExecutor, Workers, run_all
+from twocutoff_polars._runtime.workers import InlineExecutor, Workers, check_not_forking, run_all
 from twocutoff_polars._summaries.analysis import analyses
 
 R = TypeVar("R")
@@ -88,6 +90,7 @@ def run_partitioned(
     by: Names = "site",
     cutoffs: Literal["percentile", "sensspec", "empirical"] = "percentile",
     cutoff_options: Mapping[str, Any] | None = None,
+    replace: bool = False,
     biomarker_name: str | None = None,
     positive: Labels | None = None,
     negative: Labels | None = None,
@@ -120,6 +123,7 @@ def run_partitioned(
         by: Key columns, starting with the one that the folders are named by.
         cutoffs: The cutoff rule.
         cutoff_options: The arguments of that rule's step, such as `{"sens_target": 0.95}`.
+        replace: Overwrite a different analysis that the destination holds. By default that is refused.
         biomarker_name: For long data, the column that names each row's biomarker.
         positive: The outcome label or labels that mean disease, if the coding is not plain.
         negative: Those that mean its absence. With both given, other labels count as no outcome.
@@ -148,15 +152,24 @@ def run_partitioned(
         ['S1', 'S2', 'S3']
     """
     by = [by] if isinstance(by, str) else list(by)
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, confounders=confounders
+    )
     options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
     rule, workers = _rule(cutoffs, cutoff_options or {}), Workers(executor, progress)
     source, destination = Path(source).expanduser().resolve(), Path(destination).expanduser().resolve()
-    folders = find_sites(source, destination, by)
-    everything = pl.scan_parquet([file for own in folders.values() for file in own], hive_partitioning=True, glob=False)
-    job = Job(roles, confounders, options, rule, everything.collect_schema(), destination, alone=executor is None)
-    sites = [Site(job, name, files) for name, files in folders.items()]
-    return _run(job, sites, workers)
+    check_switch("replace", replace)
+    check_not_forking(executor)
+    if destination.is_relative_to(source) or source.is_relative_to(destination):
+        raise OptionError("source and destination must be separate folders, and neither may hold the other.")
+    if not by:
+        raise OptionError("by= must start with the key that the source's folders are named by.")
+    folders, job = find_sites(source, by[0]), Job(roles, options, rule, destination, alone=executor is None)
+    sites = _sites(job, folders)
+    in_force = job.adjustment(sites[0].scan()).call.roles
+    if not replace:
+        check_destination(destination, in_force, folders, [name for name, files in folders.items() if not files])
+    return _run(job, in_force, sites, workers)
 
 
 def _rule(name: str, options: Mapping[str, Any]) -> Rule:
@@ -167,8 +180,20 @@ def _rule(name: str, options: Mapping[str, Any]) -> Rule:
     return RULES[name](**options)
 
 
-def _run(job: Job, sites: Sequence[Site], workers: Workers) -> PartitionedRun:
-    roles = job.adjustment(pl.LazyFrame(schema=job.schema)).call.roles
+def _sites(job: Job, folders: Mapping[str, Sequence[DataFile]]) -> list[Site]:
+    files = [file for own in folders.values() for file in own]
+    try:
+        values = key_values(files, pl.scan_parquet(files[0].path, hive_partitioning=False, glob=False).collect_schema())
+    except pl.exceptions.PolarsError as error:
+        raise DataError(f"{files[0].path} cannot be read ({error}). Earlier results stay as they are.") from error
+    return [
+        Site(job, name, own, [{key: typed[file.keys.get(key)] for key, typed in values.items()} for file in own])
+        for name, own in folders.items()
+        if own
+    ]
+
+
+def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> PartitionedRun:
     surveys = _each(workers, [site.survey for site in sites])
     labels = pl.Series(sorted({label for survey in surveys for label in survey.labels}), dtype=pl.String)
     read_outcome(labels, roles, strict=True)
@@ -176,17 +201,20 @@ def _run(job: Job, sites: Sequence[Site], workers: Workers) -> PartitionedRun:
 
     (job.destination / SCRATCH).mkdir(parents=True, exist_ok=True)
     results = _each(workers, [partial(site.finish, own, decided) for site, own in zip(sites, surveys, strict=True)])
-    shutil.rmtree(job.destination / SCRATCH)
     files = tuple(site.result for site in sites)
-    for stale in set(job.destination.glob(f"*/{RESULT}")) - set(files):  # the site has left the source
-        stale.unlink()
+    tidy_up(job.destination, files)
 
     all_cutoffs, all_performance, refitted = zip(*results, strict=True)
-    found, performance = _sorted(pl.concat(all_cutoffs)), _sorted(pl.concat(all_performance))
+    found, performance = (
+        _sorted(pl.concat(all_cutoffs, how="vertical_relaxed")),
+        _sorted(pl.concat(all_performance, how="vertical_relaxed")),
+    )
     if found["c_L"].null_count() == found.height:
         raise DataError(f"No site can be fitted ({_flags.joined(found['flags'])}). Check the outcome and positive=.")
-    names = found.select(pl.nth(range(found.columns.index("method"))))
-    _flags.announce([_flags.split(text) for text in found["flags"]], lambda i: describe(names.row(i, named=True)))
+    keys = {column.name: column for column in found.get_columns()[: found.columns.index("method")]}
+    shown = shown_keys(keys, int((performance["n"] + performance["n_excluded"]).sum()), roles.subject)
+    flags = [_flags.split(text) for text in found["flags"]]
+    _flags.announce(flags, lambda group: describe({name: key[group] for name, key in shown.items()}))
     return PartitionedRun(found, performance, files, sum(refitted), len(sites) - sum(refitted))
 
 

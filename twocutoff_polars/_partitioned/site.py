@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._files import replacing
-from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.lazy import FrameT, gather
 from twocutoff_polars._frame.outcomes import distinct_outcomes
-from twocutoff_polars._frame.roles import Names, Overrides
+from twocutoff_polars._frame.preparation import prepare
+from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._model.fitting import Fitting, Scores
-from twocutoff_polars._partitioned.layout import RESULT, SCRATCH, hive_keys
+from twocutoff_polars._partitioned.layout import DataFile
+from twocutoff_polars._partitioned.results import METADATA, RESULT, SCRATCH, metadata_of, scan_results
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._runtime.workers import InlineExecutor, Workers
@@ -25,7 +28,7 @@ from twocutoff_polars._steps.derivation import derive_cutoffs
 from twocutoff_polars._summaries.performance import cutoffs, evaluate
 from twocutoff_polars._version import __version__
 
-_METADATA = "twocutoff_partition"
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,14 @@ class Job:
     """What is the same for every site."""
 
     roles: Overrides
-    confounders: Names | None
     options: FitOptions
     rule: Rule
-    schema: pl.Schema
     destination: Path
     alone: bool  # whether a site has the machine to itself
 
     def adjustment(self, frame: FrameT) -> Adjustment[FrameT]:
         workers = Workers(None if self.alone else InlineExecutor(), progress=False)
-        planned = plan_adjustment(frame, self.roles, self.confounders, self.options, workers)
+        planned = plan_adjustment(frame, self.roles, self.options, workers)
         # One site need not show every label or biomarker that the call named; the driver checks them over all.
         return replace(planned, call=replace(planned.call, overrides=Overrides()))
 
@@ -61,19 +62,21 @@ class Job:
 class Site:
     job: Job
     name: str
-    files: Sequence[Path]
+    files: Sequence[DataFile]
+    values: Sequence[Mapping[str, pl.Series]]  # for each file, the columns that its folders stand for
 
     @property
     def result(self) -> Path:
         return self.job.destination / self.name / RESULT
 
     def survey(self) -> Survey:
-        fingerprint, (earlier, _) = self._fingerprint(), self._earlier()
-        if earlier and earlier.fingerprint == fingerprint:
-            return earlier
-        adjustment = self.job.adjustment(self._scan())
-        call = adjustment.call
-        table = call.table(gather(call.frame, call.reads(*call.roles.confounders)))
+        with self._reading():
+            fingerprint, (earlier, _) = self._fingerprint(), self._earlier()
+            if earlier and earlier.fingerprint == fingerprint:
+                return earlier
+            adjustment = self.job.adjustment(self.scan())
+            call = adjustment.call
+            table = call.table(gather(call.frame, call.reads(*call.roles.confounders)))
         leans = Fitting(table, adjustment.options, adjustment.workers).evidence().leans
         labels = distinct_outcomes(table.column(str(call.roles.outcome))).cast(pl.String).to_list()
         return Survey(fingerprint, table.groups.biomarkers, leans, labels)
@@ -87,43 +90,57 @@ class Site:
             def score(fitting: Fitting) -> Scores:
                 return fitting.run(signs=np.array(signs, np.int8))[0]
 
-            adjusted = self.job.adjustment(self._scan().collect()).apply(score)
+            with self._reading():
+                source = self.scan().collect()
+            adjusted = self.job.adjustment(source).apply(score)
             zones = derive_cutoffs(prepare(adjusted, Overrides()), self.job.rule, whole=False)
             with replacing(self.result, self.job.destination / SCRATCH) as temporary:
-                zones.write_parquet(temporary, metadata={_METADATA: _encode(survey, signs)})
+                zones.write_parquet(temporary, metadata={METADATA: _encode(survey, signs)})
         rows = zones.lazy() if stale else scan_results([self.result])
         found, performance = pl.collect_all([cutoffs(rows), evaluate(rows)])
         return found, performance, stale
 
-    def _scan(self) -> pl.LazyFrame:
-        # The key's type is fixed for all sites, or "007" would be text at one and a number at another.
-        hive = {name: self.job.schema[name] for name in hive_keys(self.files[0]) if name in self.job.schema}
-        return pl.scan_parquet(list(self.files), hive_partitioning=True, hive_schema=hive, glob=False)
+    def scan(self) -> pl.LazyFrame:
+        """Every file must have every column that the analysis uses."""
+        scans = []
+        for file, values in zip(self.files, self.values, strict=True):
+            with self._reading():
+                scan = pl.scan_parquet(file.path, hive_partitioning=False, glob=False)
+                scans.append(scan.with_columns(pl.lit(value).first().alias(name) for name, value in values.items()))
+                scans[-1].collect_schema()
+            try:
+                self.job.adjustment(scans[-1])
+            except OptionError as error:
+                raise OptionError(f"In {file.path}: {error}") from None
+        return pl.concat(scans, how="diagonal_relaxed")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pl.exceptions.PolarsError) as error:
+            raise DataError(f"The site {self.name} cannot be read ({error}). Its earlier result stays.") from error
 
     def _fingerprint(self) -> str:
-        job = self.job
-        roles = job.adjustment(pl.LazyFrame(schema=job.schema)).call.roles
-        digest = hashlib.sha256(repr([__version__, roles, job.options, job.rule, job.schema]).encode())
-        for path in self.files:
-            with path.open("rb") as file:
-                digest.update(str(hive_keys(path)).encode() + hashlib.file_digest(file, "sha256").digest())
+        import xgboost
+
+        job, keys = self.job, [{name: (v.dtype, v.item()) for name, v in own.items()} for own in self.values]
+        roles = job.adjustment(self.scan()).call.roles
+        digest = hashlib.sha256(repr([__version__, xgboost.__version__, roles, job.options, job.rule, keys]).encode())
+        for file in self.files:
+            with file.path.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
         return digest.hexdigest()
 
     def _earlier(self) -> tuple[Survey | None, list[int]]:
-        """The survey and the signs of the site's finished result, if this release wrote one that can be read."""
-        try:
-            return _decode(json.loads(pl.read_parquet_metadata(self.result)[_METADATA]))
-        except (OSError, KeyError, pl.exceptions.PolarsError):
-            return None, []
-
-
-def scan_results(files: Sequence[Path]) -> pl.LazyFrame:
-    return pl.scan_parquet(list(files), hive_partitioning=False, glob=False)
+        """The survey and the signs of the site's finished result, if it has one in this format."""
+        stored = metadata_of(self.result) or {}
+        return _decode(stored) if stored.get("format") == _FORMAT else (None, [])
 
 
 def _encode(survey: Survey, signs: list[int]) -> str:
     stored = {"fingerprint": survey.fingerprint, "biomarkers": survey.biomarkers, "leans": survey.leans}
-    return json.dumps({"format": 2, **stored, "labels": survey.labels, "signs": signs})
+    return json.dumps({"format": _FORMAT, **stored, "labels": survey.labels, "signs": signs})
 
 
 def _decode(stored: Mapping[str, Any]) -> tuple[Survey, list[int]]:

@@ -69,7 +69,7 @@ class FitOptions:
         check_choice("device", self.device, ("auto", "cpu", "cuda"))
         if not isinstance(self.xgb_params, Mapping | None):
             raise OptionError(f"xgb_params must be a dict such as {{'max_depth': 2}}, got {self.xgb_params!r}.")
-        plain = {
+        plain: dict[str, Any] = {
             "k": check_integer("k", self.k, 2, 10),
             "maxit": check_integer("maxit", self.maxit, 1),
             "seed": check_integer("seed", self.seed, 0),
@@ -77,8 +77,21 @@ class FitOptions:
             "test_size": check_proportion("test_size", self.test_size),
             "xgb_params": dict(_check_xgb_param(name, value) for name, value in (self.xgb_params or {}).items()),
         }
+        if len(plain["xgb_params"]) < len(self.xgb_params or {}):
+            raise OptionError("xgb_params sets one parameter twice, under both of its names.")
         for name, value in plain.items():
             object.__setattr__(self, name, value)
+
+    def check_xgb_params_work(self) -> None:
+        """For a new fit, refuse what would not do as XGBoost documents. A stored model may hold these."""
+        params = self.xgb_params or {}
+        if params.get("num_parallel_tree", 1) != 1:
+            raise OptionError("xgb_params['num_parallel_tree'] cannot be set: a round's trees would all be alike.")
+        if params.get("scale_pos_weight", 1) != 1 and not RECIPES[self.recipe].takes_case_weight:
+            raise OptionError(
+                "xgb_params['scale_pos_weight'] works only with recipe=\"original\". This recipe keeps the risk "
+                "calibrated, and would discard every tree that was grown with it."
+            )
 
 
 def _check_amount(name: str, value: object) -> float:

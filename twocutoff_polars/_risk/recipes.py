@@ -25,6 +25,7 @@ _LONGEST_STEP = 0.3
 
 class Recipe(ABC):
     monotone: ClassVar[bool]  # whether the risk rises with the marker
+    takes_case_weight: ClassVar[bool]  # whether XGBoost's scale_pos_weight has its effect
     description: ClassVar[str]  # for the report
 
     @abstractmethod
@@ -46,6 +47,7 @@ class Recipe(ABC):
 
 class Robust(Recipe):
     monotone = True
+    takes_case_weight = False
     description = (
         "Boosting started from a logistic regression, risk was constrained to be monotone in the biomarker, and each "
         "person's risk came from a fold that had not seen them."
@@ -83,6 +85,7 @@ class Robust(Recipe):
 
 class Original(Recipe):
     monotone = False
+    takes_case_weight = True
     description = "The original recipe was used, so risks are in-sample and look better than they are."
 
     def posterior_of(self, mixture: Mixture) -> Mixture:

@@ -22,6 +22,17 @@ class Scorer:
     levels: tuple[Array | None, ...]  # for each categorical confounder, the codes that the group had
     start: Start
     forest: Forest
+    ranges: tuple[tuple[float, float] | None, ...]  # for each numeric confounder, the values that the group had
+
+    def is_outside(self, sample: Sample) -> Array:
+        """Which rows have a confounder beyond the group's values, or a category that the group lacked."""
+        outside = np.zeros(len(sample), bool)
+        for column, ends, codes in zip(sample.confounders, self.ranges, self.levels, strict=True):
+            if ends is not None:
+                outside |= (column < ends[0]) | (column > ends[1])
+            if codes is not None:
+                outside |= ~np.isin(column, codes) & ~np.isnan(column)
+        return outside
 
     def score(self, sample: Sample, processor: Processor) -> tuple[Array, Array]:
         """`p_disease` and `adjusted_risk`."""

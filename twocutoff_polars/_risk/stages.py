@@ -14,10 +14,10 @@ from twocutoff_polars._risk.recipes import RECIPES
 from twocutoff_polars._risk.scorer import Scorer, features, posterior
 from twocutoff_polars._risk.start import FOLDS
 from twocutoff_polars._runtime.arrays import Array, expit, to_host
-from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOVER
+from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOVER, Setback
 from twocutoff_polars._runtime.processor import Hardware, Processor
 from twocutoff_polars._stats.resampling import deal_folds
-from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
+from twocutoff_polars._stats.sample import CASE, CONTROL, LARGEST, UNLABELLED, Sample
 
 FEWEST_PER_CLASS = 5
 
@@ -32,6 +32,7 @@ class GroupFit:
     scorer: Scorer | None = None  # its boosters travel as `trees`
     trees: tuple[bytes, ...] = ()
     devices: tuple[str | None, str | None] = (None, None)
+    setback: Setback | None = None
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,8 @@ def fit_batch(samples: Sequence[Sample], hardware: Hardware, options: FitOptions
     for index, mixture in zip(list(ready), mixtures, strict=True):
         second = hardware.processor(len(samples[index]), BOOSTING_CROSSOVER)
         # Popped, so that a large group's sorted copy is freed before the boosting needs the memory.
-        fit = _finish(*_start(ready.pop(index), mixture, options, second), options, keep)
-        fits[index] = replace(fit, flags=fit.flags + hardware.flags, devices=(first.device, second.device))
+        fit = _finish(*_start(ready.pop(index), mixture, options, second, keep), options, keep)
+        fits[index] = replace(fit, setback=hardware.setback, devices=(first.device, second.device))
     return [fits[index] for index in range(len(samples))]
 
 
@@ -75,6 +76,7 @@ def _prepare(sample: Sample, options: FitOptions, processor: Processor) -> _Read
         raise _UnfitError("too_few")
     levels, order = training.levels(), training.order()
     training = training.recoded(levels).apply(lambda column: column.take(order))
+    training.marker.clip(-LARGEST, LARGEST, out=training.marker)
     cases, controls = (training.marker.compress(training.outcome == label) for label in (CASE, CONTROL))
     if min(cases[0], controls[0]) == max(cases[-1], controls[-1]):
         raise _UnfitError("constant")
@@ -83,7 +85,7 @@ def _prepare(sample: Sample, options: FitOptions, processor: Processor) -> _Read
 
 
 def _start(
-    group: _Ready, mixture: Mixture, options: FitOptions, processor: Processor
+    group: _Ready, mixture: Mixture, options: FitOptions, processor: Processor, keep: bool
 ) -> tuple[Sample, Array, Scorer, Trainer]:
     """The group's sample, the places of its labelled training rows, a scorer with no trees yet, and their trainer."""
     recipe = RECIPES[options.recipe]
@@ -103,7 +105,8 @@ def _start(
         options.seed,
         processor,
     )
-    return group.sample, rows.astype(np.uint32), Scorer(mixture, group.levels, start, Forest()), trainer
+    ranges = labelled.ranges() if keep else ()
+    return group.sample, rows.astype(np.uint32), Scorer(mixture, group.levels, start, Forest(), ranges), trainer
 
 
 def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, options: FitOptions, keep: bool) -> GroupFit:

@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from twocutoff_polars._risk.linear.design import Design
-from twocutoff_polars._runtime.arrays import Array, module_of
+from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.processor import Processor
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.sample import LARGEST, Sample
 
 FOLDS = 5
 
@@ -83,4 +83,4 @@ class LogisticStart:
     def marker_features(self, marker: Array) -> list[Array]:
         # Without its unit, the marker rounds to the same float32 whatever that unit was.
         low, high = self.design.knots[[0, -1]].tolist()
-        return [module_of(marker).clip((marker - low) / (high - low), -1e30, 1e30)]
+        return [((marker.clip(-LARGEST, LARGEST) - low) / (high - low)).clip(-LARGEST, LARGEST)]

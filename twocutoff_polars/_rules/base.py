@@ -9,8 +9,11 @@ from typing import ClassVar
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.rounding import storable
 from twocutoff_polars._stats.sample import Sample
 
+# What a rule may promise. A rule that does has a field of that name.
+TARGETS = ("sens_target", "spec_target", "npv_target", "ppv_target", "prevalence", "confidence")
 FEWEST = 5  # the rows that a set needs, for a cutoff to be read from it
 
 
@@ -63,6 +66,10 @@ class Rule(ABC):
         return "both"
 
     @property
+    def targets(self) -> dict[str, float | None]:
+        return {name: getattr(self, name, None) for name in TARGETS}
+
+    @property
     def bootstrapped(self) -> bool:
         """Whether a cutoff lacks exact limits, so that its interval needs a bootstrap."""
         return self.from_data
@@ -80,20 +87,12 @@ class Rule(ABC):
         if len(sample) > 1 and sample.marker.min() == sample.marker.max():
             return Cutoffs(flags=("constant",))
         found = self.solve(sample)
-        return replace(found, rule_out=_snapped(found.rule_out, sample), rule_in=_snapped(found.rule_in, sample))
+        rule_out, rule_in = storable(found.rule_out, found.rule_in, sample.marker)
+        return replace(found, rule_out=rule_out, rule_in=rule_in)
 
     def _set(self, name: str, checked: object) -> None:
         """For `__post_init__`, to keep an option in its plain form."""
         object.__setattr__(self, name, checked)
-
-
-def _snapped(cutoff: float, sample: Sample) -> float:
-    """The midpoint of 0.30 and 0.34 lies on a recorded 0.32, whichever way its last bit was rounded."""
-    if not math.isfinite(cutoff):
-        return cutoff
-    marker, reach = sample.marker, 4 * math.ulp(cutoff)
-    near = marker[(marker >= cutoff - reach) & (marker <= cutoff + reach)]
-    return float(near[0]) if len(near) and near.min() == near.max() else cutoff
 
 
 def percent(share: float) -> str:

@@ -16,6 +16,13 @@ class Fixed(Rule):
     from_data = False
 
     closed: str = "both"
+    # What the cutoffs promised where they were derived, if their table says.
+    sens_target: float | None = None
+    spec_target: float | None = None
+    npv_target: float | None = None
+    ppv_target: float | None = None
+    prevalence: float | None = None
+    confidence: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("closed", self.closed, CLOSED)

@@ -8,6 +8,7 @@ import numpy as np
 from twocutoff_polars._errors import check_proportion, check_switch
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._stats.quantiles import highest_keeping, mirrored
+from twocutoff_polars._stats.rounding import storable
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.smoothing import risk_curve
 
@@ -52,7 +53,8 @@ class SensSpec(Rule):
         flags: tuple[str, ...] = ("isotonic",) if curve.isotonic else ()
         if self.enforce_targets and (rule_out > empirical[0] or rule_in < empirical[1]):
             rule_out, rule_in, flags = min(rule_out, empirical[0]), max(rule_in, empirical[1]), (*flags, "widened")
-        return Cutoffs(rule_out, rule_in, flags, dict(zip(self.columns, thresholds, strict=True))).merged()
+        extras = dict(zip(self.columns, storable(*thresholds, by_risk.marker), strict=True))
+        return Cutoffs(rule_out, rule_in, flags, extras).merged()
 
     def _meeting_targets(self, sample: Sample) -> tuple[float, float]:
         cases, controls = sample.classes

@@ -1,7 +1,10 @@
 """The choice between the CPU and a GPU."""
 
+import json
+import re
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,26 +14,50 @@ from twocutoff_polars._errors import DeviceError
 MIXTURE_CROSSOVER = 20_000
 BOOSTING_CROSSOVER = 20_000
 _WORTH_STARTING = 1_500_000  # below this, starting CUDA costs a process more than it saves
+_NOT_INSTALLED = "CuPy is not installed; install this package with its cuda12 or cuda13 extra"
+_OLDEST_CUPY = (14, 1)  # before it, a sort that ran out of memory gave corrupt results
+_SHORTAGE = re.compile(r"(?i)out.?of.?memory|cudaErrorMemoryAllocation|ALLOC_FAILED|bad_alloc|Free memory")
+
+
+class Setback(NamedTuple):
+    """Why work that was meant for the GPU ran on the CPU."""
+
+    flag: str
+    sentence: str
 
 
 @cache
 def gpu_problem() -> str | None:
     """Why CUDA cannot be used, or None if it can. XGBoost alone would only warn, and train on the CPU."""
     try:
-        import cupy
-    except ImportError:
-        return "CuPy is not installed; install this package with its cuda12 or cuda13 extra"
-    import json
+        return _probe()
+    except Exception as error:  # importing CuPy, compiling a kernel and a first allocation each fail in their own way
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            return _NOT_INSTALLED
+        return f"CUDA did not start ({_first_line(error)})"
 
+
+def _probe() -> str | None:
+    import cupy
     import xgboost
 
-    try:
-        probe = xgboost.QuantileDMatrix(cupy.arange(4.0).reshape(2, 2), label=cupy.arange(2.0))
-        booster = xgboost.train({"device": "cuda"}, probe, num_boost_round=1)
-    except (RuntimeError, xgboost.core.XGBoostError) as error:
-        return f"CUDA did not start ({str(error).splitlines()[0]})"
+    if tuple(map(int, cupy.__version__.split(".")[:2])) < _OLDEST_CUPY:
+        return f"CuPy is version {cupy.__version__}, and must be 14.1 or later"
+    probe = xgboost.QuantileDMatrix(cupy.arange(4.0).reshape(2, 2), label=cupy.arange(2.0))
+    booster = xgboost.train({"device": current_gpu()}, probe, num_boost_round=1)
     ran_on = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
     return None if ran_on.startswith("cuda") else "this build of XGBoost cannot use the GPU"
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+
+
+def current_gpu() -> str:
+    """CuPy's device, in XGBoost's words. To XGBoost, a plain "cuda" is always the first."""
+    import cupy
+
+    return f"cuda:{cupy.cuda.runtime.getDevice()}"
 
 
 def require_gpu() -> None:
@@ -56,17 +83,28 @@ def gpu_speedup(rows: int) -> float:
     return 4e-6 * rows / (0.06 + 8e-8 * rows)
 
 
-def is_out_of_gpu_memory(error: Exception) -> bool:
-    """Whether CuPy or XGBoost raised `error` for lack of device memory."""
-    if type(error).__module__.startswith("cupy"):
-        return isinstance(error, MemoryError) or "cudaErrorMemoryAllocation" in str(error)
-    return type(error).__name__ == "XGBoostError" and (
-        "cudaErrorMemoryAllocation" in str(error) or "Free memory" in str(error)
-    )
+def start_setback(device: str, rows: int) -> Setback | None:
+    """For a group that "auto" would start the GPU for. Having no CuPy is no setback."""
+    if device != "auto" or rows < _WORTH_STARTING or (problem := gpu_problem()) in (None, _NOT_INSTALLED):
+        return None
+    flag = "gpu_out_of_memory" if _SHORTAGE.search(str(problem)) else "gpu_failed"
+    return Setback(flag, f"The GPU was not used, because {problem}.")
+
+
+def setback_of(error: Exception, on_gpu: bool) -> Setback | None:
+    """What an error says of the GPU, if anything. `on_gpu` says whether the work that raised it used one."""
+    from_cupy = type(error).__module__.startswith("cupy")
+    from_xgboost = type(error).__name__ == "XGBoostError"
+    if (from_cupy or on_gpu) and (isinstance(error, MemoryError) or _SHORTAGE.search(str(error))):
+        return Setback("gpu_out_of_memory", f"The GPU ran out of memory ({_first_line(error)}).")
+    if from_cupy or (on_gpu and (from_xgboost or isinstance(error, ImportError | OSError))):
+        return Setback("gpu_failed", f"The GPU failed ({_first_line(error)}).")
+    return None
 
 
 def release_gpu_memory() -> None:
     """Hand CuPy's spare blocks back, since XGBoost has a pool of its own."""
-    import cupy
+    with suppress(Exception):  # a device that has just failed may fail again, and the CPU does not need it
+        import cupy
 
-    cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_memory_pool().free_all_blocks()

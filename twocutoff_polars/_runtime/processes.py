@@ -3,6 +3,7 @@
 import atexit
 import math
 import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -43,10 +44,10 @@ class HelperProcesses:
         from loky import ProcessPoolExecutor
 
         if number in self._executors:
-            with suppress(BrokenExecutor):  # it was killed while idle
+            with suppress(BrokenExecutor):  # it was killed
                 return self._executors[number], self._executors[number].submit(int)
         fresh = self._executors[number] = ProcessPoolExecutor(
-            1, timeout=_IDLE_SECONDS, initializer=_start, env=_ONE_THREAD
+            1, timeout=_IDLE_SECONDS, initializer=_start, initargs=(os.getpid(),), env=_ONE_THREAD
         )
         return fresh, fresh.submit(int)
 
@@ -56,10 +57,18 @@ class HelperProcesses:
                 self._executors.popitem()[1].shutdown(wait=False, kill_workers=True)
 
 
-def _start() -> None:
+def _start(parent: int) -> None:
+    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
     # XGBoost imports scikit-learn if it can, which takes longer than all the rest and is of no use here.
     sys.modules["sklearn"] = None  # type: ignore[assignment]
     import xgboost  # noqa: F401
+
+
+def _leave_with(parent: int) -> None:
+    """A parent that is killed cannot dismiss its helpers, and one that waits on a pipe to it would wait for ever."""
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(1)
 
 
 HELPERS = HelperProcesses()

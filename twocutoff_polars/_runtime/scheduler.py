@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
-from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
@@ -113,6 +113,8 @@ def _pool(
     if given:
         yield given, job
         return
+    from loky.process_executor import ShutdownExecutorError
+
     stop = threading.Event()
     free: SimpleQueue[Callable[[Any], R]] = SimpleQueue()
 
@@ -128,10 +130,16 @@ def _pool(
         finally:
             free.put(core)
 
+    def on_helper(helper: Executor, batch: Any) -> R:
+        try:
+            return helper.submit(job, batch).result()
+        except (BrokenExecutor, ShutdownExecutorError):  # it was killed, which costs only time
+            return job(batch, tick=tick)
+
     def enlist(helper: Executor, started: Future[int]) -> None:
         if not started.cancelled() and not started.exception():
             for _ in range(2):  # one batch to work on and one waiting, so that the helper never idles
-                free.put(lambda batch: helper.submit(job, batch).result())
+                free.put(partial(on_helper, helper))
 
     helpers = HELPERS.hire(cost, count - 1)
     for _ in range(count - len(helpers)):

@@ -86,8 +86,7 @@ def _set_blas_threads(counts: Sequence[int]) -> None:
     for library, count in zip(_libraries("blas"), counts, strict=True):
         library.set_num_threads(count)
         # Or threadpoolctl would ignore the thread that restores the count, unless it is this one.
-        if hasattr(library, "clear_controlling_thread"):
-            library.clear_controlling_thread()
+        library.clear_controlling_thread()
 
 
 class _SerialBlas:

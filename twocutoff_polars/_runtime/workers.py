@@ -73,3 +73,13 @@ class InlineExecutor(Executor):
         future: Future[R] = Future()
         future.set_result(fn(*args, **kwargs))
         return future
+
+
+def check_not_forking(executor: Executor | None) -> None:
+    """For work that calls Polars, which deadlocks in a forked process."""
+    context = getattr(executor, "_mp_context", None)
+    if context is not None and context.get_start_method() == "fork":
+        raise OptionError(
+            "This executor forks its workers, and Polars hangs in a forked process. Use "
+            'ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")), or a ThreadPoolExecutor.'
+        )

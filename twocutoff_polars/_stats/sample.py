@@ -10,6 +10,7 @@ import numpy as np
 from twocutoff_polars._runtime.arrays import Array, module_of, to_host
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
+LARGEST = 1e30  # models and smoothers hold a marker within this, so that its powers cannot overflow
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -77,6 +78,14 @@ class Sample:
         return tuple(
             to_host(xp.unique(column[~xp.isnan(column)])) if categorical else None
             for column, categorical in zip(self.confounders, self.categorical, strict=True)
+        )
+
+    def ranges(self) -> tuple[tuple[float, float] | None, ...]:
+        """For each numeric confounder that has values, the lowest and the highest."""
+        present = (column[~module_of(column).isnan(column)] for column in self.confounders)
+        return tuple(
+            None if categorical or not len(values) else (float(values.min()), float(values.max()))
+            for values, categorical in zip(present, self.categorical, strict=True)
         )
 
     def recoded(self, levels: tuple[Array | None, ...]) -> Self:

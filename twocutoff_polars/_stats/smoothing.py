@@ -6,7 +6,7 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.bins import rank_edges, tie_starts
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.sample import LARGEST, Sample
 
 SPAN = 0.75
 GRID = 200
@@ -46,7 +46,7 @@ def _crossing(marker: Array, rising: Array, level: float) -> float:
 
 def risk_curve(sample: Sample) -> Curve:
     """LOESS, or isotonic regression where LOESS is not close to monotone."""
-    marker, ticks = by_marker(sample.marker, sample.risk)
+    marker, ticks = by_marker(sample.marker.clip(-LARGEST, LARGEST), sample.risk)
     grid, smooth = loess(marker, ticks)
     if (np.maximum.accumulate(smooth) - smooth).max() <= _LARGEST_DIP:
         return Curve(grid, smooth, isotonic=False)

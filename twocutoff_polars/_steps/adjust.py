@@ -79,9 +79,11 @@ def adjust(
         >>> adjusted["adjusted_risk"].is_between(0, 1).all()
         True
     """
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, confounders=confounders
+    )
     options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
-    adjustment = plan_adjustment(frame, roles, confounders, options, Workers(executor, progress))
+    adjustment = plan_adjustment(frame, roles, options, Workers(executor, progress))
     return adjustment.apply(lambda fitting: fit_whole(fitting)[0])
 
 
@@ -145,9 +147,11 @@ def fit(
         >>> tc.fit(registry, "ptau217", "amyloid", ["age"], by="site")
         Model(biomarker=['ptau217'], outcome='amyloid', confounders=['age'], by=['site']; 2 of 2 groups fitted)
     """
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, confounders=confounders
+    )
     options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
-    adjustment = plan_adjustment(collected(frame), roles, confounders, options, Workers(executor, progress))
+    adjustment = plan_adjustment(collected(frame), roles, options, Workers(executor, progress))
     kept: list[Stored] = []
 
     def score_and_keep(fitting: Fitting) -> Scores:

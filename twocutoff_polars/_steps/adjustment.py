@@ -8,11 +8,12 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError
-from twocutoff_polars._frame.call import Call, prepare
+from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.confounders import MOST_CONFOUNDERS
 from twocutoff_polars._frame.history import CUTOFF_COLUMNS, FIT_COLUMNS, History, Scoring
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Names, Overrides
+from twocutoff_polars._frame.preparation import prepare
+from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import Fitting, Scores, nothing_usable, score_schema
 from twocutoff_polars._risk.options import FitOptions
@@ -40,12 +41,13 @@ class Adjustment(Generic[FrameT]):
 
 
 def plan_adjustment(
-    frame: FrameT | ArrowStream, roles: Overrides, confounders: Names | None, options: FitOptions, workers: Workers
+    frame: FrameT | ArrowStream, roles: Overrides, options: FitOptions, workers: Workers
 ) -> Adjustment[FrameT]:
     if options.device == "cuda" and workers.executor is None:
         require_gpu()
-    call = prepare(frame, roles, anew=True).with_confounders(confounders)
+    call = prepare(frame, roles, anew=True)
     call.require("marker", "outcome")
+    options.check_xgb_params_work()
     if (count := len(call.roles.confounders)) > MOST_CONFOUNDERS:
         raise OptionError(
             f"There are {count:,} confounders; the limit is {MOST_CONFOUNDERS}. Keep those that bear on the marker or "
@@ -59,5 +61,5 @@ def fit_whole(fitting: Fitting, keep: bool = False) -> tuple[Scores, list[GroupF
     scores, fits = fitting.run(keep)
     if all(fit.risk is None for fit in fits):
         raise nothing_usable(fitting.table, fitting.table.marker, scores.flags)
-    _flags.announce(scores.flags, fitting.groups.name)
+    _flags.announce(scores.flags, fitting.groups.name, notes=(fit.setback.sentence for fit in fits if fit.setback))
     return scores, fits

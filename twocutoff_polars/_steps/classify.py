@@ -8,9 +8,9 @@ import numpy as np
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_keywords, listing
-from twocutoff_polars._frame.call import column_names, prepare
 from twocutoff_polars._frame.direction import Evidence, signs_for_fixed_cutoffs
-from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT, names_of
+from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
@@ -28,7 +28,7 @@ def classify(
     c_H: float | None = None,
     *,
     cutoffs: FrameLike | None = None,
-    closed: Literal["both", "left", "right", "none"] = "both",
+    closed: Literal["both", "left", "right", "none"] | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
     positive: Labels | None = None,
@@ -48,8 +48,8 @@ def classify(
         biomarker: The marker's column, or a list of them. "adjusted_risk" classifies on risk.
         c_L: The lower cutoff.
         c_H: The upper cutoff.
-        cutoffs: In their place, a `cutoffs()` table, which is joined on its keys. A group that it lacks gets no zones.
-        closed: Which ends belong to the gray zone, as in `is_between`.
+        cutoffs: In their place, a table from `cutoffs()` or `tc_cutoffs`. A group that it lacks gets no zones.
+        closed: Which ends belong to the gray zone, as in `is_between`. By default the table's, or "both".
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
         positive: The outcome label or labels that mean disease.
@@ -70,18 +70,22 @@ def classify(
     call = prepare(
         frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
     )
-    zoning = zoning_of(call, Fixed(closed))
+    zoning = zoning_of(call, Fixed())
     if "auto" in (direction.values() if isinstance(direction, Mapping) else [direction]):
         raise OptionError('Fixed cutoffs have a fixed direction. Pass direction="higher" or "lower".')
     if cutoffs is not None and (c_L is not None or c_H is not None):
         raise OptionError("Pass either c_L and c_H, or cutoffs=, not both.")
-    frozen = Frozen.pair(c_L, c_H) if cutoffs is None else read_cutoffs(cutoffs, call.roles, zoning.on_risk)
+    if cutoffs is None:
+        frozen = Frozen.pair(c_L, c_H, closed)
+    else:
+        frozen = read_cutoffs(cutoffs, call.frame, call.roles, zoning.on_risk, closed)
+    zoning = replace(zoning, rule=frozen.rule)
     one_assay = not zoning.on_risk and "biomarker" not in frozen.keys
     if one_assay and isinstance(biomarker, Sequence) and not isinstance(biomarker, str):
         _check_one_assay(biomarker)
-    sites = column_names("The cutoffs table", [key for key in frozen.keys if key != "biomarker"], names_of(call.frame))
+    sites = [key for key in frozen.keys if key != "biomarker"]
     call = replace(call, roles=replace(call.roles, by=tuple(dict.fromkeys((*call.roles.by, *sites)))))
-    step = CutoffStep(call, zoning, own_direction=any(entry.sign for entry in frozen.entries.values()))
+    step = CutoffStep(call, zoning, own_direction=any(entry.sign for entry in frozen.entries))
 
     def find(table: Table) -> Found:
         if one_assay:

@@ -10,11 +10,13 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_integer, check_keywords
-from twocutoff_polars._frame.call import Call, column_names, prepare
+from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_for_summary
+from twocutoff_polars._frame.columns import check_plain, find_column
 from twocutoff_polars._frame.direction import check_one_direction
 from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN
-from twocutoff_polars._frame.lazy import ArrowStream, FrameT, names_of
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES, zone_rule
@@ -84,6 +86,7 @@ def cross_validate(
     if zoning.cross_validation:
         raise OptionError("This frame is already cross-validated. Start from the frame that had the cutoffs.")
     if leave_out is not None:
+        leave_out = find_column("leave_out", leave_out, call.frame)
         _check_leave_out(call, leave_out)
     model_columns = call.model_columns if refits else ()
     call.require("marker", "outcome", "subject")
@@ -110,7 +113,7 @@ def cross_validate(
 
 
 def _check_leave_out(call: Call[Any], leave_out: str) -> None:
-    column_names("leave_out", [leave_out], names_of(call.frame))
+    check_plain("column", leave_out, call.frame)
     history = call.history
     if leave_out in call.roles.keys:
         raise OptionError(

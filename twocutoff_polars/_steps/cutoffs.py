@@ -1,8 +1,8 @@
 """The public steps that derive cutoffs from the rows."""
 
 from twocutoff_polars._errors import check_keywords
-from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
 from twocutoff_polars._rules.empirical import Empirical
 from twocutoff_polars._rules.percentile import Percentile

@@ -1,22 +1,36 @@
-"""Cutoffs that are already known: two numbers, or a table with a row for each group."""
+"""Cutoffs that are already known: two numbers, or a table from `cutoffs()` or from the mirror."""
 
+import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
-from twocutoff_polars._frame.call import column_names
+from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.direction import SIGNS
-from twocutoff_polars._frame.groups import Groups, describe, key_text
-from twocutoff_polars._frame.lazy import FrameLike, collected
-from twocutoff_polars._frame.numbers import numbers, tidy_text
+from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.history import RULE_COLUMNS
+from twocutoff_polars._frame.labels import key_text, same_names, tidy_text
+from twocutoff_polars._frame.lazy import Frame, FrameLike, collected, names_of
+from twocutoff_polars._frame.numbers import numbers
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.zones import check_cutoffs
+from twocutoff_polars._rules.base import TARGETS
+from twocutoff_polars._rules.fixed import Fixed
 
-_NOT_KEYS = {"method", "direction", "c_L", "c_H", "T_L", "T_H", "flags"}
+_OF_THE_RULE = ("method", "direction", "c_L", "c_H", *RULE_COLUMNS, "closed", "applies_to", *TARGETS, "flags")
+_ROW_NUMBERS = re.compile(
+    r"(?i)|unnamed: \d+|_duplicated_\d+|\.\.\.\d+|x|v1|index|row_?(nr|names?|id|number)?|column0+"
+)
 # These flags describe the rows that the cutoffs came from, and are found anew for the rows at hand.
-_OF_OTHER_ROWS = {"missing_codes", "similar_names", "no_site", "empty_zone", "mixture_unreliable", "gpu_out_of_memory"}
+_OF_OTHER_ROWS = {
+    *("missing_codes", "similar_names", "no_site", "empty_zone", "empty_confounder"),
+    *("mixture_unreliable", "gpu_out_of_memory", "gpu_failed"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,47 +43,110 @@ class Entry:
 
 @dataclass(frozen=True)
 class Frozen:
-    keys: tuple[str, ...]
-    entries: Mapping[tuple[str | None, ...], Entry]
+    rule: Fixed
+    keys: Mapping[str, pl.Series]  # under the names that the frame has for them
+    entries: Sequence[Entry]
 
     @classmethod
-    def pair(cls, low: object, high: object) -> "Frozen":
-        return cls((), {(): Entry(*check_cutoffs(low, high), flags=())})
+    def pair(cls, low: object, high: object, closed: str | None) -> "Frozen":
+        return cls(Fixed("both" if closed is None else closed), {}, [Entry(*check_cutoffs(low, high), flags=())])
 
     def of(self, groups: Groups) -> list[Entry]:
-        places = [list(groups.keys).index(key) for key in self.keys]
-        return [self.entries.get(tuple(label[place] for place in places), Entry()) for label in groups.labels]
+        return [Entry() if place is None else self.entries[place] for place in groups.places_among(self.keys)]
 
 
-def read_cutoffs(source: FrameLike, roles: Roles, on_risk: bool) -> Frozen:
+def read_cutoffs(source: FrameLike, frame: Frame, roles: Roles, on_risk: bool, closed: str | None) -> Frozen:
+    """The table's cutoffs, for classifying `frame`."""
     table = collected(source)
-    column_names("cutoffs=", ("c_L", "c_H"), table.columns)
-    keys = tuple(name for name in table.columns if name not in _NOT_KEYS)
+    find_columns("cutoffs=", ("c_L", "c_H"), table)
+    if not table.height:
+        raise DataError("The cutoffs table has no rows.")
+    names = same_names(table.columns, ("biomarker", *_OF_THE_RULE))
+    columns = dict(zip(map(str, names), table, strict=True))
 
     def texts(name: str) -> list[str | None]:
-        return tidy_text(table[name]).str.to_lowercase().to_list() if name in table.columns else [None] * table.height
+        return tidy_text(columns[name]).str.to_lowercase().to_list() if name in columns else [None] * table.height
 
-    if any(method and ("_risk" in method) != on_risk for method in texts("method")):
-        wanted = "the biomarker" if on_risk else 'risk: pass "adjusted_risk" as the biomarker'
-        raise OptionError(f"These cutoffs apply to {wanted}.")
-    labels = list(zip(*(key_text(table.get_column(key)) for key in keys), strict=True)) if keys else [()] * table.height
-    entries: dict[tuple[str | None, ...], Entry] = {}
-    lows, highs = (numbers(table[name]).to_numpy().tolist() for name in ("c_L", "c_H"))
-    for label, low, high, way, flags in zip(labels, lows, highs, texts("direction"), texts("flags"), strict=True):
-        if label in entries:
-            group = describe(dict(zip(keys, label, strict=True)))
-            raise DataError(f"The cutoffs table has more than one row for {group}. Filter it to one method.")
-        if way is not None:
-            check_choice("The direction in the cutoffs table", way, ("higher", "lower"))
-        sign = SIGNS[way or "auto"]
-        carried = tuple(flag for flag in _flags.split(flags) if flag not in _OF_OTHER_ROWS)
-        known = not math.isnan(low) and not math.isnan(high)
-        entries[label] = Entry(*check_cutoffs(low, high), sign, carried) if known else Entry(sign=sign)
+    keys = _keys(columns, frame)
+    _check_scale(texts("applies_to"), texts("method"), on_risk)
     if "biomarker" in keys and roles.biomarker_name is None:
-        names = dict.fromkeys(label[keys.index("biomarker")] for label in entries)
-        if absent := [name for name in roles.markers if name not in names]:
-            raise OptionError(
-                f"The cutoffs table is for {listing(map(repr, names))}, not for {absent[0]!r}. If that is the same "
-                "assay under another name, rename the column, or drop the table's column 'biomarker'."
-            )
-    return Frozen(keys, entries)
+        _check_markers(roles.markers, key_text(keys["biomarker"]))
+    lows, highs = (numbers(columns[name]).to_numpy().tolist() for name in ("c_L", "c_H"))
+    entries = list(map(_entry, lows, highs, texts("direction"), texts("flags")))
+    targets = {name: _only_value(columns[name]) for name in TARGETS if name in columns}
+    return Frozen(Fixed(_boundary(texts("closed"), closed), **targets), keys, entries)
+
+
+def _entry(low: float, high: float, direction: str | None, flags: str | None) -> Entry:
+    if direction is not None:
+        check_choice("The direction in the cutoffs table", direction, ("higher", "lower"))
+    sign = SIGNS[direction or "auto"]
+    if math.isnan(low) or math.isnan(high):
+        return Entry(sign=sign)
+    carried = (flag for flag in _flags.split(flags) if flag in _flags.FLAGS and flag not in _OF_OTHER_ROWS)
+    return Entry(*check_cutoffs(low, high), sign, tuple(carried))
+
+
+def _keys(columns: Mapping[str, pl.Series], frame: Frame) -> dict[str, pl.Series]:
+    """The keys that `cutoffs()` or the mirror wrote, and any other column that the frame has too."""
+    names, others = list(columns), {name: own for name, own in columns.items() if name not in _OF_THE_RULE}
+    keys = {"biomarker": others.pop("biomarker")} if "biomarker" in others else {}
+    written: dict[str, pl.Series] = {}
+    if "group_keys" in others:
+        written = _from_mirror(others.pop("group_keys"))
+        others = {name: own for name, own in others.items() if name not in ("run", "group_label")}
+    elif keys and "method" in names:
+        written = {
+            name: others.pop(name) for name in names[names.index("biomarker") : names.index("method")] if name in others
+        }
+    keys |= zip(find_columns("The cutoffs table", list(written), frame), written.values(), strict=True)
+    extra = {name: own for name, own in others.items() if not (_ROW_NUMBERS.fullmatch(name) and own.dtype.is_integer())}
+    shared = dict(zip(map(str, same_names(list(extra), names_of(frame))), extra.values(), strict=True))
+    keys |= {name: own for name, own in shared.items() if name in names_of(frame)}
+    rows = len(next(iter(columns.values())))
+    if max(len(set(zip(*map(key_text, keys.values()), strict=True))), 1) < rows:
+        lacking = [repr(name) for name in shared if name not in keys]
+        hint = f" If {listing(lacking)} tells them apart, the frame needs that column too." if lacking else ""
+        raise DataError(f"The cutoffs table has more than one row for a group. Filter it to one run and method.{hint}")
+    return keys
+
+
+def _from_mirror(group_keys: pl.Series) -> dict[str, pl.Series]:
+    rows = [json.loads(text) for text in group_keys]
+    if any(row.keys() != rows[0].keys() for row in rows):
+        raise DataError("The cutoffs table has rows with different keys. Filter it to one run and method.")
+    return {name: pl.Series([row[name] for row in rows], strict=False) for name in rows[0]}
+
+
+def _check_scale(applies_to: Sequence[str | None], methods: Sequence[str | None], on_risk: bool) -> None:
+    """A table without `applies_to` may still say it in its method."""
+    for scale, method in zip(applies_to, methods, strict=True):
+        if scale is not None:
+            check_choice("applies_to in the cutoffs table", scale, ("biomarker", "risk"))
+        if (scale or method) and (scale == "risk" if scale else "_risk" in str(method)) != on_risk:
+            wanted = "the biomarker" if on_risk else 'risk: pass "adjusted_risk" as the biomarker'
+            raise OptionError(f"These cutoffs apply to {wanted}.")
+
+
+def _check_markers(markers: Sequence[str], listed: Sequence[str | None]) -> None:
+    known = dict.fromkeys(listed)
+    if absent := [name for name in same_names(markers, known) if name not in known]:
+        raise OptionError(
+            f"The cutoffs table is for {listing(map(repr, known))}, not for {absent[0]!r}. If that is the same "
+            "assay under another name, rename the column, or drop the table's column 'biomarker'."
+        )
+
+
+def _boundary(in_table: Sequence[str | None], given: str | None) -> str:
+    rules = {rule or given or "both" for rule in in_table}
+    if len(rules) > 1:
+        raise DataError("The cutoffs table has different values of 'closed'. Classify with each part of it in turn.")
+    if given is not None and given not in rules:
+        raise OptionError(f"closed={given!r} contradicts the cutoffs table, which has {rules.pop()!r}.")
+    return rules.pop()
+
+
+def _only_value(column: pl.Series) -> float | None:
+    """A target that all groups share."""
+    values = numbers(column).alias("target").fill_nan(None).unique()
+    return values.item() if len(values) == 1 else None

@@ -1,16 +1,19 @@
 """A frame's results, collected and checked, from which the figures, the report and the mirror take their tables."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import OptionError
-from twocutoff_polars._frame.call import Call, column_names, prepare
+from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_for_summary
-from twocutoff_polars._frame.groups import key_text
-from twocutoff_polars._frame.lazy import FrameLike, collected, names_of, only
+from twocutoff_polars._frame.columns import find_columns
+from twocutoff_polars._frame.labels import key_text
+from twocutoff_polars._frame.lazy import FrameLike, collected, only
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
@@ -18,7 +21,7 @@ from twocutoff_polars._summaries.audit import audit_table
 from twocutoff_polars._summaries.common import ZONE_COLUMNS, classified, numbered
 from twocutoff_polars._summaries.curves import dca_table
 from twocutoff_polars._summaries.intervals import intervals_table
-from twocutoff_polars._summaries.performance import confusion_table, cutoffs_table, evaluate_table
+from twocutoff_polars._summaries.performance import confusion_table, cutoffs_table, evaluate_table, printable_cutoffs
 
 
 class Summary(NamedTuple):
@@ -56,6 +59,11 @@ class Analysis:
             summary = SUMMARIES[name]
             self._made[name] = summary.compute(self.table if summary.apart else self.table.together)
         return self._made[name]
+
+    @cached_property
+    def printed_cutoffs(self) -> Array:
+        """For each group (train and test together), cutoffs that a reader can copy."""
+        return printable_cutoffs(self.table.together)
 
     @property
     def cutoff_limits(self) -> Array:
@@ -106,7 +114,7 @@ def analyses(
     for call in calls:
         call.require(*needs)
         call.require_columns(call.roles.outcome)
-        extra = (*call.roles.confounders, *ZONE_COLUMNS, "p_disease", *column_names("keep", keep, names_of(call.frame)))
+        extra = (*call.roles.confounders, *ZONE_COLUMNS, "p_disease", *find_columns("keep", keep, call.frame))
         plans.append(only(call.frame, call.reads(*extra)).lazy())
     parts = zip(
         calls, pl.collect_all(plans, engine="streaming"), numbered(c.history.method for c in calls), strict=True

@@ -5,11 +5,11 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_keywords
-from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.checks import check_zones
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import ROLES_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
@@ -63,9 +63,9 @@ def audit(
         (2, 1, 1)
     """
     call = prepare(
-        frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+        frame,
+        Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk, confounders),
     )
-    call = call if confounders is None else call.with_confounders(confounders)
     call.require("marker", "subject")
     call.require_columns(call.roles.outcome)
 

@@ -9,10 +9,11 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError
-from twocutoff_polars._frame.call import Call, prepare
+from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_for_summary
 from twocutoff_polars._frame.codec import history_of
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._stats.metrics import Counts
@@ -30,7 +31,10 @@ def classified(data: FrameT | ArrowStream, overrides: Overrides) -> Call[FrameT]
         score = history.roles.risk if history.on_risk else call.roles.marker
         call.require_columns(score, "c_L", "c_H", "direction", "zone")
     elif not call.has("zone") or "zone" in history.columns:
-        which = " for that biomarker" if history_of(frame).zoning else ""
+        before = history_of(frame)
+        if before.zoning and before.roles.stacked and {*call.roles.markers} < {*before.roles.markers}:
+            raise OptionError("To summarise some of the biomarkers, filter the frame on its column 'biomarker'.")
+        which = " for that biomarker" if before.zoning else ""
         raise OptionError(
             f"The frame has no zones{which}. Run cutoffs_percentile, cutoffs_sensspec, cutoffs_empirical or classify "
             "first."

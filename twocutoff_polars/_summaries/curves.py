@@ -9,9 +9,9 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
-from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.direction import signs_for_summary
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array

@@ -10,9 +10,11 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, check_keywords, check_proportion
-from twocutoff_polars._frame.call import column_names, prepare
+from twocutoff_polars._frame.columns import check_plain, find_column
 from twocutoff_polars._frame.direction import signs_for_summary
-from twocutoff_polars._frame.lazy import ArrowStream, FrameT, names_of
+from twocutoff_polars._frame.groups import tidy_key
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
 from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._frame.table import Table
@@ -86,7 +88,8 @@ def compare_biomarkers(
         raise OptionError("This needs several biomarkers: a list of columns, or long data with biomarker_name=.")
     if not call.roles.stacked and call.roles.subject is None:
         raise OptionError("Long data is paired by person: pass subject=.")
-    column_names("visit", () if visit is None else [visit], names_of(call.frame))
+    if visit is not None:
+        check_plain("visit", visit := find_column("visit", visit, call.frame), call.frame)
     call.require("marker", "outcome", "subject")
     if call.history.zoning:
         call.require_columns("zone", "c_L", "c_H")
@@ -129,7 +132,7 @@ def _pairs_by_site(table: Table, visit: str | None) -> Iterator[list[_Pair]]:
     specimen = source_rows(table, exact=visit is None) if table.roles.stacked else table.subject
     assert specimen is not None
     if visit is not None:
-        visits = table.column(visit).rank("dense").fill_null(0).to_numpy()
+        visits = tidy_key(table.column(visit)).rank("dense").fill_null(0).to_numpy()
         specimen = specimen.astype(np.int64) * (int(visits.max(initial=0)) + 1) + visits
     usable = ~np.isnan(table.marker) & (table.outcome >= 0)
     sites = defaultdict(list)

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import cast
 
+import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import check_keywords, check_proportion
@@ -13,8 +14,11 @@ from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, 
 from twocutoff_polars._frame.roles import Labels, Names, Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES
+from twocutoff_polars._rules.base import TARGETS
+from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.metrics import METRICS, estimates
+from twocutoff_polars._stats.rounding import shortest
 from twocutoff_polars._steps.cutoffs import cutoffs_percentile, cutoffs_sensspec
 from twocutoff_polars._summaries.common import (
     classified,
@@ -56,7 +60,8 @@ def cutoffs(
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
-        A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H` and `flags`.
+        A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H`, the boundary rule
+        `closed`, what the cutoffs `applies_to`, the rule's targets, and `flags`.
 
     Examples:
         >>> zones = tc.classify(pl.DataFrame({"ptau217": [0.1, 0.5]}), "ptau217", 0.223, 0.378)
@@ -68,14 +73,33 @@ def cutoffs(
 
 
 def cutoffs_table(table: Table) -> pl.DataFrame:
+    history, count = table.history, len(table.groups)
+    targets = history.zoning.rule.targets if history.zoning else dict.fromkeys(TARGETS)
     return table.groups.table(
         {
             "method": method_column(table),
             "direction": texts(WORDS[sign] for sign in table.signs().tolist()),
             **{name: table.common(name) for name in ("c_L", "c_H", *RULE_COLUMNS)},
+            "closed": texts([history.boundary if history.zoning else None], count),
+            "applies_to": texts([history.zoning.applies_to if history.zoning else None], count),
+            **{name: np.full(count, target, float) for name, target in targets.items()},
             "flags": flags_column(table.flags()),
         }
     )
+
+
+def printable_cutoffs(table: Table) -> Array:
+    """Each group's cutoffs with as few digits as leave the zones of the rows that they came from unchanged.
+
+    Without those rows they cannot be shortened.
+    """
+    cutoffs = np.column_stack([table.common("c_L"), table.common("c_H")])
+    if table.history.derived_rule and table.has("cutoff_rows"):
+        derived_from = table.common("cutoff_rows")
+        for group, sample in enumerate(table.samples(table.sample(table.score))):
+            if len(sample) >= derived_from[group]:
+                cutoffs[group] = shortest(cutoffs[group, 0], cutoffs[group, 1], sample.marker)
+    return cutoffs
 
 
 @check_keywords

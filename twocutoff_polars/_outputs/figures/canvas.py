@@ -19,6 +19,7 @@ from twocutoff_polars._errors import DataError
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._outputs.printing import number
 from twocutoff_polars._runtime.arrays import Array, thinned
+from twocutoff_polars._stats.sample import LARGEST
 
 RED, GRAY, BLUE, GREEN, INK = "#d1332e", "#8c8c8c", "#2166ac", "#2a9248", "#222222"
 ZONE_COLOURS = {"Negative": RED, "Indeterminate": GRAY, "Positive": BLUE}
@@ -93,7 +94,7 @@ def site_name(label: Sequence[str | None]) -> str:
 
 
 def title(groups: Groups, group: int, *, biomarker: bool = True) -> str:
-    return short(site_name(groups.labels[group][0 if biomarker else 1 :]))
+    return short(site_name(groups.shown_labels[group][0 if biomarker else 1 :]))
 
 
 @dataclass(frozen=True)
@@ -106,13 +107,13 @@ class Scale:
 
     @classmethod
     def of(cls, values: Array, include: Sequence[float] | Array = ()) -> "Scale":
-        values = np.sort(thinned(values[np.isfinite(values)], 50_000))
+        values = np.sort(thinned(values[np.isfinite(values)], 50_000)).clip(-LARGEST, LARGEST)
         if not len(values):
             return cls(0.0, 1.0, log=False)
         tail = min(max(1, len(values) // 100), (len(values) - 1) // 2)
         low, middle, high = values[[tail, len(values) // 2, -1 - tail]]
         extra = np.array(include, float)
-        extra = extra[np.isfinite(extra)]
+        extra = extra[np.abs(extra) <= LARGEST]
         log = bool(low > 0 and high > 8 * low and high - middle > 2.5 * (middle - low) and (extra > 0).all())
         if log:
             values, extra, low, high = np.log(values[values > 0]), np.log(extra), np.log(low), np.log(high)

@@ -5,7 +5,7 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from twocutoff_polars._frame.direction import SIGNS
-from twocutoff_polars._frame.groups import key_text
+from twocutoff_polars._frame.privacy import shown_labels
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.stored import Stored
 from twocutoff_polars._outputs.figures import canvas
@@ -16,7 +16,7 @@ from twocutoff_polars._runtime.arrays import expit, thinned
 def draw_mixtures(model: Stored, table: Table | None) -> Figure:
     fitted = np.array([scorer is not None for scorer in model.scorers])
     chosen, note = canvas.largest(model.summary["n"].to_numpy() * fitted)
-    labels = list(zip(*map(key_text, model.keys), strict=True))
+    labels = shown_labels({key.name: key for key in model.keys}, int(model.summary["n"].sum()))
     with canvas.styled():
         figure, all_axes = canvas.panels(len(chosen), (3.9, 2.9))
         for axes, group in zip(all_axes, chosen, strict=True):

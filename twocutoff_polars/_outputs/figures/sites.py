@@ -19,7 +19,7 @@ def draw_sites(analysis: Analysis) -> Figure:
     cutoffs, limits = summary["c_L", "c_H"].to_numpy(), analysis.cutoff_limits
     falls = summary["direction"].eq_missing("lower").to_numpy()
     drawn = np.isfinite(cutoffs).any(axis=1)
-    names = np.array(groups.biomarkers, object)
+    names = np.array([label[0] for label in groups.shown_labels], object)
     biomarkers = list(dict.fromkeys(names[drawn]))
     notes = [f"The first 6 of {len(biomarkers)} biomarkers." if len(biomarkers) > 6 else ""]
     members = [np.flatnonzero(drawn & (names == name)) for name in biomarkers[:6]]
@@ -34,7 +34,7 @@ def draw_sites(analysis: Analysis) -> Figure:
             _panel(axes, cutoffs[own], limits[own], falls[own], scale)
             scale.apply(axes, "x", f"Adjusted risk ({name})" if history.on_risk else str(name))
             ticks = np.unique(np.linspace(0, len(own) - 1, min(len(own), _MOST_NAMES)).round().astype(int))
-            labels = [canvas.short(canvas.site_name(groups.labels[own[i]][1:]) or "All", 28) for i in ticks]
+            labels = [canvas.short(canvas.site_name(groups.shown_labels[own[i]][1:]) or "All", 28) for i in ticks]
             axes.set_yticks(ticks, labels, size=10 if len(own) < 20 else 8)
         dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in (RED, BLUE)]
         figure.legend(dots, ["Rule-out cutoff", "Rule-in cutoff"], loc="outside upper center", ncols=2)

@@ -13,7 +13,7 @@ from matplotlib.transforms import Bbox
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._outputs.figures import canvas
 from twocutoff_polars._outputs.figures.canvas import INK, ZONE_COLOURS, Scale
-from twocutoff_polars._outputs.printing import method_name, number
+from twocutoff_polars._outputs.printing import in_full, method_name
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._summaries.analysis import Analysis
@@ -75,12 +75,12 @@ def _panels_of(analysis: Analysis, place: int, most: int) -> tuple[list[_Panel],
     counts = counts_of(table).counts.reshape(-1, 3, 2).mT
     chosen, note = canvas.largest(counts.sum(axis=(1, 2)), most)
     samples = table.samples(table.sample(table.score, "zone"), (table.zone >= 0) & (table.outcome >= 0))
-    cutoffs = np.column_stack([table.common("c_L"), table.common("c_H")])
     panels = []
     for group in chosen:
+        cutoffs = analysis.printed_cutoffs[table.together.groups.ids[groups.row_numbers(group)[0]]]
         site = canvas.title(groups, group, biomarker=False)
-        axis = "Adjusted risk" if table.history.on_risk else str(groups.biomarkers[group])
-        panels.append(_Panel(place, analysis.method, site, axis, samples[group], cutoffs[group], counts[group]))
+        axis = "Adjusted risk" if table.history.on_risk else str(groups.shown_labels[group][0])
+        panels.append(_Panel(place, analysis.method, site, axis, samples[group], cutoffs, counts[group]))
     return panels, note
 
 
@@ -115,7 +115,7 @@ def _draw_points(axes: Axes, sample: Sample, cutoffs: Array, scale: Scale, label
             axes.axhline(value, color=INK, linestyle="--", linewidth=0.9)
             shift = (0, 2 if side == "bottom" else -3)
             axes.annotate(
-                number(value), (_RIGHT, value), shift, textcoords="offset points", ha="right", va=side, size=9
+                in_full(float(value)), (_RIGHT, value), shift, textcoords="offset points", ha="right", va=side, size=9
             )
     axes.set_xticks([0, 1], ticks)
     axes.set_xlim(-0.5, _RIGHT)

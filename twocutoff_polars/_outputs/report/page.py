@@ -3,10 +3,10 @@
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,9 @@ def render(title: str, analyses: Sequence[Analysis]) -> str:
             section | {"repeats": origin in origins, "curves": {} if origin in origins else _curves(analysis)}
         )
         origins.append(origin)
-    versions = {"twocutoff_polars": __version__} | {name: version(name) for name in ("polars", "numpy", "xgboost")}
+    versions = {"twocutoff_polars": __version__} | {
+        name: import_module(name).__version__ for name in ("polars", "numpy", "xgboost")
+    }
     return environment.get_template("page.html").render(
         title=title, sections=sections, versions=versions, today=date.today(), xgb=XGB_DEFAULTS, recipes=RECIPES
     )
@@ -55,8 +57,10 @@ def render(title: str, analyses: Sequence[Analysis]) -> str:
 
 def _section(analysis: Analysis) -> dict[str, Any]:
     table = analysis.table
-    rows = zip(group_names(table.together.groups), analysis.summary("cutoffs").iter_rows(named=True), strict=True)
-    sentences = [(name, _sentence(row, table.history)) for name, row in rows]
+    groups = table.together.groups
+    rows = zip(groups.shown_labels, analysis.summary("cutoffs")["direction"], analysis.printed_cutoffs, strict=True)
+    texts = (_sentence(str(label[0]), way, *cutoffs.tolist(), history=table.history) for label, way, cutoffs in rows)
+    sentences = list(zip(group_names(groups), texts, strict=True))
     return {
         "name": method_name(analysis.method),
         "roles": table.roles,
@@ -107,13 +111,12 @@ def _image(draw: Callable[[], Figure]) -> str | None:
     return None
 
 
-def _sentence(row: Mapping[str, Any], history: History) -> str:
-    low, high = row["c_L"], row["c_H"]
-    if low is None or high is None:
+def _sentence(biomarker: str, direction: str, low: float, high: float, *, history: History) -> str:
+    if math.isnan(low) or math.isnan(high):
         return "No single pair of cutoffs can be given."
-    subject = f"An adjusted risk (from {row['biomarker']})" if history.on_risk else f"A value of {row['biomarker']}"
+    subject = f"An adjusted risk (from {biomarker})" if history.on_risk else f"A value of {biomarker}"
     if_low, if_high = "rules the disease out (Negative)", "rules the disease in (Positive)"
-    if row["direction"] == "lower":
+    if direction == "lower":
         if_low, if_high = if_high, if_low
     below = "below" if history.boundary in ("both", "left") else "at or below"
     above = "above" if history.boundary in ("both", "right") else "at or above"

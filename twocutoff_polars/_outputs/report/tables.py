@@ -8,7 +8,7 @@ import polars as pl
 
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._outputs.figures.canvas import site_name
-from twocutoff_polars._outputs.printing import number
+from twocutoff_polars._outputs.printing import in_full, number
 from twocutoff_polars._summaries.analysis import Analysis
 from twocutoff_polars._summaries.audit import audit_groups
 
@@ -48,11 +48,15 @@ class TextTable:
 def group_names(groups: Groups) -> list[str]:
     """Groups are named by their keys, and by their biomarker unless all have the same."""
     skip = len(set(groups.biomarkers)) == 1 and len(groups.keys) > 1
-    return [site_name(label[skip:]) for label in groups.labels]
+    return [site_name(label[skip:]) for label in groups.shown_labels]
 
 
 def cutoff_text(value: float) -> str:
-    return ("−∞" if value < 0 else "∞") if math.isinf(value) else number(value, 4)
+    return ("−∞" if value < 0 else "∞") if math.isinf(value) else in_full(value)
+
+
+def _limit_text(value: float) -> str:
+    return cutoff_text(value) if math.isinf(value) else number(value, 4)
 
 
 def included(analysis: Analysis) -> TextTable:
@@ -65,9 +69,12 @@ def included(analysis: Analysis) -> TextTable:
 def cutoffs(analysis: Analysis) -> TextTable:
     summary, limits = analysis.summary("cutoffs"), analysis.cutoff_limits
     columns = {"Disease goes with": [f"{way} values" if way else "–" for way in summary["direction"]]}
-    for side, (name, heading) in enumerate({"c_L": "Lower cutoff", "c_H": "Upper cutoff"}.items()):
-        rows = zip(summary[name], limits[:, side].tolist(), strict=True)
-        columns[heading] = [_with_limits(value, low, high, cutoff_text) for value, (low, high) in rows]
+    for side, heading in enumerate(("Lower cutoff", "Upper cutoff")):
+        rows = zip(analysis.printed_cutoffs[:, side].tolist(), limits[:, side].tolist(), strict=True)
+        columns[heading] = [
+            "–" if math.isnan(value) else cutoff_text(value) + _bracket(low, high, _limit_text)
+            for value, (low, high) in rows
+        ]
     return TextTable(group_names(analysis.table.together.groups), columns)
 
 
@@ -101,8 +108,8 @@ def _percent(share: float) -> str:
 
 
 def _with_limits(value: float | None, low: float | None, high: float | None, text: Callable[[float], str]) -> str:
-    if value is None:
-        return "–"
-    if low is None or high is None or math.isnan(low):
-        return text(value)
-    return f"{text(value)} ({text(low)} to {text(high)})"
+    return "–" if value is None else text(value) + _bracket(low, high, text)
+
+
+def _bracket(low: float | None, high: float | None, text: Callable[[float], str]) -> str:
+    return "" if low is None or high is None or math.isnan(low) else f" ({text(low)} to {text(high)})"

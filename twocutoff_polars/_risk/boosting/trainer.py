@@ -57,7 +57,7 @@ class Trainer:
             "objective": "reg:squarederror",  # never used for gradients; it leaves the margins as they are
             "base_score": 0.0,
             "seed_per_iteration": True,  # or boosters that take turns on one thread would share its random numbers
-            "device": processor.device,
+            "device": processor.xgboost_device,
         }
         width = size = FOLDS  # the outputs of a booster, and the folds that it trains
         if processor.device == "cpu" and n >= _SEPARATE_FOLDS:

@@ -1,0 +1,70 @@
+"""Finding the columns that an argument names, and saying why one cannot be found."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import polars as pl
+
+from twocutoff_polars._errors import OptionError, suggestion
+from twocutoff_polars._frame.labels import name_text, same_names
+from twocutoff_polars._frame.lazy import Frame, dtype_of, names_of
+
+_SEPARATORS = ";\t|,"
+_NO_HEADING = re.compile(r"Unnamed: \d+|_duplicated_\d+|__UNNAMED__\d+|")
+_HEADER_WITHIN = 20  # rows
+
+
+def find_columns(option: str, given: object, frame: Frame, also: Iterable[str] = ()) -> tuple[str, ...]:
+    """The frame's own names for one name or a list. Letter case and padding do not count, if only one column fits."""
+    names: list[Any] = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    option = f"{option}=" if option.isidentifier() else option
+    columns = dict.fromkeys([*names_of(frame), *also])
+    if odd := [name for name in names if not isinstance(name, str)]:
+        raise OptionError(f"{option} takes column names, got {odd[0]!r}.")
+    if not all(name in columns for name in names):
+        names = same_names(names, columns)
+    seen = set()
+    for name in names:
+        if name not in columns:
+            advice = _misread(name, frame) or suggestion(name, columns)
+            raise OptionError(f"{option} names the column {name!r}, which the frame lacks. {advice}")
+        if name in seen:
+            raise OptionError(f"{option} names the column {name!r} twice.")
+        seen.add(name)
+    return tuple(names)
+
+
+def find_column(option: str, given: object, frame: Frame) -> str:
+    if not isinstance(given, str):
+        raise OptionError(f"{option} takes one column name, got {given!r}.")
+    return find_columns(option, given, frame)[0]
+
+
+def check_plain(part: str, name: str, frame: Frame) -> None:
+    """A key, a subject or a visit tells rows apart, so its values must be single ones."""
+    if (dtype := dtype_of(frame, name)).is_nested() or dtype == pl.Object:
+        raise OptionError(f"The {part} {name!r} must hold plain values, but its type is {dtype}.")
+
+
+def _misread(name: str, frame: Frame) -> str | None:
+    """How the file was misread, if that is plain to see."""
+    columns = names_of(frame)
+
+    def holds_name(text: str, separator: str) -> bool:
+        return name_text(name) in (name_text(part).strip('"') for part in text.split(separator))
+
+    for separator in _SEPARATORS:
+        if any(holds_name(column, separator) for column in columns[:3]):
+            return (
+                f"The header has it, joined to other names by {separator!r}, so the file was read with the wrong "
+                f"separator. Read it again with separator={separator!r} (in pandas, sep=)."
+            )
+    title = "the file probably has a title above its header. Read it again with skip_rows"
+    if isinstance(frame, pl.DataFrame):
+        for number, row in enumerate(frame.head(_HEADER_WITHIN).select(pl.col(pl.String)).iter_rows(), 1):
+            if any(cell and holds_name(cell, separator) for cell in row for separator in _SEPARATORS):
+                return f"Row {number} of the data has that name, so {title}={number} (in pandas, skiprows=)."
+    if len(columns) > 1 and all(_NO_HEADING.fullmatch(column) for column in columns[1:]):
+        return f"Only its first column has a name, so {title}= (in pandas, skiprows=)."
+    return None

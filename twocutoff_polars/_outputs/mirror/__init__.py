@@ -1,0 +1,1 @@
+"""The DuckDB mirror. Its tables, views and macros are defined in sql/."""

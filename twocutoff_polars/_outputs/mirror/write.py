@@ -1,0 +1,142 @@
+"""`to_duckdb`: a run and its summaries."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import OptionError, check_keywords
+from twocutoff_polars._frame.codec import encode_history
+from twocutoff_polars._frame.labels import as_text, key_text
+from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.roles import Labels, Names, Overrides
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._outputs.mirror.database import Connection, Target, incoming, transaction
+from twocutoff_polars._outputs.mirror.rows import RowWriter
+from twocutoff_polars._outputs.mirror.schema import define_views, prepare_schema
+from twocutoff_polars._summaries.analysis import SUMMARIES, Analysis, analyses
+from twocutoff_polars._version import __version__
+
+_MIRRORED = [name for name, summary in SUMMARIES.items() if summary.mirrored]
+
+
+@check_keywords
+def to_duckdb(
+    frame: FrameLike,
+    target: Target,
+    *others: FrameLike,
+    run: str = "default",
+    keep: Names = (),
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    risk: str | None = None,
+) -> None:
+    """Store classified frames and their summaries in DuckDB, replacing the run of that name in one transaction.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones.
+        target: A path, or an open DuckDB connection.
+        *others: Further frames with zones, which join the same run.
+        run: The run's name. Other runs stay as they are.
+        keep: Further columns to store. The subject is stored as a running number, unless its column is among them.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        Nothing. Query the views, such as `tc_cutoffs` and `tc_performance`.
+
+    Examples:
+        >>> import duckdb
+        >>> zones = tc.cutoffs_empirical(tc.datasets.registry(2, 300), "ptau217", "amyloid", by="site")
+        >>> tc.to_duckdb(zones, connection := duckdb.connect())
+        >>> connection.sql("SELECT group_label FROM tc_cutoffs ORDER BY 1").fetchall()
+        [('S1',), ('S2',)]
+    """
+    check_run(run)
+    kept = [keep] if isinstance(keep, str) else list(keep)
+    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    write_mirror(target, run, [analyses([frame, *others], roles, keep=kept)], kept)
+
+
+def check_run(run: object) -> None:
+    if not isinstance(run, str) or not run:
+        raise OptionError(f"run must be a name, got {run!r}.")
+
+
+def write_mirror(target: Target, run: str, parts: Iterable[Sequence[Analysis]], keep: Sequence[str]) -> None:
+    """Write a run from parts that hold different groups, one part at a time."""
+    with transaction(target) as connection:
+        prepare_schema(connection)
+        run_id = _clear(connection, run)
+        rows, first_group, options = RowWriter(connection, run_id, keep), 0, {}
+        for part in parts:
+            curves: list[pl.DataFrame] = []
+            for analysis in part:
+                table, method = analysis.table, analysis.method
+                options[method] = encode_history(replace(table.history, roles=table.roles))
+                for name, summary in _summaries(analysis, first_group).items():
+                    if name == "decision_curve":  # methods that share a model share its curve
+                        if any(summary.equals(curve) for curve in curves):
+                            continue
+                        curves.append(summary)
+                    stored = _labelled(summary, table).with_columns(run=pl.lit(run), method=pl.lit(method))
+                    with incoming(connection, stored) as source:
+                        connection.execute(f"INSERT INTO tc_stored_{name} BY NAME FROM {source}")
+                rows.write(table, first_group)
+                first_group += len(table.groups)
+        now = datetime.now(UTC).replace(tzinfo=None)
+        values = [run, run_id, json.dumps(options, ensure_ascii=False), __version__, now]
+        connection.execute("INSERT INTO tc_stored_runs VALUES (?, ?, ?, ?, ?)", values)
+        define_views(connection)
+
+
+def _clear(connection: Connection, run: str) -> int:
+    """Remove the run, and give the number for its new rows."""
+    runs = dict(connection.execute("SELECT run, run_id FROM tc_stored_runs").fetchall())
+    for name in (*_MIRRORED, "groups", "runs"):
+        connection.execute(f"DELETE FROM tc_stored_{name} WHERE run = ?", [run])
+    if run in runs:
+        connection.execute(f"DROP TABLE tc_stored_rows_{int(runs[run])}")
+    return int(runs.get(run, max(runs.values(), default=0) + 1))
+
+
+def _summaries(analysis: Analysis, first_group: int) -> dict[str, pl.DataFrame]:
+    table = analysis.table
+    closed = pl.Series([table.history.boundary] * len(table.groups), dtype=pl.String)
+    groups = table.groups.table({"group_id": first_group + np.arange(len(table.groups)), "closed": closed})
+    summaries = {name: analysis.summary(name) for name in _MIRRORED if analysis.offers(name)}
+    if "intervals" in summaries:
+        is_cutoff = pl.col("metric").is_in(["c_L", "c_H"])
+        summaries["intervals"] = summaries["intervals"].filter(~is_cutoff | pl.col("lower").is_not_null())
+    return {"groups": groups.drop({"split"} - set(table.roles.by), strict=False), **summaries}
+
+
+def _labelled(summary: pl.DataFrame, table: Table) -> pl.DataFrame:
+    """The summary with `group_label` and `group_keys` in place of its keys."""
+    by = table.roles.by
+    keys = [summary.get_column(name) for name in by]
+    rest = pl.DataFrame([column for column in summary if column.name not in by])
+    if not by:
+        return rest.with_columns(group_label=pl.lit("all"), group_keys=pl.lit("{}"))
+    label = pl.DataFrame({str(i): pl.Series(key_text(key), dtype=pl.String) for i, key in enumerate(keys)})
+    label = label if len(by) == 1 else label.select(pl.concat_str(pl.all().fill_null(""), separator=" / "))
+    plain = (key.dtype.is_integer() or key.dtype.is_float() or key.dtype in (pl.Boolean, pl.Date) for key in keys)
+    keys = [key if is_plain else as_text(key).alias(key.name) for key, is_plain in zip(keys, plain, strict=True)]
+    encoded = pl.DataFrame(keys).to_struct().struct.json_encode()
+    return rest.with_columns(group_label=label.to_series(), group_keys=encoded)

@@ -1,0 +1,73 @@
+"""The destination's files: reading them, and telling ours from everything else."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from twocutoff_polars._errors import DataError, OptionError
+from twocutoff_polars._frame.codec import history_of
+from twocutoff_polars._frame.roles import Roles
+
+RESULT = "twocutoff.parquet"
+SCRATCH = "_incomplete"
+METADATA = "twocutoff_partition"
+_OUR_SCRATCH = re.compile(rf"\.{RESULT}\.[0-9a-f]{{32}}\.tmp")
+
+
+def scan_results(files: Sequence[Path]) -> pl.LazyFrame:
+    """Sites need not agree on the types of the columns that they bring along."""
+    scans = [pl.scan_parquet(file, hive_partitioning=False, glob=False) for file in files]
+    return pl.concat(scans, how="diagonal_relaxed")
+
+
+def metadata_of(result: Path) -> dict[str, Any] | None:
+    """What a result says of itself: nothing if it is someone else's Parquet file, and None if it cannot be read."""
+    try:
+        return dict(json.loads(pl.read_parquet_metadata(result).get(METADATA, "{}")))
+    except (OSError, ValueError, pl.exceptions.PolarsError):
+        return None
+
+
+def our_results(destination: Path) -> list[Path]:
+    return sorted(path for path in destination.glob(f"*=*/{RESULT}") if metadata_of(path))
+
+
+def check_destination(destination: Path, roles: Roles, sites: Collection[str], empty_sites: Collection[str]) -> None:
+    """Refuse to overwrite or delete results that a rerun of this analysis would not make again."""
+    earlier = our_results(destination)
+    advice = "Choose another destination, or pass replace=True."
+    for path in earlier:
+        scoring = history_of(scan_results([path])).scoring
+        if scoring and _analysis(scoring.roles) != _analysis(roles):
+            raise OptionError(
+                f"{destination} holds another analysis, with other biomarkers, outcome, confounders or keys: that of "
+                f"{list(scoring.roles.markers)} against {scoring.roles.outcome!r}. {advice}"
+            )
+        if path.parent.name in empty_sites:
+            raise DataError(
+                f"The folder {path.parent.name} has no data files, but the site has an earlier result. If the site has "
+                "left, remove its folder from the source."
+            )
+    if earlier and not any(path.parent.name in sites for path in earlier):
+        raise OptionError(f"{destination} holds an analysis of wholly other sites. {advice}")
+    for site in sites:
+        if metadata_of(path := destination / site / RESULT) == {}:
+            raise OptionError(f"{path} was not written by run_partitioned. {advice}")
+
+
+def _analysis(roles: Roles) -> tuple[object, ...]:
+    return set(roles.markers), roles.biomarker_name, roles.labelling, roles.by, set(roles.confounders)
+
+
+def tidy_up(destination: Path, current: Collection[Path]) -> None:
+    """Delete our results for sites that have left, and what an interrupted run left half written."""
+    leftovers = (path for path in destination.glob(f"{SCRATCH}/.*") if _OUR_SCRATCH.fullmatch(path.name))
+    for path in [*leftovers, *set(our_results(destination)) - set(current)]:
+        path.unlink()
+    with suppress(OSError):  # it holds something else
+        (destination / SCRATCH).rmdir()
