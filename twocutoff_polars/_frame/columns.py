@@ -60,6 +60,8 @@ def _misread(name: str, frame: Frame) -> str | None:
                 f"The header has it, joined to other names by {separator!r}, so the file was read with the wrong "
                 f"separator. Read it again with separator={separator!r} (in pandas, sep=)."
             )
+    if any("\r" in column for column in columns):
+        return "The file's lines end in a carriage return alone. Read it again with eol_char='\\r'."
     title = "the file probably has a title above its header. Read it again with skip_rows"
     if isinstance(frame, pl.DataFrame):
         for number, row in enumerate(frame.head(_HEADER_WITHIN).select(pl.col(pl.String)).iter_rows(), 1):
