@@ -210,3 +210,28 @@ def test_a_misread_file_is_named_as_such(read):
             pair(read(pl.DataFrame(ROWS).write_csv(separator=separator)))
     with pytest.raises(tc.OptionError, match=r"title above its header.*skip_rows=2"):
         pair(read("Memory clinic export,,\nMarch,,\n" + pl.DataFrame(ROWS).write_csv()))
+
+
+def test_numbers_below_a_date_do_not_become_dates():
+    rows = pd.DataFrame({"x": [0.1, 0.5], "age": [pd.Timestamp(1950, 3, 1).to_pydatetime(), 82.5]})
+    assert tc.classify(rows, "x", 0.2, 0.4)["age"][1] == "82.5"
+    with pytest.raises(tc.DataError, match="dates among its numbers") as error:
+        tc.classify(rows, "age", 0.2, 0.4)
+    assert "1950" not in str(error.value)
+
+
+@pytest.mark.parametrize("word", ["OOR >", "saturated", "Undetermined", "nicht nachweisbar"])
+def test_an_unknown_word_is_never_suggested_as_missing(word):
+    with pytest.raises(tc.DataError, match=r"values=\{") as error:
+        tc.classify(pl.DataFrame({"x": ["0.1", "0.3", word]}), "x", 0.2, 0.4)
+    assert "missing=" not in str(error.value)
+
+
+def test_the_zero_of_a_sas_transport_file_is_a_control():
+    rows = pl.DataFrame({"x": [1, 2, 3, 4], "ill": [5.397605346934028e-79, 1.0] * 2})
+    assert tc.auc(rows, biomarker="x", outcome="ill")["auc"].item() == 0.75
+
+
+def test_old_macintosh_line_ends_are_named():
+    with pytest.raises(tc.OptionError, match="carriage return"):
+        tc.cutoffs_empirical(pl.read_csv(b"x,ill\r1,0\r2,1\r"), "ill", "x")

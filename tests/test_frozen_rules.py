@@ -1,6 +1,7 @@
 """A rule that leaves the package classifies as it did inside."""
 
 import re
+from datetime import datetime
 
 import duckdb
 import polars as pl
@@ -121,3 +122,34 @@ def test_a_confounder_that_is_wholly_missing_is_flagged(registry):
         with pytest.warns(tc.TwoCutoffWarning, match=r"empty_confounder at \[biomarker='ptau217', site='S2'\]:"):
             score()
     assert model.predict(rows.filter(site="S2").head(1))["fit_flags"].item() == ""
+
+
+def test_tables_that_hold_only_part_of_a_rule_are_refused(registry):
+    zones = tc.cutoffs_empirical(registry, "ab_ratio", "amyloid", by="site")
+    one_site = mirrored(zones).sql("SELECT group_label, c_L, c_H FROM tc_cutoffs WHERE group_label = 'S1'")
+    partial = {
+        "evaluate": tc.evaluate(zones),
+        "group_keys": one_site,
+        "no cutoffs": tc.cutoffs(tc.cross_validate(zones)),
+    }
+    for cause, table in partial.items():
+        with pytest.raises(tc.TwoCutoffError, match=cause):
+            tc.classify(registry, "ab_ratio", cutoffs=table)
+
+
+def test_warnings_about_personal_cutoffs_name_no_patient(registry):
+    model = tc.fit(registry, "ptau217", "amyloid", ["age"])
+    new = pl.DataFrame({"chart": ["ZZ991", "ZZ992"], "ptau217": 0.3, "age": 110.0, "note": ["x", None]})
+    with pytest.warns(tc.TwoCutoffWarning, match="outside_data") as caught:
+        zones = tc.classify(new, "ptau217", cutoffs=model.cutoffs_for(new))
+    assert not any("ZZ99" in str(warning.message) for warning in caught)
+    assert not zones["cutoff_flags"].str.contains("no_site").any()
+
+
+@pytest.mark.parametrize("keys", [["yes", "no"], ["T", "F"], [datetime(2020, 1, 1, 8), datetime(2020, 1, 1, 8, 0, 5)]])
+def test_keys_match_whatever_a_reader_made_of_them(keys, registry, tmp_path):
+    rows = registry.with_columns(key=pl.Series(keys).gather(pl.int_range(registry.height, eager=True) % 2))
+    zones = tc.cutoffs_empirical(rows, "ptau217", "amyloid", by="key")
+    tc.cutoffs(zones).write_csv(tmp_path / "rule.csv")
+    for read in (duckdb.read_csv, pl.read_csv):
+        assert tc.classify(rows, "ptau217", cutoffs=read(str(tmp_path / "rule.csv")))["zone"].equals(zones["zone"])

@@ -256,3 +256,21 @@ def test_a_forking_pool_is_refused():
         pytest.raises(tc.OptionError, match="spawn"),
     ):
         run(executor=pool)
+
+
+def test_a_key_in_another_letter_case_names_the_same_column(tmp_path):
+    tc.datasets.registry(2, 200).write_parquet(tmp_path / "in", partition_by="site")
+    tc.run_partitioned(tmp_path / "in", tmp_path / "out", "ptau217", "amyloid")
+    (tmp_path / "in" / "site=S1").rename(tmp_path / "in" / "Site=S1")
+    run = tc.run_partitioned(tmp_path / "in", tmp_path / "out", "ptau217", "amyloid")
+    assert run.cutoffs["site"].to_list() == ["S1", "S2"]
+    assert len(list((tmp_path / "out").iterdir())) == 2
+
+
+def test_an_earlier_run_does_not_pass_off_a_later_one(tmp_path):
+    tc.datasets.registry(2, 200).write_parquet(tmp_path / "in", partition_by="site")
+    earlier = tc.run_partitioned(tmp_path / "in", tmp_path / "out", "ptau217", "amyloid")
+    tc.run_partitioned(tmp_path / "in", tmp_path / "out", "ptau217", "amyloid", cutoffs="sensspec")
+    for use in (earlier.scan, lambda: earlier.to_duckdb(tmp_path / "x.duckdb")):
+        with pytest.raises(tc.DataError, match="replaced"):
+            use()

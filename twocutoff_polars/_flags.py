@@ -37,7 +37,8 @@ FLAGS = {
     ),
     "unseen_group": Flag("The model has no fit for this group, so there is no risk.", "Check the group's spelling."),
     "unseen_level": Flag(
-        "A confounder has a category that the model never saw; it was treated as missing.", "Check its spelling."
+        "A confounder has a category that the model never saw; it was treated as missing.",
+        "Check its spelling, and that no reader took F for false.",
     ),
     "fallback": Flag(
         "The low-risk and high-risk groups gave no usable cutoffs, so these are just the 5th and 95th percentiles "
@@ -72,7 +73,7 @@ FLAGS = {
     ),
     "no_cutoffs": Flag(
         "No cutoffs were supplied for this group, so its rows are not classified.",
-        "Check the group's spelling, or use pooled cutoffs.",
+        "Check the group's spelling and type (a reader may take F for false), or use pooled cutoffs.",
     ),
     "missing_codes": Flag(
         "Some values look like codes for 'missing', such as -1 or 999. They were used as real values.",

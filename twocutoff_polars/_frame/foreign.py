@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from numbers import Number
 from typing import Any
 
 import polars as pl
@@ -34,9 +35,16 @@ def _from_pandas(column: Any) -> pl.Series:
         values = pyarrow.array(column, from_pandas=True)
     except (pyarrow.ArrowException, TypeError, ValueError, OverflowError):  # such as numbers mixed with text
         values = None
-    if values is not None and _is_supported(values.type):
+    if values is not None and _is_supported(values.type) and not _numbers_became_dates(column, values.type):
         return pl.Series(values)
     return _texts(None if missing else value for value, missing in zip(column, column.isna(), strict=True))
+
+
+def _numbers_became_dates(column: Any, kind: Any) -> bool:
+    """Arrow takes the type from the first cell, and reads later numbers as times since 1970."""
+    from pyarrow import types
+
+    return types.is_temporal(kind) and column.dtype == object and any(isinstance(v, Number) for v in column.dropna())
 
 
 def _from_arrow(column: Any) -> pl.Series:

@@ -168,6 +168,10 @@ class Groups:
     def name(self, group: int) -> str:
         return describe({name: values[int(group)] for name, values in self._shown.items()})
 
+    def first_row(self, group: int) -> str:
+        """A name for the group that shows none of its keys."""
+        return f"row {self.row_numbers(group)[0]}"
+
     def places_among(self, keys: Mapping[str, pl.Series]) -> list[int | None]:
         """Each group's row in another table of keys, whatever types were guessed for them there and here."""
         own, theirs = [], [key_text(key) for key in keys.values()]

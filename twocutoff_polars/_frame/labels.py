@@ -12,7 +12,9 @@ from twocutoff_polars._errors import DataError
 # The usual words, Stata's and SAS's . and .a to .z, and a spreadsheet's error cells in any language.
 _MISSING = r"(?i)^(|na|n/a|nan|null|<na>|\.[a-z_]?|#n/?[abdv]|#[^\s#]+[!?]|err:\d+)$"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.ASCII)
-_MIDNIGHT = re.compile(r"(?<=\d{4}-\d\d-\d\d)[ t]00:00(:00(\.0+)?)?$")
+_WHOLE_SECOND = re.compile(r"(\d{4}-\d\d-\d\d)[ t](\d\d:\d\d)(?::00|(:\d\d))?(\.0+)?")
+_READ_AS_LOGICAL = {"true": "1", "t": "1", "yes": "1", "false": "0", "f": "0", "no": "0"}  # by DuckDB
+_SAS_ZERO = 16.0**-65  # what pandas reads for a 0 in a transport file
 LOGICALS = {"true": "1", "false": "0"}
 
 
@@ -49,9 +51,13 @@ def label_text(value: object) -> str | None:
     text = " ".join(str(value).split()).casefold()
     if value is None or is_missing(text):
         return None
+    if time := _WHOLE_SECOND.fullmatch(text):
+        return time.expand(r"\1 \2\3").removesuffix(" 00:00")
     if not _NUMBER.fullmatch(text):
-        return LOGICALS.get(text) or _MIDNIGHT.sub("", text)
+        return LOGICALS.get(text, text)
     number = Decimal(text)
+    if float(number) == _SAS_ZERO:
+        return "0"
     return str(int(number)) if number == int(number) else str(float(number))
 
 
@@ -71,12 +77,19 @@ def _logical_text(text: str) -> str:
     return text.casefold() if text.casefold() in LOGICALS else text
 
 
+def _truth(text: str) -> str:
+    return _READ_AS_LOGICAL[text.casefold()]
+
+
 def same_labels(name: str, texts: Sequence[str | None], known: Iterable[str | None], typed: bool) -> list[str | None]:
     """Each text as `known` spells it, or unchanged if it is not among them.
 
     `typed` says that one side was read as numbers, logicals or dates, which loses the spelling: 7 may be "007".
     """
+    known = list(known)
     meaning: Callable[[str], str | None] = label_text if typed else _logical_text
+    if typed and all(text is None or text.casefold() in _READ_AS_LOGICAL for text in {*texts, *known}):
+        meaning = _truth
     theirs, own = _by_meaning(known, meaning), _by_meaning(texts, meaning)
     spelling: dict[str | None, str | None] = {}
     for label in theirs.keys() & own.keys():

@@ -16,7 +16,8 @@ _DATE = (
     r"|[A-Za-z]{3,9}\.? \d{1,2}, \d{4})([T ].*)?$"
 )
 _PERSON = (
-    r"(subj|subject|patient|pat|pt|person|participant|sample)[\W_]?(id|no|number|name)|(first|last|full|sur)_?name"
+    r"(u?subj|subject|patient|pat|pt|person|participant|sample|record|nhs)[\W_]?(id|no|number|name)"
+    r"|(first|last|full|sur)_?name|e?_?mail|(accession|barcode)([\W_]?(id|no|number))?"
 )
 _PERSON_NAME = re.compile(rf"(?i)^(id|name|patient|subject|person|participant)$|(^|[\W_])(rid|mrn|seqn|ssn|{_PERSON})$")
 _ANY_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|identifier))$|[a-z]I[Dd]$")  # such as site_id
@@ -30,6 +31,10 @@ def holds_dates(distinct: pl.Series) -> bool:
     if distinct.dtype in (pl.Date, pl.Datetime):
         return True
     return not distinct.dtype.is_numeric() and as_text(distinct).str.contains(_DATE).sum() > len(distinct) / 2
+
+
+def is_date(text: str) -> bool:
+    return re.match(_DATE, text) is not None
 
 
 def one_for_each_person(values: int, rows: int) -> bool:

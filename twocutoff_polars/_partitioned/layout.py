@@ -32,9 +32,9 @@ def find_sites(source: Path, key: str) -> dict[str, list[DataFile]]:
     try:
         for entry in _entries(source):
             name, equals, _ = entry.name.partition("=")
-            files = [DataFile(path, _keys_of(path.relative_to(source))) for path in _files_in(entry)]
+            files = [DataFile(path, _keys_of(path.relative_to(source), key)) for path in _files_in(entry)]
             if entry.is_dir() and equals and name_text(unquote(name)) == name_text(key):
-                [label] = _keys_of(Path(entry.name, "file")).values()
+                [label] = _keys_of(Path(entry.name, "file"), key).values()
                 sites.setdefault(folder_of.setdefault(label, entry.name), []).extend(files)
             elif parquet := [file.path for file in files if _is_parquet(file.path)]:
                 raise OptionError(_outside(source, key, parquet[0]))
@@ -80,9 +80,12 @@ def _is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
-def _keys_of(relative: Path) -> dict[str, str | None]:
+def _keys_of(relative: Path, key: str) -> dict[str, str | None]:
     pairs = (map(unquote, part.split("=", 1)) for part in relative.parent.parts if "=" in part)
-    return {name: None if label == _NULL or is_missing(label) else label for name, label in pairs}
+    return {
+        key if name_text(name) == name_text(key) else name: None if label == _NULL or is_missing(label) else label
+        for name, label in pairs
+    }
 
 
 def key_values(files: Sequence[DataFile], in_files: pl.Schema) -> dict[str, dict[str | None, pl.Series]]:

@@ -11,6 +11,7 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.codec import history_of
+from twocutoff_polars._frame.labels import name_text
 from twocutoff_polars._frame.roles import Roles
 
 RESULT = "twocutoff.parquet"
@@ -43,11 +44,9 @@ def check_destination(destination: Path, roles: Roles, sites: Collection[str], e
     advice = "Choose another destination, or pass replace=True."
     for path in earlier:
         scoring = history_of(scan_results([path])).scoring
-        if scoring and _analysis(scoring.roles) != _analysis(roles):
-            raise OptionError(
-                f"{destination} holds another analysis, with other biomarkers, outcome, confounders or keys: that of "
-                f"{list(scoring.roles.markers)} against {scoring.roles.outcome!r}. {advice}"
-            )
+        theirs = _analysis(scoring.roles if scoring else roles)
+        if other := [f"{name}={value!r}" for name, value in theirs.items() if value != _analysis(roles)[name]]:
+            raise OptionError(f"{destination} holds another analysis, which has {', '.join(other)}. {advice}")
         if path.parent.name in empty_sites:
             raise DataError(
                 f"The folder {path.parent.name} has no data files, but the site has an earlier result. If the site has "
@@ -60,14 +59,24 @@ def check_destination(destination: Path, roles: Roles, sites: Collection[str], e
             raise OptionError(f"{path} was not written by run_partitioned. {advice}")
 
 
-def _analysis(roles: Roles) -> tuple[object, ...]:
-    return set(roles.markers), roles.biomarker_name, roles.labelling, roles.by, set(roles.confounders)
+def _analysis(roles: Roles) -> dict[str, object]:
+    return {
+        "biomarker": sorted(roles.markers),
+        "biomarker_name": roles.biomarker_name,
+        "outcome": roles.outcome,
+        "positive": list(roles.positive),
+        "negative": list(roles.negative),
+        "by": list(map(name_text, roles.by)),
+        "confounders": sorted(roles.confounders),
+    }
 
 
 def tidy_up(destination: Path, current: Collection[Path]) -> None:
     """Delete our results for sites that have left, and what an interrupted run left half written."""
     leftovers = (path for path in destination.glob(f"{SCRATCH}/.*") if _OUR_SCRATCH.fullmatch(path.name))
-    for path in [*leftovers, *set(our_results(destination)) - set(current)]:
+    departed = set(our_results(destination)) - set(current)
+    for path in [*leftovers, *departed]:
         path.unlink()
-    with suppress(OSError):  # it holds something else
-        (destination / SCRATCH).rmdir()
+    for folder in (destination / SCRATCH, *(path.parent for path in departed)):
+        with suppress(OSError):  # it holds something else
+            folder.rmdir()

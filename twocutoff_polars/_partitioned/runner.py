@@ -21,7 +21,7 @@ from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, R
 from twocutoff_polars._outputs.mirror.database import Target
 from twocutoff_polars._outputs.mirror.write import check_run, write_mirror
 from twocutoff_polars._partitioned.layout import DataFile, find_sites, key_values
-from twocutoff_polars._partitioned.results import SCRATCH, check_destination, scan_results, tidy_up
+from twocutoff_polars._partitioned.results import SCRATCH, check_destination, metadata_of, scan_results, tidy_up
 from twocutoff_polars._partitioned.site import Job, Site, Survey
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules import RULES
@@ -41,6 +41,7 @@ class PartitionedRun:
     files: tuple[Path, ...] = field(repr=False)  # one per site
     fitted: int  # sites that this call fitted
     skipped: int  # sites whose earlier result still held
+    _written: tuple[object, ...] = field(repr=False)  # what each file said of itself when the run ended
 
     @check_keywords
     def scan(self) -> pl.LazyFrame:
@@ -55,6 +56,7 @@ class PartitionedRun:
             >>> run.scan().collect().height
             600
         """
+        self._check_unchanged()
         return scan_results(self.files)
 
     @check_keywords
@@ -74,9 +76,15 @@ class PartitionedRun:
             >>> tc.run_partitioned("by_site", "results", "ptau217", "amyloid").to_duckdb("registry.duckdb")
         """
         check_run(run)
+        self._check_unchanged()
         kept = [keep] if isinstance(keep, str) else list(keep)
         parts = (analyses([scan_results([file])], Overrides(), keep=kept) for file in self.files)
         write_mirror(target, run, parts, kept)
+
+    def _check_unchanged(self) -> None:
+        for file, written in zip(self.files, self._written, strict=True):
+            if metadata_of(file) != written:
+                raise DataError(f"{file} was replaced or removed after this run. Use the result of the latest run.")
 
 
 @check_keywords
@@ -215,7 +223,8 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
     shown = shown_keys(keys, int((performance["n"] + performance["n_excluded"]).sum()), roles.subject)
     flags = [_flags.split(text) for text in found["flags"]]
     _flags.announce(flags, lambda group: describe({name: key[group] for name, key in shown.items()}))
-    return PartitionedRun(found, performance, files, sum(refitted), len(sites) - sum(refitted))
+    written = tuple(map(metadata_of, files))
+    return PartitionedRun(found, performance, files, sum(refitted), len(sites) - sum(refitted), written)
 
 
 def _decide(roles: Roles, surveys: Sequence[Survey]) -> dict[str | None, int]:

@@ -93,7 +93,8 @@ def classify(
         return _look_up(table, frozen, step.values(table), zoning.on_risk)
 
     def warn(table: Table, _: Found, flags: Sequence[Sequence[str]]) -> None:
-        _flags.announce(flags, table.groups.name, skip=("empty_zone",) if sites else ("empty_zone", "no_site"))
+        name_of = table.groups.first_row if frozen.personal else table.groups.name
+        _flags.announce(flags, name_of, skip=("empty_zone",) if sites else ("empty_zone", "no_site"))
 
     return step.apply(find, warn)
 
@@ -116,6 +117,7 @@ def _look_up(table: Table, frozen: Frozen, values: np.ndarray, on_risk: bool) ->
         opposed = Evidence(table.samples(table.sample(values))).opposed(signs)
     cutoffs = []
     for entry, sign, own, against in zip(entries, signs, data_flags(table, groups), opposed, strict=True):
+        own = [flag for flag in own if not (frozen.personal and flag in ("no_site", "similar_names"))]
         flags = (*entry.flags, *own, *_flags.raised(opposite_direction=against))
         cutoffs.append(Cutoffs(entry.low, entry.high, flags) if sign > 0 else Cutoffs(-entry.high, -entry.low, flags))
     return Found(cutoffs, signs, ~np.isnan(values), np.zeros(table.height, bool))

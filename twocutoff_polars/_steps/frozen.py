@@ -46,6 +46,7 @@ class Frozen:
     rule: Fixed
     keys: Mapping[str, pl.Series]  # under the names that the frame has for them
     entries: Sequence[Entry]
+    personal: bool = False  # from `cutoffs_for`, so the keys describe patients and not sites
 
     @classmethod
     def pair(cls, low: object, high: object, closed: str | None) -> "Frozen":
@@ -67,14 +68,29 @@ def read_cutoffs(source: FrameLike, frame: Frame, roles: Roles, on_risk: bool, c
     def texts(name: str) -> list[str | None]:
         return tidy_text(columns[name]).str.to_lowercase().to_list() if name in columns else [None] * table.height
 
+    _check_whole(columns, frame)
     keys = _keys(columns, frame)
     _check_scale(texts("applies_to"), texts("method"), on_risk)
     if "biomarker" in keys and roles.biomarker_name is None:
         _check_markers(roles.markers, key_text(keys["biomarker"]))
     lows, highs = (numbers(columns[name]).to_numpy().tolist() for name in ("c_L", "c_H"))
+    if all(map(math.isnan, lows + highs)):
+        raise DataError(
+            "The cutoffs table has no cutoffs. Cross-validated or pooled zones have no single pair, so take the table "
+            "from the frame that the cutoff step returned."
+        )
     entries = list(map(_entry, lows, highs, texts("direction"), texts("flags")))
     targets = {name: _only_value(columns[name]) for name in TARGETS if name in columns}
-    return Frozen(Fixed(_boundary(texts("closed"), closed), **targets), keys, entries)
+    personal = {"biomarker", "flags"} <= columns.keys() and not {"method", "group_keys"} & columns.keys()
+    return Frozen(Fixed(_boundary(texts("closed"), closed), **targets), keys, entries, personal)
+
+
+def _check_whole(columns: Mapping[str, pl.Series], frame: Frame) -> None:
+    """Refuse those of our tables that show cutoffs without the rest of the rule."""
+    if "rule_out_sensitivity" in columns and "direction" not in columns:
+        raise OptionError("The table of evaluate() has no direction and no boundary rule. Pass that of cutoffs().")
+    if "group_label" in columns and "group_keys" not in columns and "group_label" not in names_of(frame):
+        raise OptionError("Select group_keys from tc_cutoffs too. It says which rows each pair of cutoffs is for.")
 
 
 def _entry(low: float, high: float, direction: str | None, flags: str | None) -> Entry:

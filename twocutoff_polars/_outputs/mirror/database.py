@@ -35,10 +35,9 @@ def transaction(target: Target) -> Iterator[Connection]:
                 raise
             connection.commit()
     except duckdb.Error as error:
-        raise TwoCutoffError(
-            f"The run was not stored. If another program or thread is writing to the database, or has it open, let it "
-            f"finish and try again. ({error})"
-        ) from error
+        busy = isinstance(error, duckdb.IOException | duckdb.TransactionException) or "same database" in str(error)
+        advice = " If another program or thread has the database open, let it finish and try again." if busy else ""
+        raise TwoCutoffError(f"The run was not stored ({error}).{advice}") from error
 
 
 def _begin(connection: Connection) -> None:
