@@ -20,7 +20,7 @@ CREATE TABLE IF NOT EXISTS tc_stored_performance (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
     c_L DOUBLE, c_H DOUBLE, n BIGINT, n_excluded BIGINT,
     sensitivity DOUBLE, specificity DOUBLE, ppv DOUBLE, npv DOUBLE, accuracy DOUBLE,
-    rule_out_sensitivity DOUBLE, rule_in_specificity DOUBLE, pct_indeterminate DOUBLE, flags VARCHAR
+    rule_out_sensitivity DOUBLE, rule_in_specificity DOUBLE, pct_indeterminate DOUBLE, flags VARCHAR, apparent BOOLEAN
 );
 
 CREATE TABLE IF NOT EXISTS tc_stored_confusion (
@@ -44,5 +44,6 @@ CREATE TABLE IF NOT EXISTS tc_stored_intervals (
 -- A zone is stored as 0, 1 or 2, and a direction as whether the marker falls. A subject is a running number.
 CREATE TABLE IF NOT EXISTS tc_stored_rows (
     run_id INTEGER, group_id BIGINT, row_index BIGINT, subject VARCHAR, is_test BOOLEAN, value DOUBLE, outcome TINYINT,
-    p_disease DOUBLE, adjusted_risk DOUBLE, falls BOOLEAN, c_L DOUBLE, c_H DOUBLE, zone_code TINYINT
+    p_disease DOUBLE, adjusted_risk DOUBLE, falls BOOLEAN, c_L DOUBLE, c_H DOUBLE, zone_code TINYINT,
+    sampling_weight DOUBLE, outcome_chance DOUBLE
 );

@@ -7,7 +7,7 @@ CREATE OR REPLACE VIEW tc_decision_curve AS SELECT * FROM tc_stored_decision_cur
 CREATE OR REPLACE VIEW tc_intervals AS SELECT * FROM tc_stored_intervals;
 
 CREATE OR REPLACE VIEW tc_comparison AS
-SELECT * FROM (SELECT * EXCLUDE (n_excluded) FROM tc_stored_performance)
+SELECT * FROM (SELECT * EXCLUDE (n_excluded, apparent) FROM tc_stored_performance)
 PIVOT (
     first(c_L) AS c_L, first(c_H) AS c_H, first(n) AS n,
     first(sensitivity) AS sensitivity, first(specificity) AS specificity,

@@ -24,6 +24,14 @@ FLAGS = {
         "The biomarker points the other way here than it does overall.",
         "Check the outcome's coding, pass direction=, or separate different assays with biomarker_name=.",
     ),
+    "uncertain_direction": Flag(
+        "These data do not show whether higher or lower values go with the disease, so the direction may be wrong.",
+        "Pass direction= if it is known.",
+    ),
+    "unverified_range": Flag(
+        "Nobody in a range of values has a diagnosis, so nothing is known of such people, and there is no result.",
+        "Verify some of them, pool the sites, or filter out that range to describe the rest.",
+    ),
     "mixture_unreliable": Flag(
         "The two-population model did not settle, often because of a pile of equal values or one wild value. "
         "The adjusted risk does not depend on it, since it also sees the biomarker.",
@@ -99,7 +107,7 @@ FLAGS = {
     "assay_ceiling": Flag("At least 5% of the values are tied at the highest value."),
     "repeat_visits": Flag("Some people have more than one row."),
     "visits_ignored": Flag(
-        "Some people have more than one row, but the analysis treated rows as independent.",
+        "Some people have, or seem to have, more than one row, but the analysis treated rows as independent.",
         "Pass subject= to the first step, or risks and intervals will look better than they are.",
     ),
 }

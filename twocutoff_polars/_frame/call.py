@@ -9,7 +9,9 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.codec import with_history
+from twocutoff_polars._frame.correction import sites_of
 from twocutoff_polars._frame.history import (
+    CHANCE_COLUMN,
     ROLES_COLUMN,
     SEAL_COLUMN,
     History,
@@ -53,7 +55,7 @@ class Call(Generic[FrameT]):
             name = getattr(self.roles, need)
             if name is None and need in _HINTS:
                 raise OptionError(f"This needs {_HINTS[need]}.")
-            self.require_columns(name)
+            self.require_columns(name, self.roles.weights if need == "outcome" else None)
 
     def require_columns(self, *names: str | None) -> None:
         for name in names:
@@ -64,9 +66,15 @@ class Call(Generic[FrameT]):
         """The columns to read: those of the roles and of earlier steps, and those in `extra` that exist."""
         roles, history = self.roles, self.history
         self.require_columns(*roles.keys, "split" if "split" in history.columns else None)
-        names = [*roles.keys, roles.marker, *roles.markers, roles.outcome, roles.subject, roles.risk]
+        names = [*roles.keys, roles.marker, *roles.markers, roles.outcome, roles.subject, roles.weights, roles.risk]
+        if roles.verification == "correct":
+            names += [*sites_of(roles, history), *roles.confounders]
         if not self.anew:
-            names += [history.roles.risk, *(name for name in history.columns if name != "p_disease")]
+            names += [
+                history.roles.risk,
+                history.roles.weights,
+                *(name for name in history.columns if name != "p_disease"),
+            ]
         names += [*source_columns(roles, history), *extra]
         return [name for name in dict.fromkeys(names) if name is not None and self.has(name)]
 
@@ -76,7 +84,7 @@ class Call(Generic[FrameT]):
         if self.history.scoring is None:
             return ()
         roles = self.history.scoring.roles
-        return (*roles.by, *roles.confounders, roles.outcome, roles.subject)
+        return (*roles.by, *roles.confounders, roles.outcome, roles.subject, roles.weights)
 
     def table(self, rows: pl.DataFrame, *, apart: bool = False) -> Table:
         return Table(rows, self.roles, self.history, self.overrides, apart=apart)
@@ -94,10 +102,23 @@ class Call(Generic[FrameT]):
         *extra: str | None,
     ) -> FrameT:
         """The frame with the columns in `schema`, in place of those in `replaces` that are ours, and its history."""
+        corrects = self.roles.verification == "correct" and self.has(self.roles.outcome)
+        schema = {**schema, CHANCE_COLUMN: pl.Float64} if corrects else schema
+
+        def of_rows(rows: pl.DataFrame) -> Mapping[str, pl.Series]:
+            table = self.table(rows)
+            found = compute(table)
+            return (
+                {**found, CHANCE_COLUMN: pl.Series(table.own_correction.chance, nan_to_null=True)}
+                if corrects
+                else found
+            )
+
         refuse_overwrite(self.frame, self.history, [*schema, ROLES_COLUMN])
-        dropped = [name for name in self.history.columns if name in (*replaces, *schema, SEAL_COLUMN, ROLES_COLUMN)]
+        replaced = (*replaces, *schema, CHANCE_COLUMN, SEAL_COLUMN, ROLES_COLUMN)
+        dropped = [name for name in self.history.columns if name in replaced]
         columns = (*(name for name in self.history.columns if name not in dropped), *schema)
-        frame = with_computed(self.frame, self.reads(*extra), lambda rows: compute(self.table(rows)), schema, dropped)
+        frame = with_computed(self.frame, self.reads(*extra), of_rows, schema, dropped)
         return cast(FrameT, with_history(frame, replace(after, columns=columns)))
 
 

@@ -32,6 +32,8 @@ def encode_roles(roles: Roles) -> dict[str, Any]:
         "confounders": roles.confounders,
         "direction": roles.direction,
         "risk": roles.risk,
+        "weights": roles.weights,
+        "verification": roles.verification,
     }
 
 
@@ -48,6 +50,8 @@ def decode_roles(stored: Mapping[str, Any]) -> Roles:
         confounders=tuple(stored["confounders"]),
         direction=stored["direction"],
         risk=stored["risk"],
+        weights=stored.get("weights"),  # format 1 had neither
+        verification=stored.get("verification"),
     )
 
 
@@ -89,7 +93,9 @@ def decode_history(stored: Mapping[str, Any]) -> History:
 
 
 def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 marked a predicted risk with `scored` alone, and kept no roles for it."""
+    """Format 1 marked a predicted risk with `scored` alone, and kept no roles for it. Its LOESS was literal."""
+    if stored["method"] == "sensspec":
+        stored = {**stored, "options": {**stored["options"], "literal": True}}
     predicted = stored["scored"] and not stored["fit"]
     return {**stored, "format": 2, "fit": {**stored, "options": None} if predicted else stored["fit"]}
 

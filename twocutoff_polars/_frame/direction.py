@@ -7,6 +7,7 @@ to the column `direction`. A step that may depart from the model's answer first 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -17,7 +18,7 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.roc import falls_clearly, lean
+from twocutoff_polars._stats.leaning import Lean, falls_clearly, lean
 from twocutoff_polars._stats.sample import Sample
 
 SIGNS = {"higher": 1, "lower": -1, "auto": 0}
@@ -40,13 +41,23 @@ def asked_signs(roles: Roles, biomarkers: Iterable[str | None]) -> Array:
     return np.array([SIGNS[way] for way in ways], np.int8)
 
 
-def found_signs(biomarkers: Sequence[str | None], leans: Iterable[float]) -> Array:
-    """Each group's sign, from the leans of all the groups of its biomarker."""
+def _z_scores(biomarkers: Sequence[str | None], leans: Iterable[Lean]) -> Array:
+    """For each group, the evidence of all the groups of its biomarker."""
     evidence = defaultdict(list)
     for name, own in zip(biomarkers, leans, strict=True):
         evidence[name].append(own)
-    signs = {name: 1 if math.fsum(own) >= 0 else -1 for name, own in evidence.items()}
-    return np.array([signs[name] for name in biomarkers], np.int8)
+    totals = {name: tuple(map(math.fsum, zip(*own, strict=True))) for name, own in evidence.items()}
+    return np.array([totals[name][0] / math.sqrt(totals[name][1] or math.nan) for name in biomarkers])
+
+
+def found_signs(biomarkers: Sequence[str | None], leans: Iterable[Lean]) -> Array:
+    return np.where(_z_scores(biomarkers, leans) < 0, -1, 1).astype(np.int8)
+
+
+def doubtful(roles: Roles, biomarkers: Sequence[str | None], leans: Iterable[Lean]) -> list[bool]:
+    """Which groups have a direction that had to be found, and could as well be the other."""
+    unclear = np.abs(_z_scores(biomarkers, leans)) < 1.96
+    return list(map(bool, unclear & (asked_signs(roles, biomarkers) == 0)))
 
 
 def first_known(preferred: Array, fallback: Array) -> Array:
@@ -57,13 +68,13 @@ class Evidence:
     """What the outcomes of each group's usable rows say of a marker."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self._samples = samples
-        self.leans = [lean(sample) for sample in samples]
+        self._samples = [one if one.chance is None else replace(one, chance=None) for one in samples]
+        self.leans = [lean(sample) for sample in self._samples]
 
     def opposed(self, signs: Array) -> list[bool]:
         """Which groups clearly point against their sign."""
         groups = zip(self._samples, self.leans, signs.tolist(), strict=True)
-        return [own * sign < 0 and falls_clearly(sample.oriented(sign)) for sample, own, sign in groups]
+        return [own.value * sign < 0 and falls_clearly(sample.oriented(sign)) for sample, own, sign in groups]
 
 
 def decide(table: Table, evidence: Evidence | None = None, earlier: Array | None = None) -> Array:

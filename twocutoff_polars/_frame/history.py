@@ -11,6 +11,7 @@ from twocutoff_polars._rules.base import Rule
 
 ROLES_COLUMN = "twocutoff"
 SEAL_COLUMN = "twocutoff_check"
+CHANCE_COLUMN = "outcome_chance"
 STACK_COLUMNS = ("source_row", "biomarker", "value")
 FIT_COLUMNS = ("p_disease", "adjusted_risk", "direction", "fit_flags", "fit_direction", "split")
 RULE_COLUMNS = tuple(dict.fromkeys(name for rule in RULES.values() for name in rule.columns))
@@ -36,6 +37,11 @@ class Zoning:
     @property
     def uses_risk(self) -> bool:
         return self.on_risk or "risk" in self.rule.needs
+
+    @property
+    def in_sample(self) -> bool:
+        """Whether the train rows set their own cutoffs."""
+        return self.rule.from_data and not self.cross_validation
 
     @property
     def applies_to(self) -> str:

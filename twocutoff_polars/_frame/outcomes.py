@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, listing
-from twocutoff_polars._frame.labels import as_text, is_text, label_text
+from twocutoff_polars._frame.labels import as_text, is_text, label_text, tidy_text
 from twocutoff_polars._frame.numbers import Where, nowhere, whole_numbers
 from twocutoff_polars._frame.privacy import FEW, HIDDEN, holds_dates, is_private
 from twocutoff_polars._frame.roles import Roles
@@ -66,6 +66,13 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, str
     if not spelling:
         return np.full(len(column), UNLABELLED, np.int8)
     return column.replace_strict(values, classes, default=UNLABELLED, return_dtype=pl.Int8).to_numpy()
+
+
+def read_verified(column: pl.Series, outcome: Array, roles: Roles) -> Array:
+    """Which rows have a label. Only `positive=` and `negative=` together can leave one out of `outcome`."""
+    if not (roles.positive and roles.negative):
+        return outcome != UNLABELLED
+    return tidy_text(column).is_not_null().to_numpy()
 
 
 def _meanings(

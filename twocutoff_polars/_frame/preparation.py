@@ -13,6 +13,7 @@ from twocutoff_polars._frame.columns import check_plain, find_column, find_colum
 from twocutoff_polars._frame.confounders import check_confounder_type
 from twocutoff_polars._frame.direction import SIGNS, check_direction_names
 from twocutoff_polars._frame.history import (
+    CHANCE_COLUMN,
     CUTOFF_COLUMNS,
     FIT_COLUMNS,
     SEAL_COLUMN,
@@ -63,7 +64,7 @@ def prepare(data: FrameT | ArrowStream, overrides: Overrides, *, anew: bool = Fa
 def _with_the_frames_names(overrides: Overrides, frame: Frame, before: Roles) -> Overrides:
     """The overrides, with each column under the name that the frame has for it."""
     found: dict[str, Any] = {}
-    for option in ("outcome", "biomarker_name", "subject", "risk"):
+    for option in ("outcome", "biomarker_name", "subject", "weights", "risk"):
         if (given := getattr(overrides, option)) is not None:
             found[option] = find_column(option, given, frame)
     if overrides.by is not None:
@@ -101,7 +102,7 @@ def _forget_marker(frame: Frame, history: History, other: Roles, used: Collectio
     stays_long = other.markers == ("value",) or other.biomarker_name == "biomarker"
     if stacked_markers(frame, before) and not stays_long:
         frame, history = unstack(frame, history, used)
-    stale = {"direction", "fit_direction"} & set(history.columns)
+    stale = {"direction", "fit_direction", CHANCE_COLUMN} & set(history.columns)
     roles = replace(before, markers=other.markers, stacked=other.stacked, biomarker_name=other.biomarker_name)
     roles = replace(roles, confounders=(), direction="auto", risk=None)
     return without(frame, stale), History(roles, columns=tuple(n for n in history.columns if n not in stale))
@@ -112,9 +113,11 @@ def _overridden(history: History, overrides: Overrides, frame: Frame) -> Roles:
     changes: dict[str, Any] = {}
     if overrides.outcome not in (None, roles.outcome) or overrides.positive is not None:
         changes |= {"positive": (), "negative": ()}
-    for option in ("outcome", "subject", "risk", "positive", "negative"):
+    for option in ("outcome", "subject", "weights", "verification", "risk", "positive", "negative"):
         if (given := getattr(overrides, option)) is not None:
             changes[option] = labels_of(option, given) if option in ("positive", "negative") else given
+    if overrides.verification is not None:
+        check_choice("verification", overrides.verification, ("correct", "ignore"))
     if overrides.by is not None:
         changes["by"] = tuple(name for name in overrides.by if name != roles.name_column)
     if overrides.confounders is not None:
@@ -143,10 +146,10 @@ def _check_roles(roles: Roles, frame: Frame) -> None:
 
     if clash := set(roles.positive) & set(roles.negative):
         raise OptionError(f"The label {clash.pop()!r} is both positive and negative.")
-    for name in (*roles.markers, roles.risk):
+    for name in (*roles.markers, roles.risk, roles.weights):
         if name is not None and name in present:
             check_numeric_type(name, dtype(name))
-    for part, name in (("outcome", roles.outcome), ("subject", roles.subject)):
+    for part, name in (("outcome", roles.outcome), ("subject", roles.subject), ("weights", roles.weights)):
         if name in roles.markers:
             raise OptionError(f"The column {name!r} cannot be both the biomarker and the {part}.")
     if roles.outcome is not None and roles.outcome in present:
@@ -161,7 +164,7 @@ def _check_roles(roles: Roles, frame: Frame) -> None:
 
 
 def _check_confounders(roles: Roles, frame: Frame, history: History) -> None:
-    results = set(history.columns) & {*FIT_COLUMNS, *CUTOFF_COLUMNS, SEAL_COLUMN}
+    results = set(history.columns) & {*FIT_COLUMNS, *CUTOFF_COLUMNS, CHANCE_COLUMN, SEAL_COLUMN}
     parts = {roles.outcome: "the outcome", roles.subject: "the subject"}
     parts |= dict.fromkeys((roles.marker, *roles.markers), "the biomarker")
     parts |= dict.fromkeys(results, "a result of an earlier step")

@@ -9,6 +9,7 @@ Label: TypeAlias = str | int | float | bool
 Labels: TypeAlias = Label | Sequence[Label]
 Way: TypeAlias = Literal["auto", "higher", "lower"]
 Direction: TypeAlias = Way | Mapping[str, Way]
+Verification: TypeAlias = Literal["correct", "ignore"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Roles:
     confounders: tuple[str, ...] = ()
     direction: str | Mapping[str, str] = "auto"  # as it was asked for; direction.py gives the answer
     risk: str | None = None
+    weights: str | None = None
+    verification: str | None = None  # None stops where the choice would matter
 
     @property
     def marker(self) -> str | None:
@@ -56,6 +59,8 @@ class Overrides:
     negative: Labels | None = None
     by: Names | None = None
     subject: str | None = None
+    weights: str | None = None
+    verification: Verification | None = None
     direction: Direction | None = None
     risk: str | None = None
     confounders: Names | None = None
@@ -63,7 +68,7 @@ class Overrides:
     @property
     def columns(self) -> list[str]:
         """Every column that is named."""
-        given = (self.biomarker, self.outcome, self.by, self.subject, self.risk, self.confounders)
+        given = (self.biomarker, self.outcome, self.by, self.subject, self.weights, self.risk, self.confounders)
         return [name for names in given if names for name in ([names] if isinstance(names, str) else names)]
 
     @property

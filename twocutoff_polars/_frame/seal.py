@@ -42,6 +42,7 @@ class Field(NamedTuple):
 
 # Every step writes the low 16 bits. The others are written with the risk, and kept by the steps that follow.
 _OUTCOME, _TEST, _FALLS, _MARKER = Field(0, 2), Field(2, 1), Field(3, 1), Field(4, 12)
+_WEIGHT, _MARKER_ALONE = Field(4, 4), Field(8, 8)  # weights are mixed into a part of the marker's field
 _RISK, _GROUP, _CONFOUNDERS = Field(16, 6), Field(22, 7), Field(29, 20)
 _MOST_FIELDS = 5  # further confounders share a field
 
@@ -52,7 +53,7 @@ class Changes:
 
     sealed: bool = False  # without a seal, only added rows show
     added: int = 0
-    columns: tuple[str, ...] = ()  # which of the marker, `split` and `direction` have changed
+    columns: tuple[str, ...] = ()  # which of the marker, the weights, `split` and `direction` have changed
     relabelled: bool = False  # a case or a control now has another label
     outcomes_edited: bool = False  # that, or outcomes were filled in or removed
 
@@ -66,7 +67,9 @@ class Seal:
     def column(self, after: History, signs: Array, train: Array, risk: Array | None = None) -> pl.Series:
         """For a step that gives the groups these signs, and the rows this `risk` if it is a new one."""
         table = self._table
-        seal = self._low_bits(after.read_outcomes, train, table.groups.on_rows(signs < 0, False)).astype(np.int64)
+        seal = self._low_bits(after, after.read_outcomes, train, table.groups.on_rows(signs < 0, False)).astype(
+            np.int64
+        )
         if after.scoring and risk is None:
             seal |= self._stored & -(1 << _RISK.shift)
         elif after.scoring:
@@ -85,13 +88,15 @@ class Seal:
             return Changes(added=added)
         with_outcome = table.history.read_outcomes and table.has(table.roles.outcome)
         falls = table.directions("direction") < 0 if table.has("direction") else np.zeros(table.height, bool)
-        then, now = self._stored.astype(np.uint16), self._low_bits(with_outcome, table.train, falls)
+        then, now = self._stored.astype(np.uint16), self._low_bits(table.history, with_outcome, table.train, falls)
         if not len(differ := np.flatnonzero((then != now) & self._seen)):
             return Changes(True, added)
         then, now = then[differ], now[differ]
         fields = {"split": _TEST}
         if table.ours("direction"):  # or else the call has turned to another marker
-            fields |= {str(table.roles.marker): _MARKER, "direction": _FALLS}
+            weights = table.history.roles.weights
+            fields |= {str(table.roles.marker): _MARKER_ALONE if weights else _MARKER, "direction": _FALLS}
+            fields |= {weights: _WEIGHT} if weights and table.overrides.weights is None else {}
         columns = tuple(name for name, field in fields.items() if table.has(name) and field.of(then ^ now).any())
         before, after = _OUTCOME.of(then), _OUTCOME.of(now)
         edited = (before != after) & with_outcome
@@ -134,10 +139,12 @@ class Seal:
         marker = table.marker if table.has(table.roles.marker) else np.zeros(table.height)
         return _MARKER.holding(_hash_numbers(marker), np.uint16)
 
-    def _low_bits(self, with_outcome: bool, train: Array, falls: Array) -> Array:
+    def _low_bits(self, history: History, with_outcome: bool, train: Array, falls: Array) -> Array:
         bits = falls * np.uint8(_FALLS.mask) | ~train * np.uint8(_TEST.mask)
         if with_outcome:
             bits |= (self._table.outcome + 1).view(np.uint8)
+        if (weights := history.roles.weights) and self._table.has(weights):
+            return self._marker_bits ^ _WEIGHT.holding(_hash_numbers(self._table.floats(weights)), np.uint16) | bits
         return self._marker_bits | bits
 
     def _model_bits(self, roles: Roles, risk: Array) -> Array:

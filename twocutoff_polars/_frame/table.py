@@ -1,6 +1,7 @@
 """The one place where a frame's columns become clean arrays. Every step and summary reads through it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,13 +10,15 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.confounders import Confounder, read_confounder
+from twocutoff_polars._frame.correction import Correction, correction_of, for_groups
 from twocutoff_polars._frame.groups import Groups, is_constant, tidy_key
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
 from twocutoff_polars._frame.numbers import numbers
-from twocutoff_polars._frame.outcomes import read_outcome
+from twocutoff_polars._frame.outcomes import read_outcome, read_verified
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.seal import Changes, Seal
+from twocutoff_polars._frame.weights import read_weights
 from twocutoff_polars._frame.zones import SPLITS, ZONES, sign_codes
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
@@ -183,6 +186,43 @@ class Table:
             return np.full(self.height, UNLABELLED, np.int8)
         return read_outcome(self.column(self.roles.outcome), self.roles, self.where, strict=self.overrides.names_labels)
 
+    @property
+    def tested(self) -> Array:
+        """The values that may have decided who got an outcome."""
+        return self.marker if self.has(self.roles.marker) else self.risk
+
+    @cached_property
+    def verified(self) -> Array:
+        """Which rows have an outcome, though it may be one that the labels leave out."""
+        return read_verified(self.column(str(self.roles.outcome)), self.outcome, self.roles)
+
+    @cached_property
+    def weight(self) -> Array | None:
+        name = self.roles.weights
+        return None if name is None else read_weights(name, self.floats(name), ~np.isnan(self.tested), self.where)
+
+    @property
+    def counted(self) -> Array:
+        """Which rows stand for somebody; True for all."""
+        return True if self.weight is None else self.weight > 0
+
+    @cached_property
+    def own_correction(self) -> Correction:
+        return correction_of(self) if self.together is self else self.together.own_correction
+
+    @cached_property
+    def correction(self) -> Correction | None:
+        """For these groups, if it was asked for."""
+        asked = self.roles.verification == "correct" and self.has(self.roles.outcome)
+        return for_groups(self.own_correction, self) if asked else None
+
+    @property
+    def uncorrectable(self) -> Array:
+        """Which groups have a range of values in which nobody has an outcome."""
+        if self.correction is None:
+            return np.zeros(len(self.groups), bool)
+        return self.groups.count(np.isnan(self.correction.chance) & ~np.isnan(self.tested)) > 0
+
     @cached_property
     def subject(self) -> Array | None:
         """Codes from 1, in the order of the identifiers."""
@@ -229,13 +269,19 @@ class Table:
         return self._read[name]
 
     def sample(self, values: Array, *uses: str) -> Sample:
-        """All rows as observations: the values, the outcome, and the "subject", "risk" or "zone" if they are named."""
-        return Sample(values, self.outcome, **{name: getattr(self, name) for name in uses if name != "outcome"})
+        """All rows as weighted observations, with the "subject", "risk" or "zone" if they are named."""
+        named = {name: getattr(self, name) for name in uses if name != "outcome"}
+        sample = Sample(values, self.outcome, weight=self.weight, **named)
+        if self.correction is None:
+            return sample
+        return replace(sample, chance=self.correction.chance, chance_scores=self.correction.scores)
 
     def samples(self, sample: Sample, usable: Array = True) -> list[Sample]:
         """Each group's observations: its usable rows that have a value."""
-        wanted = ~np.isnan(sample.marker) & usable
-        return [sample.take(self.groups.rows(group, wanted)) for group in range(len(self.groups))]
+        wanted = ~np.isnan(sample.marker) & (usable & self.counted)
+        return [
+            sample.take(self.groups.rows(group, wanted)).without_even_weights() for group in range(len(self.groups))
+        ]
 
     def common(self, name: str) -> Array:
         """Each group's value of a column of cutoffs; NaN where it has none, or several."""
@@ -265,6 +311,8 @@ class Table:
             rows = pl.DataFrame({"group": self.groups.ids, "flags": column})
             for group, text in rows.filter(pl.col("flags") != "").unique().iter_rows():
                 found[group].update(_flags.split(text))
+        for group in np.flatnonzero(self.uncorrectable).tolist():
+            found[group].add("unverified_range")
         return found[:-1]
 
     def marked(self, name: str, flag: str) -> Array:

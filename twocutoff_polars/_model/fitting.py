@@ -11,7 +11,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.confounders import Confounder
-from twocutoff_polars._frame.direction import Evidence, decide, direction_column
+from twocutoff_polars._frame.direction import Evidence, decide, direction_column, doubtful
 from twocutoff_polars._frame.history import SEAL_COLUMN, History
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.table import Table
@@ -24,6 +24,8 @@ from twocutoff_polars._runtime.scheduler import run_groups
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import draw_test
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
+
+Decided = tuple[Array, Sequence[bool]]  # each group's sign, and whether it is in doubt
 
 
 def score_schema(validated: bool = False) -> dict[str, Any]:
@@ -71,7 +73,9 @@ class Fitting:
     def __init__(self, table: Table, options: FitOptions, workers: Workers) -> None:
         self.table, self.options, self.workers = table, options, workers
         self.groups = table.groups  # first, since it refuses too many groups
-        self.sample = with_confounders(table.sample(table.marker, "subject"), table.confounders)
+        self.sample = with_confounders(
+            Sample(table.marker, table.outcome, subject=table.subject, weight=table.weight), table.confounders
+        )
         self.measured = ~np.isnan(table.marker)
 
     @cached_property
@@ -88,12 +92,19 @@ class Fitting:
 
     def evidence(self) -> Evidence:
         train = self.training.train
-        return Evidence(self.table.samples(self.table.sample(self.table.marker), True if train is None else train))
+        return Evidence(
+            self.table.samples(
+                Sample(self.sample.marker, self.sample.outcome, weight=self.sample.weight),
+                True if train is None else train,
+            )
+        )
 
     def restricted(self, sample: Sample, train: Array | None) -> Sample:
         """The sample, trained only on `train`, and only on complete rows if that was asked for."""
         if self.options.complete_cases:
             train = sample.complete() if train is None else train & sample.complete()
+        if sample.weight is not None and not sample.weight.all():
+            train = (sample.weight > 0) & (True if train is None else train)
         return replace(sample, train=train)
 
     def of_complete_rows(self, risk: Array) -> Array:
@@ -105,25 +116,21 @@ class Fitting:
         job = partial(fit_batch, options=self.options, keep=keep)
         return run_groups(job, samples, self.options.device, self.workers.executor, advance)
 
-    def run(self, keep: bool = False, signs: Array | None = None) -> tuple[Scores, list[GroupFit]]:
-        """Fit every group. `signs` gives the directions, where this table is only a part of the data."""
-        table, groups = self.table, self.groups
-        signs, opposed = self._directions(signs)
+    def run(self, keep: bool = False, decided: Decided | None = None) -> tuple[Scores, list[GroupFit]]:
+        """Fit every group. The directions are already `decided` where this table is only a part of the data."""
+        table, groups, evidence = self.table, self.groups, self.evidence()
+        signs, doubts = decided or (decide(table, evidence), doubtful(table.roles, groups.biomarkers, evidence.leans))
         rows = [groups.rows(group, self.measured) for group in range(len(groups))]
         samples = [self.training.take(own).oriented(sign) for own, sign in zip(rows, signs, strict=True)]
         with self.workers.bar(len(groups), "group") as advance:
             fits = self.fit(samples, advance, keep)
         flags = data_flags(table, groups, table.confounders)
-        for own, fit, against in zip(flags, fits, opposed, strict=True):
+        for own, fit, against, doubt in zip(flags, fits, evidence.opposed(signs), doubts, strict=True):
             own += [fit.setback.flag] if fit.setback else []
             own += [*fit.flags, *_flags.raised(opposite_direction=against and fit.risk is not None)]
+            own += _flags.raised(uncertain_direction=doubt and fit.risk is not None)
         p_disease, risk = gathered(fits, rows, table.height)
         return Scores(p_disease, self.of_complete_rows(risk), signs, flags, self.test), fits
-
-    def _directions(self, signs: Array | None) -> tuple[Array, list[bool]]:
-        evidence = self.evidence()
-        signs = decide(self.table, evidence) if signs is None else signs
-        return signs, evidence.opposed(signs)
 
 
 def gathered(fits: Sequence[GroupFit], rows: Sequence[Array], height: int) -> tuple[Array, Array]:
@@ -139,6 +146,9 @@ def nothing_usable(table: Table, values: Array, flags: Sequence[Sequence[str]]) 
     """The error for a table in which no group gave a result."""
     if not len(table.groups):
         return DataError("The frame has no rows.")
+    if table.uncorrectable.all():
+        gaps = " ".join(table.own_correction.gaps[:3])
+        return DataError(f"The selection cannot be corrected. {gaps} {_flags.FLAGS['unverified_range'].advice}")
     reasons = []
     for group, own in enumerate(flags[:3]):
         outcome = table.outcome[table.groups.rows(group, ~np.isnan(values))]

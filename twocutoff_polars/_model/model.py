@@ -125,11 +125,12 @@ class Model:
         call = prepare(
             given, Overrides(markers, fitted.biomarker_name, by=fitted.by, confounders=fitted.confounders), anew=True
         )
-        found = same_names([fitted.outcome, fitted.subject], names_of(call.frame))
-        outcome, subject = (name if call.has(name) else None for name in found)
+        found = same_names([fitted.outcome, fitted.subject, fitted.weights], names_of(call.frame))
+        outcome, subject, weights = (name if call.has(name) else None for name in found)
         own = call.roles
         roles = replace(fitted, markers=own.markers, biomarker_name=own.biomarker_name, by=own.by)
         roles = replace(roles, confounders=own.confounders, outcome=outcome, subject=subject)
+        roles = replace(roles, weights=weights, verification=None)  # how these rows were verified is another matter
         after = History(replace(roles, risk="adjusted_risk"), Scoring(roles))
 
         def compute(table: Table) -> dict[str, pl.Series]:

@@ -68,6 +68,7 @@ def _analysis(roles: Roles) -> dict[str, object]:
         "negative": list(roles.negative),
         "by": list(map(name_text, roles.by)),
         "confounders": sorted(roles.confounders),
+        "weights": roles.weights,
     }
 
 

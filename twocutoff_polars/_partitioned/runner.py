@@ -13,20 +13,22 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_choice, check_keywords, check_switch, suggestion
-from twocutoff_polars._frame.direction import asked_signs, check_direction_names, first_known, found_signs
+from twocutoff_polars._frame.direction import asked_signs, check_direction_names, doubtful, first_known, found_signs
 from twocutoff_polars._frame.groups import describe
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.privacy import shown_keys
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Roles
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Roles, Verification
+from twocutoff_polars._frame.selection import moved_metrics, refuse_if_moved, selective, summed
 from twocutoff_polars._outputs.mirror.database import Target
 from twocutoff_polars._outputs.mirror.write import check_run, write_mirror
 from twocutoff_polars._partitioned.layout import DataFile, find_sites, key_values
 from twocutoff_polars._partitioned.results import SCRATCH, check_destination, metadata_of, scan_results, tidy_up
-from twocutoff_polars._partitioned.site import Job, Site, Survey
+from twocutoff_polars._partitioned.site import Decisions, Job, Site, Survey
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._runtime.workers import InlineExecutor, Workers, check_not_forking, run_all
+from twocutoff_polars._steps.cutoff_step import check_weights_suit
 from twocutoff_polars._summaries.analysis import analyses
 
 R = TypeVar("R")
@@ -78,7 +80,7 @@ class PartitionedRun:
         check_run(run)
         self._check_unchanged()
         kept = [keep] if isinstance(keep, str) else list(keep)
-        parts = (analyses([scan_results([file])], Overrides(), keep=kept) for file in self.files)
+        parts = (analyses([scan_results([file])], Overrides(), about=None, keep=kept) for file in self.files)
         write_mirror(target, run, parts, kept)
 
     def _check_unchanged(self) -> None:
@@ -104,6 +106,8 @@ def run_partitioned(
     negative: Labels | None = None,
     direction: Direction = "auto",
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     k: int = 2,
     maxit: int = 1000,
     epsilon: float = 1e-8,
@@ -137,6 +141,8 @@ def run_partitioned(
         negative: Those that mean its absence. With both given, other labels count as no outcome.
         direction: Whether "higher" or "lower" values mean disease, or a mapping from biomarker to direction.
         subject: The column that identifies a person, whose rows then stay in one fold and split.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         k: The number of mixture components.
         maxit: The most iterations of EM.
         epsilon: The gain in log likelihood at which EM stops.
@@ -161,7 +167,17 @@ def run_partitioned(
     """
     by = [by] if isinstance(by, str) else list(by)
     roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, confounders=confounders
+        biomarker,
+        biomarker_name,
+        outcome,
+        positive,
+        negative,
+        by,
+        subject,
+        weights,
+        verification,
+        direction,
+        confounders=confounders,
     )
     options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
     rule, workers = _rule(cutoffs, cutoff_options or {}), Workers(executor, progress)
@@ -175,6 +191,7 @@ def run_partitioned(
     folders, job = find_sites(source, by[0]), Job(roles, options, rule, destination, alone=executor is None)
     sites = _sites(job, folders)
     in_force = job.adjustment(sites[0].scan()).call.roles
+    check_weights_suit(rule, in_force)
     if not replace:
         check_destination(destination, in_force, folders, [name for name, files in folders.items() if not files])
     return _run(job, in_force, sites, workers)
@@ -182,7 +199,7 @@ def run_partitioned(
 
 def _rule(name: str, options: Mapping[str, Any]) -> Rule:
     check_choice("cutoffs", name, [name for name, rule in RULES.items() if rule.from_data])
-    known = [option.name for option in fields(RULES[name])]
+    known = [option.name for option in fields(RULES[name]) if not option.kw_only]
     if unknown := [option for option in options if option not in known]:
         raise OptionError(f"Unknown option {unknown[0]!r} for {name} cutoffs. {suggestion(unknown[0], known)}")
     return RULES[name](**options)
@@ -206,6 +223,10 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
     labels = pl.Series(sorted({label for survey in surveys for label in survey.labels}), dtype=pl.String)
     read_outcome(labels, roles, strict=True)
     decided = _decide(roles, surveys)
+    if suspects := selective(summed(part for survey in surveys for part in survey.selection)):
+        of_sites = _each(workers, [partial(site.zone_tables, decided) for site in sites])
+        tables = summed(part for own in of_sites for part in own.items())
+        refuse_if_moved(suspects, lambda name: moved_metrics(tables[name], job.rule.promises))
 
     (job.destination / SCRATCH).mkdir(parents=True, exist_ok=True)
     results = _each(workers, [partial(site.finish, own, decided) for site, own in zip(sites, surveys, strict=True)])
@@ -227,12 +248,12 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
     return PartitionedRun(found, performance, files, sum(refitted), len(sites) - sum(refitted), written)
 
 
-def _decide(roles: Roles, surveys: Sequence[Survey]) -> dict[str | None, int]:
-    """Each biomarker's sign, over all sites."""
+def _decide(roles: Roles, surveys: Sequence[Survey]) -> Decisions:
     biomarkers = [name for survey in surveys for name in survey.biomarkers]
     check_direction_names(roles.direction, [str(name) for name in dict.fromkeys(biomarkers)])
-    found = found_signs(biomarkers, (lean for survey in surveys for lean in survey.leans))
-    return dict(zip(biomarkers, first_known(asked_signs(roles, biomarkers), found).tolist(), strict=True))
+    leans = [lean for survey in surveys for lean in survey.leans]
+    signs = first_known(asked_signs(roles, biomarkers), found_signs(biomarkers, leans)).tolist()
+    return dict(zip(biomarkers, zip(signs, doubtful(roles, biomarkers, leans), strict=True), strict=True))
 
 
 def _each(workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:

@@ -13,22 +13,29 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._files import replacing
+from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.lazy import FrameT, gather
 from twocutoff_polars._frame.outcomes import distinct_outcomes
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
+from twocutoff_polars._frame.selection import evidence, zone_tables
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._partitioned.layout import DataFile
 from twocutoff_polars._partitioned.results import METADATA, RESULT, SCRATCH, metadata_of, scan_results
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules.base import Rule
+from twocutoff_polars._rules.empirical import Empirical
+from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import InlineExecutor, Workers
+from twocutoff_polars._stats.leaning import Lean
 from twocutoff_polars._steps.adjustment import Adjustment, plan_adjustment
 from twocutoff_polars._steps.derivation import derive_cutoffs
-from twocutoff_polars._summaries.performance import cutoffs, evaluate
+from twocutoff_polars._summaries.common import classified, summarise
+from twocutoff_polars._summaries.performance import cutoffs, evaluate_table
 from twocutoff_polars._version import __version__
 
 _FORMAT = 2
+Decisions = Mapping[str | None, tuple[int, bool]]  # each biomarker's sign, and whether it is in doubt
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,9 @@ class Survey:
 
     fingerprint: str
     biomarkers: list[str | None]  # of each group
-    leans: list[float]
+    leans: list[Lean]
     labels: list[str]  # of the outcome
+    selection: list[tuple[str | None, list[list[float]]]]  # each biomarker's evidence of selective verification
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ class Site:
 
     def survey(self) -> Survey:
         with self._reading():
-            fingerprint, (earlier, _) = self._fingerprint(), self._earlier()
+            fingerprint, (earlier, *_) = self._fingerprint(), self._earlier()
             if earlier and earlier.fingerprint == fingerprint:
                 return earlier
             adjustment = self.job.adjustment(self.scan())
@@ -79,25 +87,40 @@ class Site:
             table = call.table(gather(call.frame, call.reads(*call.roles.confounders)))
         leans = Fitting(table, adjustment.options, adjustment.workers).evidence().leans
         labels = distinct_outcomes(table.column(str(call.roles.outcome))).cast(pl.String).to_list()
-        return Survey(fingerprint, table.groups.biomarkers, leans, labels)
+        selection = [] if table.roles.verification else [(name, own.tolist()) for name, own in evidence(table).items()]
+        return Survey(fingerprint, table.groups.biomarkers, leans, labels, selection)
 
-    def finish(self, survey: Survey, decided: Mapping[str | None, int]) -> tuple[pl.DataFrame, pl.DataFrame, bool]:
+    def zone_tables(self, decided: Decisions) -> dict[str | None, Array]:
+        """What selective verification would do to the rule's targets, at cutoffs that need no model."""
+        rule = self.job.rule
+        if "risk" in rule.needs:
+            rule = Empirical(rule.targets["sens_target"], rule.targets["spec_target"])
+        with self._reading():
+            call = self.job.adjustment(self.scan().collect()).call
+        ways = {str(name): str(WORDS[sign]) for name, (sign, _) in decided.items()}
+        zones = derive_cutoffs(replace(call, roles=replace(call.roles, direction=ways)), rule, whole=False)
+        table = prepare(zones, Overrides()).table(zones)
+        return zone_tables(table, table.zone)
+
+    def finish(self, survey: Survey, decided: Decisions) -> tuple[pl.DataFrame, pl.DataFrame, bool]:
         """The site's cutoffs and performance, and whether it had to be fitted."""
-        signs = [decided[name] for name in survey.biomarkers]
-        stale = self._earlier() != (survey, signs)
+        signs, doubts = ([decided[name][part] for name in survey.biomarkers] for part in (0, 1))
+        stale = self._earlier() != (survey, signs, doubts)
         if stale:
 
             def score(fitting: Fitting) -> Scores:
-                return fitting.run(signs=np.array(signs, np.int8))[0]
+                return fitting.run(decided=(np.array(signs, np.int8), list(map(bool, doubts))))[0]
 
             with self._reading():
                 source = self.scan().collect()
             adjusted = self.job.adjustment(source).apply(score)
             zones = derive_cutoffs(prepare(adjusted, Overrides()), self.job.rule, whole=False)
             with replacing(self.result, self.job.destination / SCRATCH) as temporary:
-                zones.write_parquet(temporary, metadata={METADATA: _encode(survey, signs)})
+                zones.write_parquet(temporary, metadata={METADATA: _encode(survey, signs, doubts)})
         rows = zones.lazy() if stale else scan_results([self.result])
-        found, performance = pl.collect_all([cutoffs(rows), evaluate(rows)])
+        found, performance = pl.collect_all(
+            [cutoffs(rows), summarise(classified(rows, Overrides()), evaluate_table, about=None)]
+        )
         return found, performance, stale
 
     def scan(self) -> pl.LazyFrame:
@@ -132,16 +155,19 @@ class Site:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
         return digest.hexdigest()
 
-    def _earlier(self) -> tuple[Survey | None, list[int]]:
-        """The survey and the signs of the site's finished result, if it has one in this format."""
+    def _earlier(self) -> tuple[Survey | None, list[int], list[int]]:
+        """The survey, the signs and the doubts of the site's finished result, if it has one in this format."""
         stored = metadata_of(self.result) or {}
-        return _decode(stored) if stored.get("format") == _FORMAT else (None, [])
+        return _decode(stored) if stored.get("format") == _FORMAT else (None, [], [])
 
 
-def _encode(survey: Survey, signs: list[int]) -> str:
+def _encode(survey: Survey, signs: list[int], doubts: list[int]) -> str:
     stored = {"fingerprint": survey.fingerprint, "biomarkers": survey.biomarkers, "leans": survey.leans}
-    return json.dumps({"format": _FORMAT, **stored, "labels": survey.labels, "signs": signs})
+    outcomes = {"labels": survey.labels, "selection": survey.selection}
+    return json.dumps({"format": _FORMAT, **stored, **outcomes, "signs": signs, "doubts": doubts})
 
 
-def _decode(stored: Mapping[str, Any]) -> tuple[Survey, list[int]]:
-    return Survey(stored["fingerprint"], stored["biomarkers"], stored["leans"], stored["labels"]), stored["signs"]
+def _decode(stored: Mapping[str, Any]) -> tuple[Survey, list[int], list[int]]:
+    leans, selection = [Lean(*own) for own in stored["leans"]], [(name, own) for name, own in stored["selection"]]
+    survey = Survey(stored["fingerprint"], stored["biomarkers"], leans, stored["labels"], selection)
+    return survey, stored["signs"], stored["doubts"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from twocutoff_polars import _flags
 from twocutoff_polars._risk.boosting.forest import Forest
 from twocutoff_polars._risk.boosting.trainer import Trainer
 from twocutoff_polars._risk.mixture.components import Mixture
@@ -18,6 +19,7 @@ from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOV
 from twocutoff_polars._runtime.processor import Hardware, Processor
 from twocutoff_polars._stats.resampling import deal_folds
 from twocutoff_polars._stats.sample import CASE, CONTROL, LARGEST, UNLABELLED, Sample
+from twocutoff_polars._stats.twins import has_twins
 
 FEWEST_PER_CLASS = 5
 
@@ -80,7 +82,9 @@ def _prepare(sample: Sample, options: FitOptions, processor: Processor) -> _Read
     cases, controls = (training.marker.compress(training.outcome == label) for label in (CASE, CONTROL))
     if min(cases[0], controls[0]) == max(cases[-1], controls[-1]):
         raise _UnfitError("constant")
-    problem = pose(training.marker, cases, controls, options.k)
+    training = training.without_even_weights()
+    counts = None if training.weight is None else training.weight / training.weight.mean()
+    problem = pose(training.marker, cases, controls, options.k, counts)
     return _Ready(sample, order if rows is None else rows[order], training, levels, problem)
 
 
@@ -94,6 +98,8 @@ def _start(
     if (labelled.outcome == UNLABELLED).any():
         known = processor.xp.flatnonzero(labelled.outcome != UNLABELLED)
         labelled, rows = labelled.take(known), rows[known]
+    if (weight := labelled.weight) is not None:  # scaled to what the rows are worth, which the penalties weigh against
+        labelled = replace(labelled, weight=weight * (weight.sum() / (weight * weight).sum()))
     fold = deal_folds(labelled, FOLDS, options.seed)
     start = recipe.start(labelled, fold, processor)
     trainer = Trainer(
@@ -110,8 +116,11 @@ def _start(
 
 
 def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, options: FitOptions, keep: bool) -> GroupFit:
-    processor = trainer.processor
-    forest, margin = RECIPES[options.recipe].grow(trainer, scorer.start)
+    processor, recipe = trainer.processor, RECIPES[options.recipe]
+    forest, margin = recipe.grow(trainer, scorer.start)
+    memorised = _may_memorise(sample, rows, forest) and has_twins(sample.apply(to_host).take(to_host(rows)))
+    if memorised and recipe.stands_without_trees:
+        forest, rows = Forest(), rows[:0]
     risk = processor.xp.full(len(sample), np.nan)
 
     def fill(block: slice) -> None:
@@ -124,9 +133,14 @@ def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, optio
         others = sample.apply(processor.move).take(rest)
         risk[rest] = replace(scorer, forest=forest).risk(others, p_disease[rest], processor)
     return GroupFit(
-        () if scorer.mixture.reliable else ("mixture_unreliable",),
+        tuple(_flags.raised(mixture_unreliable=not scorer.mixture.reliable, visits_ignored=memorised)),
         to_host(p_disease),
         to_host(risk),
         replace(scorer, forest=Forest((), forest.rounds)) if keep else None,
         tuple(forest.dump()) if keep else (),
     )
+
+
+def _may_memorise(sample: Sample, rows: Array, forest: Forest) -> bool:
+    """Trees that learn people by heart, from their visits in other folds, go on gaining for many rounds."""
+    return sample.subject is None and forest.rounds >= 30 + len(rows) // 100

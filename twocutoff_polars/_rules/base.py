@@ -45,7 +45,6 @@ class Rule(ABC):
     title: ClassVar[str]  # as a figure or the report has it
     columns: ClassVar[tuple[str, ...]] = ()  # that it adds beside `c_L` and `c_H`
     from_data: ClassVar[bool] = True  # whether the cutoffs come from the rows that they classify
-    bootstrap_holds_from: ClassVar[int] = 30  # people in the smaller class; see docs/validation.md
 
     @property
     @abstractmethod
@@ -70,9 +69,21 @@ class Rule(ABC):
         return {name: getattr(self, name, None) for name in TARGETS}
 
     @property
+    def promises(self) -> list[str]:
+        return [name for name, target in self.targets.items() if target is not None]
+
+    @property
     def bootstrapped(self) -> bool:
-        """Whether a cutoff lacks exact limits, so that its interval needs a bootstrap."""
+        """Whether the cutoffs lack `exact_limits`, so that their intervals need a bootstrap."""
         return self.from_data
+
+    @property
+    def takes_weights(self) -> bool:
+        return True
+
+    def after_recipe(self, recipe: str | None) -> "Rule":
+        """The rule as it applies to a risk from this recipe."""
+        return self
 
     def exact_limits(self, sample: Sample, level: float, seed: int) -> Array:
         """Rows (rule-out, rule-in) of (lower, upper) confidence limits; NaN for a cutoff that has none."""

@@ -8,22 +8,24 @@ import numpy as np
 from twocutoff_polars._errors import OptionError, check_integer, check_proportion
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.inversion import predictive_limits, rate_limits
 from twocutoff_polars._stats.quantiles import (
     highest_clearing,
     highest_guaranteeing,
     highest_keeping,
-    mirrored,
     quantile_interval,
 )
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.resampling import one_row_per_subject
 from twocutoff_polars._stats.sample import Sample
+
+_Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share
 
 
 @dataclass(frozen=True)
 class Empirical(Rule):
     name = "empirical"
     title = "Empirical"
-    bootstrap_holds_from = 300
 
     sens_target: float | None = None
     spec_target: float | None = None
@@ -61,7 +63,19 @@ class Empirical(Rule):
 
     @property
     def bootstrapped(self) -> bool:
-        return self.predictive
+        return False
+
+    @property
+    def takes_weights(self) -> bool:
+        return self.confidence is None
+
+    @property
+    def _rule_out(self) -> _Goal:
+        return self.sens_target, self.npv_target, self.prevalence
+
+    @property
+    def _rule_in(self) -> _Goal:
+        return self.spec_target, self.ppv_target, None if self.prevalence is None else 1 - self.prevalence
 
     def describe(self, values: str) -> str:
         names = ("sensitivity", "NPV", "specificity", "PPV")
@@ -82,15 +96,12 @@ class Empirical(Rule):
         cutoffs = self._of_classes(*sample.classes)
         return cutoffs.flagged("small_sample") if min(map(len, sample.classes)) < FEWEST else cutoffs
 
-    def _of_classes(self, cases: Array, controls: Array) -> Cutoffs:
-        """The cutoffs, given each class's sorted values."""
-        rarity = None if self.prevalence is None else 1 - self.prevalence
-
+    def _of_classes(self, cases: Ranked, controls: Ranked) -> Cutoffs:
         def rule_out(limit: float = math.inf) -> float:
-            return self._side(cases, controls, self.sens_target, self.npv_target, self.prevalence, limit)
+            return self._side(cases, controls, *self._rule_out, limit)
 
         def rule_in(limit: float = -math.inf) -> float:
-            return -self._side(mirrored(controls), mirrored(cases), self.spec_target, self.ppv_target, rarity, -limit)
+            return -self._side(controls.mirrored(), cases.mirrored(), *self._rule_in, -limit)
 
         cutoffs = Cutoffs(rule_out(), rule_in()).merged()
         if cutoffs.flags and self.predictive:
@@ -101,8 +112,8 @@ class Empirical(Rule):
 
     def _side(
         self,
-        kept: Array,
-        cleared: Array,
+        kept: Ranked,
+        cleared: Ranked,
         rate: float | None,
         predictive: float | None,
         prevalence: float | None,
@@ -116,14 +127,21 @@ class Empirical(Rule):
         return min(highest_keeping(kept, rate), limit)
 
     def exact_limits(self, sample: Sample, level: float, seed: int) -> Array:
-        """Order statistics, for each side that is set by a sensitivity or a specificity."""
         cases, controls = one_row_per_subject(sample, seed).classes
-        limits = np.full((2, 2), np.nan)
-        if self.sens_target is not None:
-            limits[0] = quantile_interval(cases, self.sens_target, level)
-        if self.spec_target is not None:
-            limits[1] = mirrored(np.array(quantile_interval(mirrored(controls), self.spec_target, level)))
+        if not len(cases) or not len(controls):
+            return np.full((2, 2), np.nan)
+        rule_in = _limits(controls.mirrored(), cases.mirrored(), self._rule_in, level)
+        limits = np.array([_limits(cases, controls, self._rule_out, level), (-rule_in[1], -rule_in[0])])
         for end in (0, 1):  # the limits of crossed cutoffs merge, as the cutoffs do
             merged = Cutoffs(*limits[:, end]).merged()
             limits[:, end] = merged.rule_out, merged.rule_in
         return limits
+
+
+def _limits(kept: Ranked, cleared: Ranked, goal: _Goal, level: float) -> tuple[float, float]:
+    """Order statistics where they hold, and otherwise an inverted test."""
+    rate, predictive, prevalence = goal
+    if rate is None:
+        assert predictive is not None
+        return predictive_limits(kept, cleared, predictive, prevalence, level)
+    return quantile_interval(kept, rate, level) if kept.is_even else rate_limits(kept, cleared, rate, level)

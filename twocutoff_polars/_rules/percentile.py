@@ -10,6 +10,7 @@ from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.metrics import METRICS, estimates, tabulate
 from twocutoff_polars._stats.quantiles import quantile
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import Sample
 
 _LOW_ACCURACY = 0.80
@@ -44,23 +45,25 @@ class Percentile(Rule):
         )
 
     def judge(self, zoned: Sample, group: Array, groups: int) -> Mapping[str, Array]:
-        tables = tabulate(zoned, group, groups)
+        tables = tabulate(zoned, group, groups, zoned.label_weight)
         return {"low_accuracy": (estimates(tables)[:, _PROMISES] < _LOW_ACCURACY).any(axis=1)}
 
     def solve(self, sample: Sample) -> Cutoffs:
         marker, risk = sample.marker, sample.risk
         if risk is None or np.isnan(risk).all():
             return Cutoffs(flags=("too_few",))
-        low, high = marker.compress(risk < self.low_thresh), marker.compress(risk >= self.high_thresh)
+        low, high = (
+            Ranked.of(marker, sample.weight, own) for own in (risk < self.low_thresh, risk >= self.high_thresh)
+        )
         flags: tuple[str, ...] = ("fallback",)
         if min(len(low), len(high)) >= FEWEST:
-            rule_out = _off_the_floor(marker, quantile(np.sort(low), self.low_quantile))
-            rule_in = -_off_the_floor(-marker, -quantile(np.sort(high), self.high_quantile))
+            rule_out = _off_the_floor(marker, quantile(low, self.low_quantile))
+            rule_in = -_off_the_floor(-marker, -quantile(high, self.high_quantile))
             if rule_out <= rule_in:
                 return Cutoffs(rule_out, rule_in)
             flags = ("crossed", "fallback")
-        ascending = np.sort(marker)
-        return Cutoffs(quantile(ascending, 0.05), quantile(ascending, 0.95), flags)
+        everyone = Ranked.of(marker, sample.weight, np.ones(len(marker), bool))
+        return Cutoffs(quantile(everyone, 0.05), quantile(everyone, 0.95), flags)
 
 
 def _off_the_floor(marker: Array, cutoff: float) -> float:

@@ -1,16 +1,18 @@
 """Cutoffs from risk thresholds that meet a sensitivity and a specificity, mapped to the marker."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from twocutoff_polars._errors import check_proportion, check_switch
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
-from twocutoff_polars._stats.quantiles import highest_keeping, mirrored
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.quantiles import highest_keeping
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.rounding import storable
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._stats.smoothing import risk_curve
+from twocutoff_polars._stats.smoothing import Curve, risk_curve
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class SensSpec(Rule):
     sens_target: float = 0.80
     spec_target: float = 0.80
     enforce_targets: bool = True
+    literal: bool = field(default=False, kw_only=True)  # the R package's steps; the recipe sets it, and no user
 
     def __post_init__(self) -> None:
         check_switch("enforce_targets", self.enforce_targets)
@@ -31,6 +34,9 @@ class SensSpec(Rule):
     @property
     def needs(self) -> tuple[str, ...]:
         return ("risk", "outcome")
+
+    def after_recipe(self, recipe: str | None) -> Rule:
+        return replace(self, literal=recipe == "original" and not self.enforce_targets)
 
     def describe(self, values: str) -> str:
         widened = ", and moved outward where needed for both targets to hold" if self.enforce_targets else ""
@@ -47,15 +53,37 @@ class SensSpec(Rule):
         if min(map(len, by_risk.classes)) < FEWEST:
             return Cutoffs(flags=("too_few",))
         thresholds, empirical = self._meeting_targets(by_risk), self._meeting_targets(sample)
-        curve = risk_curve(scored)
-        mapped = curve.first_reaching(thresholds[0]), curve.last_within(thresholds[1])
-        rule_out, rule_in = (e if math.isnan(m) else m for m, e in zip(mapped, empirical, strict=True))
+        curve = risk_curve(scored, self.literal or np.array_equal(scored.marker, by_risk.marker))
+        (cases, controls), (case_risks, control_risks) = sample.classes, by_risk.classes
+        rule_out = self._mapped(curve, cases, case_risks, self.sens_target)
+        rule_in = -self._mapped(curve.mirrored(), controls.mirrored(), control_risks.mirrored(), self.spec_target)
         flags: tuple[str, ...] = ("isotonic",) if curve.isotonic else ()
         if self.enforce_targets and (rule_out > empirical[0] or rule_in < empirical[1]):
             rule_out, rule_in, flags = min(rule_out, empirical[0]), max(rule_in, empirical[1]), (*flags, "widened")
         extras = dict(zip(self.columns, storable(*thresholds, by_risk.marker), strict=True))
-        return Cutoffs(rule_out, rule_in, flags, extras).merged()
+        found = Cutoffs(rule_out, rule_in, flags, extras).merged()
+        if rule_out > rule_in and not self.literal:
+            single = _off_the_values(found.rule_out, rule_out, sample.marker)
+            return replace(found, rule_out=single, rule_in=single)
+        return found
+
+    def _mapped(self, curve: Curve, values: Ranked, risks: Ranked, target: float) -> float:
+        """The rule-out cutoff of a target. Where the curve never meets the threshold, the values give it."""
+        threshold = highest_keeping(risks, target)
+        mapped = curve.first_reaching(threshold)
+        if self.literal:
+            return highest_keeping(values, target) if math.isnan(mapped) else mapped
+        if math.isnan(mapped):
+            mapped = -math.inf if threshold < curve.risk[0] else float(curve.marker[-1])
+        # Targets from here on lie below the curve. A looser one must not rule out fewer people than they do.
+        off_the_curve = 1 - float(risks.below(curve.risk[0])) / risks.total + 1e-9
+        return max(mapped, highest_keeping(values, max(target, off_the_curve))) if off_the_curve <= 1 else mapped
 
     def _meeting_targets(self, sample: Sample) -> tuple[float, float]:
         cases, controls = sample.classes
-        return highest_keeping(cases, self.sens_target), -highest_keeping(mirrored(controls), self.spec_target)
+        return highest_keeping(cases, self.sens_target), -highest_keeping(controls.mirrored(), self.spec_target)
+
+
+def _off_the_values(cutoff: float, limit: float, values: Array) -> float:
+    """A single cutoff on a recorded value would leave its rows gray, so it moves up towards `limit`."""
+    return (cutoff + values[values > cutoff].min(initial=limit)) / 2 if (values == cutoff).any() else cutoff

@@ -7,8 +7,9 @@ import numpy as np
 
 from twocutoff_polars._stats.inference import variance_of, wald_p_value
 from twocutoff_polars._stats.metrics import GRAY, METRICS, SCALE, metric_influence
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.roc import auc_influence
-from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
+from twocutoff_polars._stats.sample import Sample
 
 
 class Difference(NamedTuple):
@@ -25,7 +26,7 @@ def _wald(n: int, value: float, variance: float) -> Difference:
 
 def auc_difference(first: Sample, second: Sample) -> Difference:
     """DeLong's paired comparison."""
-    if not ((first.outcome == CASE).any() and (first.outcome == CONTROL).any()):
+    if not all(map(len, (*first.classes, *second.classes))):
         return Difference(len(first))
     (a, influence_a), (b, influence_b) = auc_influence(first), auc_influence(second)
     return _wald(len(first), a - b, variance_of(influence_a - influence_b, first))
@@ -41,9 +42,10 @@ def metric_difference(first: Sample, second: Sample, metric: str) -> Difference:
         return Difference(0)
     (a, influence_a), (b, influence_b) = metric_influence(first, metric), metric_influence(second, metric)
     # As if there were one more discordant pair each way, so that agreement does not give an interval of no width.
-    padding = 2 * (SCALE[METRICS.index(metric)] / (n + 2)) ** 2
+    worth = n if first.label_weight is None else Ranked(first.marker, first.label_weight).effective
+    padding = 2 * (SCALE[METRICS.index(metric)] / (worth + 2)) ** 2
     difference = _wald(n, a - b, variance_of(influence_a - influence_b, first) + padding)
-    if metric == "pct_indeterminate" and first.subject is None:
+    if metric == "pct_indeterminate" and first.subject is None and first.label_weight is None:
         return difference._replace(p_value=_mcnemar(first, second))
     return difference
 

@@ -4,6 +4,7 @@ The draws follow the order of the rows, so callers first put them in one that de
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -73,4 +74,4 @@ def one_row_per_subject(sample: Sample, seed: int) -> Sample:
     sample = sample.take(sample.outcome != UNLABELLED)
     assert sample.subject is not None
     shuffled = np.random.default_rng(seed).permutation(sample.order())
-    return sample.take(shuffled[np.unique(sample.subject[shuffled], return_index=True)[1]])
+    return replace(sample, chance_scores=None).take(shuffled[np.unique(sample.subject[shuffled], return_index=True)[1]])

@@ -1,21 +1,29 @@
 """How useful a risk is, and how true. The sample's marker is the risk."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.inference import ratio, wilson
-from twocutoff_polars._stats.metrics import Counts
-from twocutoff_polars._stats.sample import UNLABELLED, Sample
+from twocutoff_polars._stats.counts import Counts
+from twocutoff_polars._stats.inference import ratio
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 
 
-def net_benefit(sample: Sample, thresholds: Array) -> tuple[Array, Array]:
+def net_benefit(sample: Sample, thresholds: Array, prevalence: float | None = None) -> tuple[Array, Array]:
     """The net benefit of treating risks at or above each threshold, and that of treating everyone."""
-    cases, controls = sample.classes
-    n, odds = len(cases) + len(controls), thresholds / (1 - thresholds)
-    hits, alarms = (len(risks) - np.searchsorted(risks, thresholds) for risks in (cases, controls))
-    return ratio(hits - alarms * odds, n), ratio(len(cases) - len(controls) * odds, n)
+    treated = [_at_or_above(sample, label, np.append(thresholds, -np.inf)) for label in (CASE, CONTROL)]
+    (hits, cases), (alarms, controls) = ((own[:-1], own[-1]) for own in treated)
+    if prevalence is not None:
+        hits, alarms = prevalence * ratio(hits, cases), (1 - prevalence) * ratio(alarms, controls)
+        cases, controls = prevalence * ratio(cases, cases), (1 - prevalence) * ratio(controls, controls)
+    odds = thresholds / (1 - thresholds)
+    return ratio(hits - alarms * odds, cases + controls), ratio(cases - controls * odds, cases + controls)
+
+
+def _at_or_above(sample: Sample, label: int, thresholds: Array) -> Array:
+    own = sample.classes[label == CONTROL]
+    return own.total - own.below(thresholds)
 
 
 @dataclass(frozen=True)
@@ -28,10 +36,10 @@ class CalibrationBins:
 
 def calibration_bins(sample: Sample, level: float) -> CalibrationBins:
     """The mean risk and the share with disease in up to ten bins of equal size."""
-    sample = sample.take(sample.outcome != UNLABELLED)
+    sample = replace(sample, chance_scores=None).take(sample.outcome != UNLABELLED)
     count = min(10, max(2, len(sample) // 20))
-    edges = np.quantile(sample.marker, np.linspace(0, 1, count + 1)[1:-1])
+    edges = np.quantile(sample.marker, np.linspace(0, 1, count + 1)[1:-1]) if len(sample) else np.empty(0)
     bins = np.unique(np.searchsorted(edges, sample.marker), return_inverse=True)[1]
-    sizes = np.bincount(bins)
-    observed, n = Counts.of_outcomes(sample, bins, len(sizes)).prevalence()
-    return CalibrationBins(np.bincount(bins, sample.marker) / sizes, observed, *wilson(observed, n, level))
+    weight = np.ones(len(sample)) if sample.label_weight is None else sample.label_weight
+    observed = Counts.of_outcomes(sample, bins, bins.max(initial=-1) + 1).probabilities(level)[:, :, 0]
+    return CalibrationBins(ratio(np.bincount(bins, weight * sample.marker), np.bincount(bins, weight)), *observed)

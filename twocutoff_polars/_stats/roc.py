@@ -1,4 +1,4 @@
-"""The ROC curve, the area under it with DeLong's variance, and which way a marker points."""
+"""The ROC curve, and the area under it with its interval."""
 
 import math
 from dataclasses import dataclass
@@ -6,88 +6,116 @@ from dataclasses import dataclass
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.inference import variance_of, z_score
+from twocutoff_polars._stats.inference import variance_of, wilson, z_score
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
+from twocutoff_polars._stats.weights import tail_sums
+
+# DeLong's interval holds with this many people in the smaller class, and this many times the distance from 0 or 1.
+_DELONG_PEOPLE, _DELONG_ERRORS = 60, 5
 
 
 @dataclass(frozen=True)
 class Auc:
     value: float = math.nan
-    variance: float = math.nan
-    fewest: int = 0  # the people in the smaller class
+    variance: float = math.nan  # DeLong's
+    cases: float = 0  # people, or what they are worth under weights
+    controls: float = 0
+    unseen: float = 0  # the variance that rare, heavy rows may add
 
-    def interval(self, level: float = 0.95) -> tuple[float, float]:
+    @property
+    def fewest(self) -> float:
+        return min(self.cases, self.controls)
+
+    def wald(self, level: float = 0.95) -> tuple[float, float]:
         reach = z_score(level) * math.sqrt(self.variance)
         return (math.nan, math.nan) if math.isnan(reach) else (max(self.value - reach, 0), min(self.value + reach, 1))
 
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        """DeLong's where that holds. Else Wilson's, which bends away from 1, for as many rows as the AUC is worth."""
+        area, m, n = self.value, self.cases, self.controls
+        enough = self.fewest >= _DELONG_PEOPLE and self.fewest * min(area, 1 - area) >= _DELONG_ERRORS
+        if math.isnan(self.variance) or (enough and not self.unseen):
+            return self.wald(level)
+        # A study with a high AUC by luck also has a low variance, so Newcombe's model of the variance is a floor.
+        floor = (1 + ((m + n) / 2 - 1) * ((1 - area) / (2 - area) + area / (1 + area))) / (m * n)
+        padded = (area * self.fewest + 0.5) / (self.fewest + 1)
+        observed = self.variance / (area * (1 - area)) if 0 < area < 1 else 0
+        lower, upper = wilson(
+            np.float64(area), 1 / (max(observed, floor) + self.unseen / (padded * (1 - padded))), level
+        )
+        return float(lower), float(upper)
 
-def _ranks(cases: Array, controls: Array) -> tuple[Array, Array]:
-    """For sorted classes: how many controls are below each case, and how many are at or below it."""
-    below: Array = np.searchsorted(controls, cases)
-    tied = np.flatnonzero(controls.take(below, mode="clip") == cases)
-    at_or_below = below.copy()
-    at_or_below[tied] = np.searchsorted(controls, cases[tied], "right")
-    return below, at_or_below
 
-
-def _placements(cases: Array, controls: Array) -> tuple[Array, Array]:
-    """For sorted classes: the share of controls that each case beats, and of cases that beat each control."""
-    m, n = len(cases), len(controls)
-    below, at_or_below = _ranks(cases, controls)
-    beaten = np.cumsum(np.bincount(below, minlength=n + 1)[:n] + np.bincount(at_or_below, minlength=n + 1)[:n])
-    return (below + at_or_below) / (2 * n), (2 * m - beaten) / (2 * m)
+def _beaten(own: Ranked, others: Ranked) -> Array:
+    """For each of `own`, the share of `others` that lie below it. Ties count half."""
+    below: Array = np.searchsorted(others.values, own.values)
+    tied = np.flatnonzero(others.values.take(below, mode="clip") == own.values)
+    mass = others.mass(below) / others.total
+    mass[tied] = (
+        mass[tied] + others.mass(np.searchsorted(others.values, own.values[tied], "right")) / others.total
+    ) / 2
+    return mass
 
 
 def area(sample: Sample) -> float:
     """The AUC alone."""
     cases, controls = sample.classes
-    if not len(cases) or not len(controls):
-        return math.nan
-    below, at_or_below = _ranks(cases, controls)
-    return int(below.sum() + at_or_below.sum()) / (2 * len(cases) * len(controls))
+    return cases.mean(_beaten(cases, controls)) if len(cases) and len(controls) else math.nan
+
+
+def _influences(cases: Ranked, controls: Ranked, people: tuple[int, int]) -> tuple[float, Array, Array]:
+    """The AUC, and each case's and each control's share of its error."""
+    placements = _beaten(cases, controls), 1 - _beaten(controls, cases)
+    value = cases.mean(placements[0])
+    for own, placed, count in zip((cases, controls), placements, people, strict=True):
+        placed -= value
+        placed *= 1 if own.weights is None else own.weights
+        placed *= (math.sqrt(count / (count - 1)) if count > 1 else math.nan) / own.total
+    return value, *placements
 
 
 def auc_of(sample: Sample) -> Auc:
     """The AUC with DeLong's variance, which sums a subject's rows before squaring."""
     cases, controls = sample.classes
-    m, n = len(cases), len(controls)
-    if min(m, n) < 2:
-        return Auc(area(sample), math.nan, min(m, n))
-    if sample.subject is not None:
+    if min(len(cases), len(controls)) < 2:
+        return Auc(area(sample), math.nan, len(cases), len(controls))
+    people = (len(cases), len(controls))
+    if sample.subject is None and sample.chance_scores is None:
+        value, of_cases, of_controls = _influences(cases, controls, people)
+        variance = float(np.square(of_cases).sum() + np.square(of_controls).sum())
+    else:
         value, influence = auc_influence(sample)
-        return Auc(value, variance_of(influence, sample), min(sample.people(CASE), sample.people(CONTROL)))
-    wins, losses = _placements(cases, controls)
-    return Auc(float(wins.mean()), float(wins.var(ddof=1) / m + losses.var(ddof=1) / n), min(m, n))
+        variance, people = variance_of(influence, sample), (sample.people(CASE), sample.people(CONTROL))
+    m, n = (own.effective * min(count / len(own), 1) for own, count in zip((cases, controls), people, strict=True))
+    unseen = (
+        _unseen(cases, controls) + _unseen(controls.mirrored(), cases.mirrored())
+        if not (cases.is_even and controls.is_even)
+        else 0
+    )
+    return Auc(value, variance, m, n, unseen)
+
+
+def _unseen(cases: Ranked, controls: Ranked) -> float:
+    """The variance from one more case among the controls, as heavy as it would be there."""
+    weight = tail_sums(cases, controls, controls.values[-1 - len(controls) // 4 :][:1])[2][0, 1]
+    return float(np.nan_to_num(weight / (cases.total + weight) / 2) ** 2)
 
 
 def auc_influence(sample: Sample) -> tuple[float, Array]:
     """The AUC, and each row's share of its error. Both classes must occur."""
-    members = (np.flatnonzero(sample.outcome == label) for label in (CASE, CONTROL))
+    weight, influence = sample.label_weight, np.zeros(len(sample))
+    members = (np.flatnonzero((sample.outcome == label) & (weight is None or weight > 0)) for label in (CASE, CONTROL))
     cases, controls = (rows[np.argsort(sample.marker[rows])] for rows in members)
-    influence = np.zeros(len(sample))
-    influence[cases], influence[controls] = _placements(sample.marker[cases], sample.marker[controls])
-    value = float(influence[cases].mean())
-    for rows, label in ((cases, CASE), (controls, CONTROL)):
-        people = sample.people(label)
-        correction = math.sqrt(people / (people - 1)) if people > 1 else math.nan
-        influence[rows] = (influence[rows] - value) * (correction / len(rows))
+    ranked = (Ranked(sample.marker[rows], None if weight is None else weight[rows]) for rows in (cases, controls))
+    people = sample.people(CASE), sample.people(CONTROL)
+    value, influence[cases], influence[controls] = _influences(next(ranked), next(ranked), people)
     return value, influence
-
-
-def lean(sample: Sample) -> float:
-    """How far cases tend to lie above controls, with van Elteren's weight. The leans of groups add up."""
-    m, n = map(len, sample.classes)
-    return (area(sample) - 0.5) * m * n / (m + n + 1) if m and n else 0.0
-
-
-def falls_clearly(sample: Sample) -> bool:
-    """Whether the 95% interval of the AUC, with rows taken as independent, lies wholly below 0.5."""
-    return auc_of(Sample(sample.marker, sample.outcome, train=sample.train)).interval()[1] < 0.5
 
 
 def roc_points(sample: Sample) -> tuple[Array, Array]:
     """The shares of controls and of cases at or above each value, from the highest value down, starting at (0, 0)."""
     cases, controls = sample.classes
-    values = np.append(np.unique(np.concatenate([cases, controls])), np.inf)
-    alarms, hits = (1 - np.searchsorted(own, values)[::-1] / len(own) for own in (controls, cases))
+    values = np.append(np.unique(np.concatenate([cases.values, controls.values])), np.inf)
+    alarms, hits = (1 - own.below(values)[::-1] / own.total for own in (controls, cases))
     return alarms, hits

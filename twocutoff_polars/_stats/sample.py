@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, module_of, to_host
+from twocutoff_polars._stats.ranked import Ranked
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
 LARGEST = 1e30  # models and smoothers hold a marker within this, so that its powers cannot overflow
@@ -26,13 +27,16 @@ class Sample:
     train: Array | None = None  # None means every row
     risk: Array | None = None
     zone: Array | None = None  # int8: 0, 1 or 2, and -1 for none
+    weight: Array | None = None  # sampling weights
+    chance: Array | None = None  # of having an outcome, where that is corrected for
+    chance_scores: Array | None = None  # each row's terms in the equations that gave `chance`, if it has them all
 
     def __len__(self) -> int:
         return int(self.marker.shape[0])
 
     def apply(self, function: Callable[[Array], Array]) -> Self:
         """The sample with `function` applied to each of its columns."""
-        optional = (self.subject, self.train, self.risk, self.zone)
+        optional = (self.subject, self.train, self.risk, self.zone, self.weight, self.chance, self.chance_scores)
         return type(self)(
             function(self.marker),
             function(self.outcome),
@@ -49,15 +53,23 @@ class Sample:
         return self if sign > 0 else replace(self, marker=-self.marker)
 
     @cached_property
-    def classes(self) -> tuple[Array, Array]:
-        """The markers of the training cases, and those of the training controls, each in ascending order."""
-        outcome = self.outcome
-        if self.train is not None:
-            outcome = module_of(outcome).where(self.train, outcome, np.int8(UNLABELLED))
-        cases, controls = self.marker.compress(outcome == CASE), self.marker.compress(outcome == CONTROL)
-        cases.sort()
-        controls.sort()
+    def label_weight(self) -> Array | None:
+        """How many people of the population a row with an outcome stands for."""
+        if self.chance is None:
+            return self.weight
+        return (1 if self.weight is None else self.weight) / self.chance
+
+    @cached_property
+    def classes(self) -> tuple[Ranked, Ranked]:
+        """The markers of the training cases, and those of the training controls."""
+        outcome = self.outcome if self.train is None else np.where(self.train, self.outcome, np.int8(UNLABELLED))
+        cases, controls = (Ranked.of(self.marker, self.label_weight, outcome == label) for label in (CASE, CONTROL))
         return cases, controls
+
+    def without_even_weights(self) -> Self:
+        """Weights that are all the same are no weights."""
+        even = self.weight is not None and len(self) and 0 < self.weight.min() == self.weight.max()
+        return replace(self, weight=None) if even else self
 
     def people(self, label: int) -> int:
         """How many people have a row with this outcome."""
@@ -114,6 +126,8 @@ class Sample:
         parts = [(column + np.float32(0)).view(np.uint32) for column in self.recoded(self.levels()).confounders]
         if self.subject is not None:
             parts.append(xp.unique(self.subject, return_inverse=True)[1])
+        if self.weight is not None:
+            parts.append(self.weight.view(np.uint64))
         return row_hash([self.outcome + 2, *parts])
 
 

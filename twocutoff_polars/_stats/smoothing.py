@@ -1,11 +1,12 @@
 """The curve of risk against the marker, and its inverse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, expit
 from twocutoff_polars._stats.bins import rank_edges, tie_starts
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import LARGEST, Sample
 
 SPAN = 0.75
@@ -16,6 +17,7 @@ _BINS = 128
 _CUTS = np.linspace(0, 1, _BINS // 4)
 _STEPS = 1 << 16  # with more rows, isotonic regression pools neighbours into about this many bins
 _TICKS = 2**24 - 1
+_LOG_ODDS = 10  # risks are held within this much of even odds
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,9 @@ class Curve:
         """The lowest marker at which the curve reaches `threshold`; NaN if it never meets it."""
         return _crossing(self.marker, np.maximum.accumulate(self.risk), threshold)
 
-    def last_within(self, threshold: float) -> float:
-        """The highest marker at which the curve has not passed `threshold`; NaN if it never meets it."""
-        return _crossing(self.marker[::-1], np.maximum.accumulate(-self.risk[::-1]), -threshold)
+    def mirrored(self) -> "Curve":
+        """With both axes negated. This turns the rule-in side into the rule-out side."""
+        return Curve(-self.marker[::-1], -self.risk[::-1], self.isotonic)
 
 
 def _crossing(marker: Array, rising: Array, level: float) -> float:
@@ -44,51 +46,76 @@ def _crossing(marker: Array, rising: Array, level: float) -> float:
     return float(marker[after - 1] + share * (marker[after] - marker[after - 1]))
 
 
-def risk_curve(sample: Sample) -> Curve:
-    """LOESS, or isotonic regression where LOESS is not close to monotone."""
-    marker, ticks = by_marker(sample.marker.clip(-LARGEST, LARGEST), sample.risk)
-    grid, smooth = loess(marker, ticks)
+def risk_curve(sample: Sample, literal: bool = False) -> Curve:
+    """LOESS, or isotonic regression where LOESS is not close to monotone.
+
+    Unless `literal`, LOESS smooths the log odds against the marker's normal scores, where the curve is nearly a line.
+    """
+    grid, smooth = loess(*by_marker(sample)) if literal else _loess_of_log_odds(sample)
     if (np.maximum.accumulate(smooth) - smooth).max() <= _LARGEST_DIP:
         return Curve(grid, smooth, isotonic=False)
     from scipy.optimize import isotonic_regression
 
+    marker, ticks, weights = by_marker(sample)
     starts = tie_starts(marker) if len(marker) <= _STEPS else _starts_of(marker, marker[:: len(marker) // _STEPS])
-    means, counts = _bin_means(ticks, starts)
-    return Curve(marker[starts], isotonic_regression(means, weights=counts).x, isotonic=True)
+    means, totals = _bin_means(ticks, weights, starts)
+    return Curve(marker[starts], isotonic_regression(means, weights=totals).x, isotonic=True)
 
 
-def by_marker(marker: Array, risk: Array) -> tuple[Array, Array]:
-    """Both sorted by the marker. Sorting one integer that packs the two is several times quicker than an argsort.
+def _loess_of_log_odds(sample: Sample) -> tuple[Array, Array]:
+    from scipy.special import ndtri
 
-    Its high bits order the marker to one part in 2²⁸. Its low bits hold the risk, in ticks whose sums are exact, so
-    that the order of the rows cannot matter.
+    assert sample.risk is not None
+    with np.errstate(divide="ignore"):
+        log_odds = np.log(sample.risk / (1 - sample.risk)).clip(-_LOG_ODDS, _LOG_ODDS)
+    marker, ticks, weights = by_marker(replace(sample, risk=0.5 + log_odds / (2 * _LOG_ODDS)))
+    edges = np.append(tie_starts(marker), len(marker))
+    mass = Ranked(marker, weights).mass(edges)
+    shares = ((mass[:-1] + mass[1:]) / (2 * mass[-1])).clip(1e-12, 1 - 1e-12)
+    smooth = loess(ndtri(shares).repeat(np.diff(edges)), ticks, weights)[1]
+    return _grid(marker), expit((smooth - 0.5) * 2 * _LOG_ODDS)
+
+
+def _grid(ascending: Array) -> Array:
+    place = _QUANTILES * (len(ascending) - 1)
+    below = np.minimum(place.astype(np.intp), len(ascending) - 2)
+    return ascending[below] + (place - below) * (ascending[below + 1] - ascending[below])
+
+
+def by_marker(sample: Sample) -> tuple[Array, Array, Array | None]:
+    """The marker, the risk and the weights, sorted by the marker.
+
+    Sorting one integer that packs the first two is several times quicker than an argsort. Its high bits order the
+    marker to one part in 2²⁸. Its low bits hold the risk, in ticks whose sums are exact, so that the order of the rows
+    cannot matter.
     """
-    bits = (marker + 0.0).view(np.int64)
-    bits ^= (bits >> 63) & np.int64(2**63 - 1)  # negative doubles order backwards
-    packed = (bits & ~_TICKS) | (risk * _TICKS + 0.5).astype(np.int64)
-    return np.sort(marker), np.sort(packed) & _TICKS
+    assert sample.risk is not None
+    marker = sample.marker.clip(-LARGEST, LARGEST) + 0.0
+    bits = marker.view(np.int64)
+    bits = bits ^ (bits >> 63) & np.int64(2**63 - 1)  # negative doubles order backwards
+    packed = (bits & ~_TICKS) | (sample.risk * _TICKS + 0.5).astype(np.int64)
+    weights = None if sample.weight is None else sample.weight[np.lexsort((sample.weight, packed))]
+    return np.sort(marker), np.sort(packed) & _TICKS, weights
 
 
 def _starts_of(ascending: Array, cuts: Array) -> Array:
     """Where bins that begin at the values `cuts` start. No bin splits a tie."""
-    starts = np.searchsorted(ascending, np.sort(cuts))
+    starts = np.searchsorted(ascending, np.sort(cuts).clip(max=ascending[-1]))
     return starts[tie_starts(starts)]
 
 
-def _bin_means(ticks: Array, starts: Array) -> tuple[Array, Array]:
-    counts = np.concatenate([starts[1:], [len(ticks)]]) - starts
-    return np.add.reduceat(ticks, starts) / (counts * _TICKS), counts
+def _bin_means(ticks: Array, weights: Array | None, starts: Array) -> tuple[Array, Array]:
+    """Each bin's mean risk and total weight."""
+    totals = np.diff(starts, append=len(ticks)) if weights is None else np.add.reduceat(weights, starts)
+    return np.add.reduceat(ticks if weights is None else ticks * weights, starts) / (totals * _TICKS), totals
 
 
-def loess(ascending: Array, ticks: Array) -> tuple[Array, Array]:
+def loess(ascending: Array, ticks: Array, weights: Array | None = None) -> tuple[Array, Array]:
     """Local quadratic regression with tricube weights, at `GRID` quantiles of a sorted marker.
 
     The neighbourhoods are exact. Within them, neighbouring rows are pooled into bins that never split a tie.
     """
-    n = len(ascending)
-    place = _QUANTILES * (n - 1)
-    below = np.minimum(place.astype(np.intp), n - 2)
-    grid = ascending[below] + (place - below) * (ascending[below + 1] - ascending[below])
+    n, grid = len(ascending), _grid(ascending)
     near = max(1, int(n * SPAN + 1e-5))
     first = np.searchsorted(ascending[: n - near] + ascending[near:], 2 * grid)
     radius = np.maximum(grid - ascending[first], ascending[first + near - 1] - grid)
@@ -98,7 +125,7 @@ def loess(ascending: Array, ticks: Array) -> tuple[Array, Array]:
     else:  # cuts by value as well as by rank, so that no bin is wide where the rows are sparse
         ranks = rank_edges(n, _BINS if n < 5000 else 8 * _BINS)[:-1]
         starts = _starts_of(ascending, np.concatenate([ascending[ranks], grid[1] + _CUTS * (grid[-2] - grid[1])]))
-    y, counts = _bin_means(ticks, starts)
+    (y, totals), counts = _bin_means(ticks, weights, starts), np.diff(starts, append=n)
     x = np.clip(np.add.reduceat(ascending, starts) / counts, ascending[starts], ascending[starts + counts - 1])
 
     # Where the neighbourhood is one tied value, its radius is zero and the fit is the mean of the ties.
@@ -111,7 +138,7 @@ def loess(ascending: Array, ticks: Array) -> tuple[Array, Array]:
     np.subtract(1, np.abs(cube, out=cube), out=cube)
     weight = cube * cube
     weight *= cube
-    weight *= counts.astype(float)
+    weight *= totals.astype(float)
     return grid, _local_quadratic(u, y, weight, np.interp(grid, x, y))
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT, collected
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.stored import Stored
@@ -28,6 +28,8 @@ def adjust(
     negative: Labels | None = None,
     direction: Direction = "auto",
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     k: int = 2,
     maxit: int = 1000,
     epsilon: float = 1e-8,
@@ -57,6 +59,8 @@ def adjust(
         negative: Those that mean its absence. With both given, other labels count as no outcome.
         direction: Whether "higher" or "lower" values mean disease, or a mapping from biomarker to direction.
         subject: The column that identifies a person, whose rows then stay in one fold and split.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         k: The number of mixture components.
         maxit: The most iterations of EM.
         epsilon: The gain in log likelihood at which EM stops.
@@ -80,7 +84,17 @@ def adjust(
         True
     """
     roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, confounders=confounders
+        biomarker,
+        biomarker_name,
+        outcome,
+        positive,
+        negative,
+        by,
+        subject,
+        weights,
+        verification,
+        direction,
+        confounders=confounders,
     )
     options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
     adjustment = plan_adjustment(frame, roles, options, Workers(executor, progress))
@@ -100,6 +114,8 @@ def fit(
     negative: Labels | None = None,
     direction: Direction = "auto",
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     k: int = 2,
     maxit: int = 1000,
     epsilon: float = 1e-8,
@@ -126,6 +142,8 @@ def fit(
         negative: Those that mean its absence. With both given, other labels count as no outcome.
         direction: Whether "higher" or "lower" values mean disease, or a mapping from biomarker to direction.
         subject: The column that identifies a person, whose rows then stay in one fold and split.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         k: The number of mixture components.
         maxit: The most iterations of EM.
         epsilon: The gain in log likelihood at which EM stops.
@@ -148,7 +166,17 @@ def fit(
         Model(biomarker=['ptau217'], outcome='amyloid', confounders=['age'], by=['site']; 2 of 2 groups fitted)
     """
     roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, confounders=confounders
+        biomarker,
+        biomarker_name,
+        outcome,
+        positive,
+        negative,
+        by,
+        subject,
+        weights,
+        verification,
+        direction,
+        confounders=confounders,
     )
     options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
     adjustment = plan_adjustment(collected(frame), roles, options, Workers(executor, progress))

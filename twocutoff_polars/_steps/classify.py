@@ -12,7 +12,7 @@ from twocutoff_polars._frame.direction import Evidence, signs_for_fixed_cutoffs
 from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import data_flags
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._rules.fixed import Fixed
@@ -35,6 +35,8 @@ def classify(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> FrameT:
@@ -56,6 +58,8 @@ def classify(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
@@ -68,7 +72,10 @@ def classify(
         ['Negative', 'Indeterminate', 'Positive']
     """
     call = prepare(
-        frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+        frame,
+        Overrides(
+            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+        ),
     )
     zoning = zoning_of(call, Fixed())
     if "auto" in (direction.values() if isinstance(direction, Mapping) else [direction]):

@@ -17,7 +17,8 @@ from twocutoff_polars._frame.direction import check_one_direction
 from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.selection import check_verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES, zone_rule
 from twocutoff_polars._model.holdout import assign
@@ -45,6 +46,8 @@ def cross_validate(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
 ) -> FrameT:
     """Derive the frame's cutoffs again, model included, without each row's fold or its `leave_out` group.
 
@@ -63,6 +66,8 @@ def cross_validate(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
 
     Returns:
         The frame with its cutoff columns made anew, and `fold`. The risk is new too, if the cutoffs rest on it.
@@ -76,9 +81,7 @@ def cross_validate(
     workers = Workers(executor, progress)
     call = prepare(
         frame,
-        Overrides(
-            biomarker_name=biomarker_name, outcome=outcome, positive=positive, negative=negative, by=by, subject=subject
-        ),
+        Overrides(None, biomarker_name, outcome, positive, negative, by, subject, weights, verification),
     )
     zoning, refits = call.history.zoning, refits_model(call.history)
     if zoning is None or not zoning.rule.from_data:
@@ -98,6 +101,8 @@ def cross_validate(
 
     def compute(table: Table) -> dict[str, pl.Series]:
         _check_rows(table)
+        if "outcome" in zoning.rule.needs:
+            check_verification(table, "zones", targets=zoning.rule.promises)
         again = Rederivation(table, workers)
         if leave_out is None:
             fold = assign(table, again.sample, table.roles.by, partial(deal_folds, folds=folds, seed=seed))

@@ -14,6 +14,8 @@ from twocutoff_polars._frame.checks import check_for_step
 from twocutoff_polars._frame.direction import direction_column, model_signs
 from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, Zoning
 from twocutoff_polars._frame.lazy import FrameT
+from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._frame.selection import check_verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_rule
 from twocutoff_polars._rules.base import Cutoffs, Rule
@@ -37,7 +39,16 @@ def zoning_of(call: Call[Any], rule: Rule) -> Zoning:
     if on_risk and call.overrides.direction not in (None, "auto", "higher"):
         raise OptionError('A risk always has direction="higher".')
     call.require("risk" if on_risk else "marker", *rule.needs)
+    check_weights_suit(rule, call.roles)
     return Zoning(rule, on_risk)
+
+
+def check_weights_suit(rule: Rule, roles: Roles) -> None:
+    if not rule.takes_weights and (roles.weights or roles.verification == "correct"):
+        raise OptionError(
+            "The guarantee of confidence= holds for rows that count alike, so not with weights= or "
+            'verification="correct". Leave it out, and take the outer limit of the cutoff from intervals().'
+        )
 
 
 def zone_schema(rule: Rule) -> dict[str, Any]:
@@ -62,6 +73,7 @@ class CutoffStep(Generic[FrameT]):
     call: Call[FrameT]
     zoning: Zoning
     own_direction: bool = False  # whether the cutoffs come with a direction
+    checks_selection: bool = False
 
     def values(self, table: Table) -> Array:
         """What is to be classified."""
@@ -109,6 +121,8 @@ class CutoffStep(Generic[FrameT]):
         columns = {name: groups.broadcast(_or_none(own), pl.Float64) for name, own in values.items()}
         if barred.any():
             columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
+        if self.checks_selection and table.roles.verification is None:
+            check_verification(table, "zones", zone, rule.promises)
         flags = self._flags(table, found, (zone + 1) * found.used - 1)
         columns["direction"], columns["zone"] = direction_column(groups, found.signs), ZONES.column(zone)
         columns["cutoff_flags"] = groups.flag_column(flags, opposite_direction=barred)

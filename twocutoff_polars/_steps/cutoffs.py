@@ -3,7 +3,7 @@
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._rules.empirical import Empirical
 from twocutoff_polars._rules.percentile import Percentile
 from twocutoff_polars._rules.sensspec import SensSpec
@@ -25,6 +25,8 @@ def cutoffs_percentile(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> FrameT:
@@ -46,6 +48,8 @@ def cutoffs_percentile(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
@@ -58,7 +62,9 @@ def cutoffs_percentile(
         ['Negative', 'Indeterminate', 'Positive']
     """
     rule = Percentile(low_thresh, high_thresh, low_quantile, high_quantile)
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+    )
     return derive_cutoffs(prepare(frame, roles), rule)
 
 
@@ -76,6 +82,8 @@ def cutoffs_sensspec(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> FrameT:
@@ -96,6 +104,8 @@ def cutoffs_sensspec(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
@@ -109,7 +119,9 @@ def cutoffs_sensspec(
         True
     """
     rule = SensSpec(sens_target, spec_target, enforce_targets)
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+    )
     return derive_cutoffs(prepare(frame, roles), rule)
 
 
@@ -131,6 +143,8 @@ def cutoffs_empirical(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> FrameT:
@@ -155,6 +169,8 @@ def cutoffs_empirical(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
@@ -167,5 +183,7 @@ def cutoffs_empirical(
         True
     """
     rule = Empirical(sens_target, spec_target, npv_target, ppv_target, prevalence, confidence, seed)
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+    )
     return derive_cutoffs(prepare(frame, roles), rule)

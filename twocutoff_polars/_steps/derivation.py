@@ -8,7 +8,7 @@ import numpy as np
 
 from twocutoff_polars import _flags
 from twocutoff_polars._frame.call import Call
-from twocutoff_polars._frame.direction import Evidence, asked_signs, barred_rows, signs_for_cutoffs
+from twocutoff_polars._frame.direction import Evidence, asked_signs, barred_rows, doubtful, signs_for_cutoffs
 from twocutoff_polars._frame.lazy import FrameT
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.table import Table
@@ -21,7 +21,9 @@ _TOLD_BY_THE_MODEL = ("too_few", "constant", "opposite_direction")
 
 def derive_cutoffs(call: Call[FrameT], rule: Rule, *, whole: bool = True) -> FrameT:
     """Unless the frame is the `whole` of the data, nothing is raised or warned for its groups."""
-    step = CutoffStep(call, zoning_of(call, rule))
+    options = call.history.fit_options
+    rule = rule.after_recipe(options.recipe if options else None)
+    step = CutoffStep(call, zoning_of(call, rule), checks_selection=whole and "outcome" in rule.needs)
     call.require_columns(call.roles.outcome)
 
     def warn(table: Table, found: Found, flags: Sequence[Sequence[str]]) -> None:
@@ -29,7 +31,8 @@ def derive_cutoffs(call: Call[FrameT], rule: Rule, *, whole: bool = True) -> Fra
             return
         if all(np.isnan(cutoffs.rule_out) for cutoffs in found.cutoffs):
             raise nothing_usable(table, step.values(table), flags)
-        _flags.announce(flags, table.groups.name, skip=_TOLD_BY_THE_MODEL if _examined_by_model(table) else ())
+        skip = _TOLD_BY_THE_MODEL if _examined_by_model(table) else ()
+        _flags.announce(flags, table.groups.name, skip, table.correction.gaps[:5] if table.correction else ())
 
     return step.apply(partial(_find, step), warn)
 
@@ -47,7 +50,7 @@ def _examined_by_model(table: Table) -> bool:
 def _find(step: CutoffStep[Any], table: Table) -> Found:
     groups, zoning, values = table.groups, step.zoning, step.values(table)
     barred = barred_rows(table)
-    used = ~np.isnan(values) & table.train & ~barred
+    used = ~np.isnan(values) & table.train & table.counted & ~barred
     samples = table.samples(table.sample(values, *zoning.rule.needs), used)
     evidence = None if zoning.on_risk or _examined_by_model(table) else Evidence(samples)
     signs = np.ones(len(groups), np.int8) if zoning.on_risk else signs_for_cutoffs(table, zoning.uses_risk, evidence)
@@ -56,6 +59,12 @@ def _find(step: CutoffStep[Any], table: Table) -> Found:
         opposed |= np.array(evidence.opposed(signs), bool)
     refused = opposed & (asked_signs(table.roles, groups.biomarkers) == 0)
     flags = [[] for _ in samples] if table.history.scoring else data_flags(table, groups)
+    if evidence and not table.history.scoring:
+        for own, doubt in zip(flags, doubtful(table.roles, groups.biomarkers, evidence.leans), strict=True):
+            own += _flags.raised(uncertain_direction=doubt)
+    for group in np.flatnonzero(table.uncorrectable & ("outcome" in zoning.rule.needs)).tolist():
+        flags[group].append("unverified_range")
+        refused[group] = True
 
     def of_group(group: int) -> Cutoffs:
         cutoffs = Cutoffs() if refused[group] else zoning.rule.derive(samples[group].oriented(signs[group]))

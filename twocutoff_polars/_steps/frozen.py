@@ -28,7 +28,7 @@ _ROW_NUMBERS = re.compile(
 )
 # These flags describe the rows that the cutoffs came from, and are found anew for the rows at hand.
 _OF_OTHER_ROWS = {
-    *("missing_codes", "similar_names", "no_site", "empty_zone", "empty_confounder"),
+    *("missing_codes", "similar_names", "no_site", "empty_zone", "empty_confounder", "unverified_range"),
     *("mixture_unreliable", "gpu_out_of_memory", "gpu_failed"),
 }
 

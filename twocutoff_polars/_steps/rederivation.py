@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from twocutoff_polars._frame.checks import check_risk
+from twocutoff_polars._frame.correction import estimate
 from twocutoff_polars._frame.direction import barred_rows, model_column
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.table import Table
@@ -49,7 +50,7 @@ class Rederivation:
         assert table.history.zoning is not None
         self.table, self.zoning, self.workers = table, table.history.zoning, workers
         self.signs = table.signs()
-        self.usable = ~np.isnan(table.marker) & table.train & ~barred_rows(table)
+        self.usable = ~np.isnan(table.marker) & table.train & table.counted & ~barred_rows(table)
 
     @cached_property
     def fitting(self) -> Fitting | None:
@@ -63,7 +64,8 @@ class Rederivation:
     @property
     def sample(self) -> Sample:
         """The rows, with all that the result depends on."""
-        own = self.table.sample(self.table.marker, "subject")
+        table = self.table
+        own = Sample(table.marker, table.outcome, subject=table.subject, weight=table.weight)
         return own if self.fitting is None else replace(self.fitting.sample, outcome=own.outcome, subject=own.subject)
 
     def resamples(self, seed: int) -> Iterator[Choice]:
@@ -92,6 +94,9 @@ class Rederivation:
         table, rule = self.table, self.zoning.rule
         sample = table.sample(risk if self.zoning.on_risk else table.marker, "subject")
         sample = replace(sample, risk=risk) if "risk" in rule.needs else sample
+        if choice.resampled and table.correction and "outcome" in rule.needs:
+            sample = replace(sample, chance=estimate(table, choice.copies + ~table.train).chance)
+        sample = replace(sample, chance_scores=None)
         copies = choice.copies * (choice.train & self.usable & ~np.isnan(sample.marker))
 
         def of_group(group: int) -> Cutoffs:

@@ -9,16 +9,16 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.call import Call
-from twocutoff_polars._frame.checks import check_for_summary
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.labels import key_text
 from twocutoff_polars._frame.lazy import FrameLike, collected, only
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
+from twocutoff_polars._frame.selection import About
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._summaries.audit import audit_table
-from twocutoff_polars._summaries.common import ZONE_COLUMNS, classified, numbered
+from twocutoff_polars._summaries.common import ZONE_COLUMNS, check_results, classified, numbered
 from twocutoff_polars._summaries.curves import dca_table
 from twocutoff_polars._summaries.intervals import intervals_table
 from twocutoff_polars._summaries.performance import confusion_table, cutoffs_table, evaluate_table, printable_cutoffs
@@ -44,9 +44,9 @@ SUMMARIES = {
 class Analysis:
     """Each summary is made when it is first asked for."""
 
-    def __init__(self, table: Table, method: str) -> None:
+    def __init__(self, table: Table, method: str, about: About | None) -> None:
         """`method` is the label that tells this analysis from the others in one output."""
-        check_for_summary(table)
+        check_results(table, about)
         self.table, self.method = table, method
         self._made: dict[str, pl.DataFrame] = {}
         self._given_limits: Array | None = None
@@ -106,20 +106,29 @@ def _labels(summary: pl.DataFrame, keys: Sequence[str]) -> list[tuple[str | None
 
 
 def analyses(
-    frames: Sequence[FrameLike], overrides: Overrides, *needs: str, zoned: bool = True, keep: Iterable[str] = ()
+    frames: Sequence[FrameLike],
+    overrides: Overrides,
+    *needs: str,
+    about: About | None = "zones",
+    keep: Iterable[str] = (),
 ) -> list[Analysis]:
-    """Collect the frames' role and result columns. Lazy frames that share a fit run it once."""
-    calls: list[Call[Any]] = [(classified if zoned else prepare)(frame, overrides) for frame in frames]
+    """Collect the frames' role and result columns. Lazy frames that share a fit run it once.
+
+    `about` is what will be compared with the outcome. None is for zones whose selection has been checked already.
+    """
+    calls: list[Call[Any]] = [
+        (classified if about in ("zones", None) else prepare)(frame, overrides) for frame in frames
+    ]
     plans = []
     for call in calls:
         call.require(*needs)
-        call.require_columns(call.roles.outcome)
+        call.require_columns(call.roles.outcome, call.roles.weights)
         extra = (*call.roles.confounders, *ZONE_COLUMNS, "p_disease", *find_columns("keep", keep, call.frame))
         plans.append(only(call.frame, call.reads(*extra)).lazy())
     parts = zip(
         calls, pl.collect_all(plans, engine="streaming"), numbered(c.history.method for c in calls), strict=True
     )
-    return [Analysis(call.table(rows, apart=True), method) for call, rows, method in parts]
+    return [Analysis(call.table(rows, apart=True), method, about) for call, rows, method in parts]
 
 
 def share_intervals(among: Sequence[Analysis], given: FrameLike | None) -> None:

@@ -11,15 +11,18 @@ from twocutoff_polars._frame.history import ROLES_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import with_confounders
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.sample import CASE, CONTROL
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
+from twocutoff_polars._stats.selection import levels_of
 from twocutoff_polars._summaries.common import flags_column, texts
 
 _PILE = 0.05
+VERIFIED_BY_ZONE = ("verified_negative", "verified_indeterminate", "verified_positive")
+VERIFIED_BY_LEVEL = ("verified_low", "verified_middle", "verified_high")
 
 
 @check_keywords
@@ -34,6 +37,8 @@ def audit(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> FrameT:
@@ -51,11 +56,14 @@ def audit(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
-        A row for each group. `n_rows` is `n_used + n_empty + n_no_marker + n_no_outcome + n_incomplete`.
+        A row for each group. `n_rows` is `n_used + n_empty + n_no_marker + n_no_outcome + n_incomplete`. The
+        `verified_` columns give the share with an outcome in each zone, and in each third of the marker.
 
     Examples:
         >>> rows = pl.DataFrame({"x": [1.0, 2.0, None, 4.0], "ill": [0, None, 1, 1]})
@@ -64,7 +72,20 @@ def audit(
     """
     call = prepare(
         frame,
-        Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk, confounders),
+        Overrides(
+            biomarker,
+            biomarker_name,
+            outcome,
+            positive,
+            negative,
+            by,
+            subject,
+            weights,
+            verification,
+            direction,
+            risk,
+            confounders,
+        ),
     )
     call.require("marker", "subject")
     call.require_columns(call.roles.outcome)
@@ -75,7 +96,7 @@ def audit(
         _flags.announce([_flags.split(text) for text in summary["flags"]], audit_groups(table).name)
         return summary
 
-    return call.summary(compute, *call.roles.confounders, apart=False)
+    return call.summary(compute, *call.roles.confounders, "zone" if call.history.zoning else None, apart=False)
 
 
 def audit_groups(table: Table) -> Groups:
@@ -85,7 +106,7 @@ def audit_groups(table: Table) -> Groups:
 
 def audit_table(table: Table) -> pl.DataFrame:
     groups, history = audit_groups(table), table.history
-    sample = with_confounders(table.sample(table.marker), table.confounders)
+    sample = with_confounders(Sample(table.marker, table.outcome), table.confounders)
     first_step = history.scoring.roles if history.scoring and history.fit_options else history.roles
     unaware = table.ours(ROLES_COLUMN) and first_step.subject is None
     complete_only = history.fit_options is not None and history.fit_options.complete_cases
@@ -119,12 +140,27 @@ def audit_table(table: Table) -> pl.DataFrame:
             "n_test": groups.count(used & ~table.train),
             "n_missing_confounder": groups.count(measured & ~complete),
             "repeat_visits": pl.Series(repeats, nan_to_null=True).cast(pl.Int64),
+            **_verified_shares(table, groups, measured),
             "floor_share": ratio(floor, values),
             "ceiling_share": ratio(ceiling, values),
             "missing_codes": texts("; ".join(found) for found in codes),
             "flags": flags_column(flags),
         }
     )
+
+
+def _verified_shares(table: Table, groups: Groups, measured: Array) -> dict[str, Array]:
+    names = VERIFIED_BY_ZONE + VERIFIED_BY_LEVEL
+    if not table.has(table.roles.outcome):
+        return {name: np.full(len(groups), np.nan) for name in names}
+    level = np.full(table.height, -1)
+    level[measured] = levels_of(table.marker[measured], groups.ids[measured], 3)
+    zone = table.zone if table.history.zoning and table.has("zone") else np.full(table.height, -1)
+    parts = (own == code for own in (zone, level) for code in range(3))
+    return {
+        name: ratio(groups.count(part & table.verified), groups.count(part))
+        for name, part in zip(names, parts, strict=True)
+    }
 
 
 def _tied(groups: Groups, marker: Array, extreme: np.ufunc) -> Array:

@@ -8,18 +8,20 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import OptionError
+from twocutoff_polars._errors import OptionError, check_proportion
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_for_summary
 from twocutoff_polars._frame.codec import history_of
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
+from twocutoff_polars._frame.selection import About, check_verification
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._stats.metrics import Counts
+from twocutoff_polars._stats.counts import Counts
 from twocutoff_polars._stats.sample import Sample
 
 ZONE_COLUMNS = ("zone", "c_L", "c_H", "T_L", "T_H", "direction")  # read from a frame from elsewhere too
+SMALL_SAMPLE = 30  # with fewer people in the smaller class, coverage has not been shown; see docs/validation.md
 
 
 def classified(data: FrameT | ArrowStream, overrides: Overrides) -> Call[FrameT]:
@@ -43,15 +45,26 @@ def classified(data: FrameT | ArrowStream, overrides: Overrides) -> Call[FrameT]
 
 
 def summarise(
-    call: Call[FrameT], compute: Callable[[Table], pl.DataFrame], *extra: str | None, apart: bool = True
+    call: Call[FrameT],
+    compute: Callable[[Table], pl.DataFrame],
+    *extra: str | None,
+    about: About | None = "zones",
+    apart: bool = True,
 ) -> FrameT:
     """The summary that `compute` makes, once the frame's results are known to fit its rows."""
 
     def checked(table: Table) -> pl.DataFrame:
-        check_for_summary(table)
+        check_results(table, about)
         return compute(table)
 
     return call.summary(checked, *ZONE_COLUMNS, *extra, apart=apart)
+
+
+def check_results(table: Table, about: About | None) -> None:
+    """`about` says what is compared with the outcome, if anything is."""
+    check_for_summary(table)
+    if about and table.has(table.roles.outcome):
+        check_verification(table, about, targets=table.history.zoning.rule.promises if table.history.zoning else ())
 
 
 def zoned_sample(table: Table, *uses: str) -> Sample:
@@ -59,7 +72,9 @@ def zoned_sample(table: Table, *uses: str) -> Sample:
 
 
 def counts_of(table: Table, *uses: str) -> Counts:
-    return Counts(zoned_sample(table, *uses), table.groups.ids, len(table.groups))
+    correction = table.correction
+    everyone = bool(correction and correction.whole and np.array_equal(table.verified, table.outcome >= 0))
+    return Counts(zoned_sample(table, *uses), table.groups.ids, len(table.groups), everyone)
 
 
 def texts(values: Iterable[str | None], times: int = 1) -> pl.Series:
@@ -84,3 +99,7 @@ def numbered(methods: Iterable[str]) -> list[str]:
         seen[method] += 1
         labels.append(method if seen[method] == 1 else f"{method}_{seen[method]}")
     return labels
+
+
+def checked_prevalence(prevalence: float | None) -> float | None:
+    return None if prevalence is None else check_proportion("prevalence", prevalence)

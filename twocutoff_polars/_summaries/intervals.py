@@ -11,18 +11,26 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_integer, check_keywords, check_proportion
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.inference import percentile_limits
-from twocutoff_polars._stats.metrics import METRICS, estimates
+from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._steps.rederivation import Rederivation, refits_model
-from twocutoff_polars._summaries.common import classified, counts_of, flags_column, method_column, summarise, texts
+from twocutoff_polars._summaries.common import (
+    SMALL_SAMPLE,
+    checked_prevalence,
+    classified,
+    counts_of,
+    flags_column,
+    method_column,
+    summarise,
+    texts,
+)
 
 ITEMS = [*METRICS, "c_L", "c_H"]
-_WILSON_HOLDS_FROM = 30  # people in the smaller class; see docs/validation.md
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ def intervals(
     frame: FrameT | ArrowStream,
     *,
     level: float = 0.95,
+    prevalence: float | None = None,
     n_boot: int | None = None,
     seed: int = 123,
     executor: Executor | None = None,
@@ -51,18 +60,21 @@ def intervals(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> FrameT:
     """Intervals for every metric of the cutoffs as they stand, and for the cutoffs themselves.
 
-    Metrics get Wilson intervals, widened for repeat visits where there is a `subject`. Empirical sensitivity and
-    specificity cutoffs get exact order-statistic intervals, and other cutoffs a bootstrap. A cutoff's interval needs
-    the rows that it came from, so it is null for filtered, regrouped, test and cross-validated rows.
+    Metrics get Wilson intervals, widened for weights, and for repeat visits where there is a `subject`. Empirical
+    cutoffs get order statistics or an inverted test, and other cutoffs a bootstrap. A cutoff's interval needs the rows
+    that it came from, so it is null for filtered, regrouped, test and cross-validated rows.
     A role that is not given is taken from the earlier steps.
 
     Args:
         frame: A frame with zones and an outcome.
         level: The confidence level.
+        prevalence: Give the predictive values, the accuracy and the gray-zone share at this prevalence.
         n_boot: The number of resamples: by default 2,000, or 200 where each refits the model. 0 skips the bootstrap.
         seed: Seeds the resamples.
         executor: Any `concurrent.futures.Executor`, for refitting the model. By default all cores are used.
@@ -74,6 +86,8 @@ def intervals(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
@@ -86,32 +100,40 @@ def intervals(
         True
     """
     level, seed = check_proportion("level", level), check_integer("seed", seed, 0)
-    call = classified(frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk))
+    call = classified(
+        frame,
+        Overrides(
+            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+        ),
+    )
     call.require("outcome", "subject")
     refits = refits_model(call.history)
     resamples = (200 if refits else 2000) if n_boot is None else check_integer("n_boot", n_boot, 0, 100_000)
     bootstrap = Bootstrap(resamples, seed, Workers(executor, progress))
     model_columns = call.model_columns if refits and resamples else ()
-    return summarise(call, partial(intervals_table, level=level, bootstrap=bootstrap), *model_columns)
+    compute = partial(intervals_table, level=level, prevalence=checked_prevalence(prevalence), bootstrap=bootstrap)
+    return summarise(call, compute, *model_columns)
 
 
-def intervals_table(table: Table, level: float = 0.95, bootstrap: Bootstrap = _NO_BOOTSTRAP) -> pl.DataFrame:
+def intervals_table(
+    table: Table, level: float = 0.95, prevalence: float | None = None, bootstrap: Bootstrap = _NO_BOOTSTRAP
+) -> pl.DataFrame:
     groups, counts, rule = table.groups, counts_of(table, "subject"), _rule_of_these_rows(table)
     limits, failed = np.full((len(groups), 2, 2), np.nan), np.full((len(groups), 2), np.nan)
     if rule and len(groups):
         limits, failed = _cutoff_limits(table, rule, level, bootstrap)
     fewest = counts.smaller_class()[:, None]
-    small_for_metrics = np.repeat((fewest > 0) & (fewest < _WILSON_HOLDS_FROM), len(METRICS), axis=1)
-    small_for_cutoffs = ~np.isnan(failed) & (fewest < (rule.bootstrap_holds_from if rule else 0))
+    small_for_metrics = np.repeat((fewest > 0) & (fewest < SMALL_SAMPLE), len(METRICS), axis=1)
+    small_for_cutoffs = ~np.isnan(failed) & (fewest < SMALL_SAMPLE)
     of_cutoffs = np.column_stack([small_for_cutoffs.any(axis=1), (failed > 0).any(axis=1)])
     _flags.announce([_flags.raised(small_sample=a, failed_resamples=b) for a, b in of_cutoffs], groups.name)
     failed = np.hstack([np.full((len(groups), len(METRICS)), np.nan), failed])
     kinds = flags_column([[], ["small_sample"], ["failed_resamples"], ["small_sample", "failed_resamples"]])
-    lower, upper = counts.wilson(level)
+    lower, upper = counts.limits(level, prevalence)
     columns = {
         "method": method_column(table, len(ITEMS)),
         "metric": texts(ITEMS, len(groups)),
-        "estimate": np.column_stack([estimates(counts.counts), table.common("c_L"), table.common("c_H")]),
+        "estimate": np.column_stack([counts.estimates(prevalence), table.common("c_L"), table.common("c_H")]),
         "lower": np.hstack([lower, limits[:, :, 0]]),
         "upper": np.hstack([upper, limits[:, :, 1]]),
         "n_failed": pl.Series(failed.ravel(), nan_to_null=True).cast(pl.Int64),
@@ -126,10 +148,9 @@ def _rule_of_these_rows(table: Table) -> Rule | None:
     if history.zoning is None or history.zoning.cross_validation or table.changes.outcomes_edited:
         return None
     then = history.roles
+    same = (roles.by, roles.labelling, roles.risk, roles.weights) == (then.by, then.labelling, then.risk, then.weights)
     return (
-        history.derived_rule
-        if (roles.by, roles.labelling, roles.risk) == (then.by, then.labelling, then.risk)
-        else None
+        history.derived_rule if same and (roles.verification == "correct") == (then.verification == "correct") else None
     )
 
 

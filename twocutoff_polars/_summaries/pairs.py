@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from twocutoff_polars._frame.direction import signs_for_summary
 from twocutoff_polars._frame.groups import tidy_key
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
@@ -48,13 +49,15 @@ def compare_biomarkers(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> FrameT:
     """Differences between each pair of biomarkers, on the people who have both.
 
     There is a row for the AUC (paired DeLong) and, if the frame has zones, for the accuracy and the gray-zone share.
-    A role that is not given is taken from the earlier steps.
+    Where the zones are on risk, so is the AUC. A role that is not given is taken from the earlier steps.
 
     Args:
         frame: A frame with several biomarkers. Long data is paired by `subject`.
@@ -67,6 +70,8 @@ def compare_biomarkers(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
@@ -82,7 +87,10 @@ def compare_biomarkers(
     """
     level = check_proportion("level", level)
     call = prepare(
-        frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
+        frame,
+        Overrides(
+            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+        ),
     )
     if call.roles.name_column is None:
         raise OptionError("This needs several biomarkers: a list of columns, or long data with biomarker_name=.")
@@ -93,13 +101,16 @@ def compare_biomarkers(
     call.require("marker", "outcome", "subject")
     if call.history.zoning:
         call.require_columns("zone", "c_L", "c_H")
-    return summarise(call, partial(_pairs_table, level=level, visit=visit), visit)
+    return summarise(
+        call, partial(_pairs_table, level=level, visit=visit), visit, about="zones" if call.history.zoning else "auc"
+    )
 
 
 def _pairs_table(table: Table, level: float, visit: str | None) -> pl.DataFrame:
-    groups, signs = table.groups, signs_for_summary(table)
+    groups, on_risk = table.groups, table.history.on_risk
+    signs = np.ones(len(groups)) if on_risk else signs_for_summary(table)
     metrics = _ZONE_METRICS if table.history.zoning else ()
-    sample = table.sample(table.marker, "subject", *(["zone"] if metrics else []))
+    sample = replace(table.sample(table.score, "subject", *(["zone"] if metrics else [])), chance_scores=None)
 
     def differences(pair: _Pair) -> list[Difference]:
         first = sample.take(pair.first_rows).oriented(signs[pair.first])
@@ -134,7 +145,7 @@ def _pairs_by_site(table: Table, visit: str | None) -> Iterator[list[_Pair]]:
     if visit is not None:
         visits = tidy_key(table.column(visit)).rank("dense").fill_null(0).to_numpy()
         specimen = specimen.astype(np.int64) * (int(visits.max(initial=0)) + 1) + visits
-    usable = ~np.isnan(table.marker) & (table.outcome >= 0)
+    usable = ~np.isnan(table.score) & (table.outcome >= 0) & table.counted
     sites = defaultdict(list)
     for group, label in enumerate(groups.labels):
         rows = groups.row_numbers(group, usable)

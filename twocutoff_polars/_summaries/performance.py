@@ -1,7 +1,7 @@
 """The cutoffs, and how the zones agree with the outcome."""
 
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -11,16 +11,16 @@ from twocutoff_polars._frame.codec import history_of
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.history import RULE_COLUMNS
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, as_frame, like, names_of, only
-from twocutoff_polars._frame.roles import Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._rules.base import TARGETS
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.metrics import METRICS, estimates
+from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._stats.rounding import shortest
 from twocutoff_polars._steps.cutoffs import cutoffs_percentile, cutoffs_sensspec
 from twocutoff_polars._summaries.common import (
+    checked_prevalence,
     classified,
     counts_of,
     flags_column,
@@ -42,6 +42,8 @@ def cutoffs(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> FrameT:
     """Each group's cutoffs, at full precision. `classify(cutoffs=...)` applies this table to other rows.
@@ -57,6 +59,8 @@ def cutoffs(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
@@ -68,8 +72,10 @@ def cutoffs(
         >>> tc.cutoffs(zones).select("biomarker", "direction", "c_L", "c_H").row(0)
         ('ptau217', 'higher', 0.223, 0.378)
     """
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
-    return summarise(classified(frame, roles), cutoffs_table, apart=False)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
+    return summarise(classified(frame, roles), cutoffs_table, about=None, apart=False)
 
 
 def cutoffs_table(table: Table) -> pl.DataFrame:
@@ -114,6 +120,8 @@ def evaluate(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> FrameT:
     """Each group's diagnostic performance.
@@ -132,10 +140,13 @@ def evaluate(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
-        A row for each group: its keys, `method`, `c_L`, `c_H`, `n`, `n_excluded`, the metrics and `flags`.
+        A row for each group: its keys, `method`, `c_L`, `c_H`, `n`, `n_excluded`, the metrics, `apparent` and
+        `flags`. `apparent` marks rows that set their own cutoffs, which do less well on new patients.
 
     Examples:
         >>> rows = pl.DataFrame({"x": [1, 2, 3, 4, 5], "ill": [0, 0, 1, 0, 1]})
@@ -143,27 +154,30 @@ def evaluate(
         >>> tc.evaluate(zones).select("npv", "ppv", "pct_indeterminate").row(0)
         (1.0, 0.5, 20.0)
     """
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
     return _evaluated(frame, roles, prevalence)
 
 
 def _evaluated(frame: FrameT | ArrowStream, roles: Overrides, prevalence: float | None) -> FrameT:
-    prevalence = None if prevalence is None else check_proportion("prevalence", prevalence)
+    prevalence = checked_prevalence(prevalence)
     call = classified(frame, roles)
     call.require("outcome")
     return summarise(call, partial(evaluate_table, prevalence=prevalence))
 
 
 def evaluate_table(table: Table, prevalence: float | None = None) -> pl.DataFrame:
-    counts = counts_of(table).counts
+    counts, zoning = counts_of(table), table.history.zoning
     return table.groups.table(
         {
             "method": method_column(table),
             "c_L": table.common("c_L"),
             "c_H": table.common("c_H"),
-            "n": counts.sum(axis=1),
-            "n_excluded": table.groups.sizes - counts.sum(axis=1),
-            **dict(zip(METRICS, estimates(counts, prevalence).T, strict=True)),
+            "n": counts.rows.sum(axis=1),
+            "n_excluded": table.groups.sizes - counts.rows.sum(axis=1),
+            **dict(zip(METRICS, counts.estimates(prevalence).T, strict=True)),
+            "apparent": (table.groups.count(table.train) > 0) & bool(zoning and zoning.in_sample),
             "flags": flags_column(table.flags()),
         }
     )
@@ -181,6 +195,8 @@ def compare(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> FrameT:
     """`evaluate` of several frames with zones, in one table.
@@ -199,6 +215,8 @@ def compare(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
@@ -209,9 +227,11 @@ def compare(
         >>> tc.compare(adjusted)["method"].to_list()
         ['percentile', 'sensspec']
     """
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
     first = as_frame(frame)
-    frames = [first, *map(as_frame, others)] if others else _rules_to_compare(first)
+    frames = [first, *map(as_frame, others)] if others else _rules_to_compare(first, roles)
     labels = numbered(history_of(one).method for one in frames)
     parts = [
         _evaluated(one, roles, prevalence).lazy().with_columns(method=pl.lit(label))
@@ -223,13 +243,14 @@ def compare(
     return cast(FrameT, like(first, keys_first.sort(pl.nth(range(len(keys))), nulls_last=True, maintain_order=True)))
 
 
-def _rules_to_compare(frame: Frame) -> list[Frame]:
+def _rules_to_compare(frame: Frame, roles: Overrides) -> list[Frame]:
     history = history_of(frame)
     if history.roles.risk is None or (history.zoning and history.zoning.cross_validation):
         return [frame]
+    given: dict[str, Any] = {"weights": roles.weights, "verification": roles.verification}
     frames = {history.method: frame} if history.zoning else {}
-    percentile = frames.pop("percentile") if "percentile" in frames else cutoffs_percentile(frame)
-    sensspec = frames.pop("sensspec") if "sensspec" in frames else cutoffs_sensspec(frame)
+    percentile = frames.pop("percentile") if "percentile" in frames else cutoffs_percentile(frame, **given)
+    sensspec = frames.pop("sensspec") if "sensspec" in frames else cutoffs_sensspec(frame, **given)
     return [percentile, sensspec, *frames.values()]
 
 
@@ -238,6 +259,7 @@ def confusion(
     frame: FrameT | ArrowStream,
     *,
     level: float = 0.95,
+    prevalence: float | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -245,16 +267,19 @@ def confusion(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> FrameT:
     """The 3×2 table, with each zone's probability of disease and likelihood ratio.
 
-    The ratio has Koopman's score interval, and the probability has those limits put through Bayes' rule.
+    The ratio has Koopman's interval and the probability Wilson's, or at a `prevalence` the ratio's through Bayes' rule.
     A role that is not given is taken from the earlier steps.
 
     Args:
         frame: A frame with zones and an outcome.
         level: The confidence level.
+        prevalence: Give the probabilities at this prevalence, in place of the rows' own.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -262,6 +287,8 @@ def confusion(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
@@ -273,25 +300,29 @@ def confusion(
         [('Negative', 0, 2), ('Indeterminate', 1, 0), ('Positive', 1, 1)]
     """
     level = check_proportion("level", level)
-    call = classified(frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk))
+    call = classified(
+        frame,
+        Overrides(
+            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+        ),
+    )
     call.require("outcome", "subject")
-    return summarise(call, partial(confusion_table, level=level))
+    return summarise(call, partial(confusion_table, level=level, prevalence=checked_prevalence(prevalence)))
 
 
-def confusion_table(table: Table, level: float = 0.95) -> pl.DataFrame:
+def confusion_table(table: Table, level: float = 0.95, prevalence: float | None = None) -> pl.DataFrame:
     counts = counts_of(table, "subject")
-    cases, controls = counts.counts[:, 1::2], counts.counts[:, ::2]
-    odds = ratio(cases.sum(axis=1), controls.sum(axis=1))[:, None]
+    probability = counts.probabilities(level, prevalence)
     estimate, lower, upper = counts.likelihood_ratios(level)
     return table.groups.table(
         {
             "method": method_column(table, 3),
             "zone": texts(ZONES.words, len(table.groups)).cast(ZONES.dtype),
-            "cases": cases,
-            "controls": controls,
-            "probability": ratio(cases, cases + controls),
-            "probability_lower": 1 - 1 / (1 + odds * lower),
-            "probability_upper": 1 - 1 / (1 + odds * upper),
+            "cases": counts.rows[:, 1::2],
+            "controls": counts.rows[:, ::2],
+            "probability": probability[0],
+            "probability_lower": probability[1],
+            "probability_upper": probability[2],
             "likelihood_ratio": estimate,
             "likelihood_ratio_lower": lower,
             "likelihood_ratio_upper": upper,

@@ -47,10 +47,10 @@ def _unit_square(axes: Axes) -> None:
     axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
 
 
-def draw_dca(analysis: Analysis, thresholds: Sequence[float] = THRESHOLDS) -> Figure:
+def draw_dca(analysis: Analysis, thresholds: Sequence[float] = THRESHOLDS, prevalence: float | None = None) -> Figure:
     table = analysis.table
     # At a threshold of zero, the net benefit of treating everyone is the prevalence, which sets the panel's height.
-    summary = dca_table(table, [0, *thresholds])["model", "treat_all", "treat_none"]
+    summary = dca_table(table, [0, *thresholds], prevalence)["model", "treat_all", "treat_none"]
     curves = summary.to_numpy().reshape(len(table.groups), len(thresholds) + 1, 3)
     with _panels(table, table.risk, ("Risk threshold", "Net benefit")) as (figure, all_axes, chosen):
         for axes, curve in zip(all_axes, curves[chosen], strict=True):

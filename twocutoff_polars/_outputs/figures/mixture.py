@@ -26,7 +26,8 @@ def draw_mixtures(model: Stored, table: Table | None) -> Figure:
             main = mixture.weights >= min(0.02, mixture.weights.max())
             values = sign * np.concatenate([(mixture.means + reach * mixture.sds)[main] for reach in (-3, 3)] * 2)
             if table is not None:
-                values = thinned(table.marker[table.groups.rows(group, ~np.isnan(table.marker))], 200_000)
+                rows = thinned(table.groups.row_numbers(group, ~np.isnan(table.marker)), 200_000)
+                values, weights = table.marker[rows], np.ones(len(rows)) if table.weight is None else table.weight[rows]
             scale = Scale.of(values)
             forth, back = (np.log, np.exp) if scale.log else (np.asarray, np.asarray)
             edges = back(np.linspace(forth(scale.low), forth(scale.high), 41))
@@ -35,7 +36,7 @@ def draw_mixtures(model: Stored, table: Table | None) -> Figure:
             width = np.diff(forth(edges))[0] * (grid if scale.log else 1)
             top = 0.0
             if table is not None:
-                shares = np.histogram(values, edges)[0] / len(values)
+                shares = np.histogram(values, edges, weights=weights)[0] / weights.sum()
                 axes.stairs(shares, edges, fill=True, color="#dcdcdc", label="Data")
                 top = shares.max()
             for j, curve in enumerate(width * mixture.densities(sign * grid)):

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from twocutoff_polars._errors import check_keywords, check_switch
 from twocutoff_polars._frame.lazy import FrameLike
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._summaries.analysis import analyses, share_intervals
+from twocutoff_polars._summaries.common import checked_prevalence
 from twocutoff_polars._summaries.curves import THRESHOLDS, threshold_grid
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ def plot(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> "Figure":
     """Jittered values by outcome, coloured by zone, with dashed cutoffs.
@@ -48,6 +51,8 @@ def plot(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
@@ -62,7 +67,9 @@ def plot(
     if add_table is not None:
         check_switch("add_table", add_table)
     titles = [panel_title] if isinstance(panel_title, str) else panel_title
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
     found = analyses([frame, *others], roles, "marker", "outcome")
     return draw_zones(found, titles, (negative_label, positive_label), add_table)
 
@@ -72,6 +79,7 @@ def plot_dca(
     frame: FrameLike,
     thresholds: Iterable[float] = THRESHOLDS,
     *,
+    prevalence: float | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -79,6 +87,8 @@ def plot_dca(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> "Figure":
@@ -89,6 +99,7 @@ def plot_dca(
     Args:
         frame: The result of `adjust`, or any frame with `risk=` and `outcome=`.
         thresholds: The risks at which to treat. By default, 0.01 to 0.60 in steps of 0.01.
+        prevalence: Mix cases and controls in this proportion, in place of the rows' own. The risks stay as they are.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -96,6 +107,8 @@ def plot_dca(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
@@ -109,8 +122,12 @@ def plot_dca(
     from twocutoff_polars._outputs.figures.curves import draw_dca
 
     grid = threshold_grid(thresholds)
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
-    return draw_dca(analyses([frame], roles, "risk", "outcome", zoned=False)[0], grid)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+    )
+    return draw_dca(
+        analyses([frame], roles, "risk", "outcome", about="prevalence")[0], grid, checked_prevalence(prevalence)
+    )
 
 
 @check_keywords
@@ -124,6 +141,8 @@ def plot_roc(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> "Figure":
@@ -140,6 +159,8 @@ def plot_roc(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
@@ -151,8 +172,10 @@ def plot_roc(
     """
     from twocutoff_polars._outputs.figures.curves import draw_roc
 
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
-    return draw_roc(analyses([frame], roles, "outcome", zoned=False)[0])
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+    )
+    return draw_roc(analyses([frame], roles, "outcome", about="auc")[0])
 
 
 @check_keywords
@@ -166,6 +189,8 @@ def plot_calibration(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> "Figure":
@@ -183,6 +208,8 @@ def plot_calibration(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
@@ -195,8 +222,10 @@ def plot_calibration(
     """
     from twocutoff_polars._outputs.figures.curves import draw_calibration
 
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, direction, risk)
-    return draw_calibration(analyses([frame], roles, "risk", "outcome", zoned=False)[0])
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+    )
+    return draw_calibration(analyses([frame], roles, "risk", "outcome", about="prevalence")[0])
 
 
 @check_keywords
@@ -211,6 +240,8 @@ def plot_sites(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> "Figure":
     """Every group's cutoffs, with their intervals.
@@ -227,6 +258,8 @@ def plot_sites(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
@@ -238,6 +271,11 @@ def plot_sites(
     """
     from twocutoff_polars._outputs.figures.sites import draw_sites
 
-    found = analyses([frame], Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk))
+    found = analyses(
+        [frame],
+        Overrides(
+            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+        ),
+    )
     share_intervals(found, intervals)
     return draw_sites(found[0])

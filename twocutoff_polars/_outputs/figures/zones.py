@@ -72,7 +72,7 @@ def draw_zones(
 def _panels_of(analysis: Analysis, place: int, most: int) -> tuple[list[_Panel], str]:
     """Those of the largest groups, and a note if others are left out."""
     table, groups = analysis.table, analysis.table.groups
-    counts = counts_of(table).counts.reshape(-1, 3, 2).mT
+    counts = counts_of(table).rows.reshape(-1, 3, 2).mT
     chosen, note = canvas.largest(counts.sum(axis=(1, 2)), most)
     samples = table.samples(table.sample(table.score, "zone"), (table.zone >= 0) & (table.outcome >= 0))
     panels = []
@@ -81,7 +81,9 @@ def _panels_of(analysis: Analysis, place: int, most: int) -> tuple[list[_Panel],
         site = canvas.title(groups, group, biomarker=False)
         axis = "Adjusted risk" if table.history.on_risk else str(groups.shown_labels[group][0])
         panels.append(_Panel(place, analysis.method, site, axis, samples[group], cutoffs, counts[group]))
-    return panels, note
+    if table.weight is not None or table.correction:
+        note += " Points and counts are rows, without their weights."
+    return panels, note.strip()
 
 
 def _draw_points(axes: Axes, sample: Sample, cutoffs: Array, scale: Scale, labels: tuple[str, str]) -> list[str]:

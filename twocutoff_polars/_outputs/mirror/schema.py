@@ -71,16 +71,22 @@ def _version(connection: Connection, tables: Collection[str]) -> int | None:
 
 
 def _from_format_1(connection: Connection) -> None:
-    """Format 1 kept the boundary rule, the scale and the targets only in each run's JSON."""
+    """Format 1 kept the boundary rule, the scale and the targets only in each run's JSON. It had no weights."""
+    for name in ("sampling_weight", "outcome_chance"):
+        connection.execute(f"ALTER TABLE tc_stored_rows ADD COLUMN {name} DOUBLE")
+    connection.execute("ALTER TABLE tc_stored_performance ADD COLUMN apparent BOOLEAN DEFAULT false")
     added = {"closed": "VARCHAR", "applies_to": "VARCHAR", **dict.fromkeys(TARGETS, "DOUBLE")}
     for name, kind in added.items():
         connection.execute(f"ALTER TABLE tc_stored_cutoffs ADD COLUMN {name} {kind}")
     update = f"UPDATE tc_stored_cutoffs SET {', '.join(f'{name} = ?' for name in added)} WHERE run = ? AND method = ?"
+    apparent = "UPDATE tc_stored_performance SET apparent = split IS DISTINCT FROM 'test' WHERE run = ? AND method = ?"
     for run, options in connection.execute("SELECT run, options FROM tc_stored_runs").fetchall():
         for method, stored in json.loads(options).items():
             if zoning := decode_history(stored).zoning:
                 values = [zoning.rule.boundary, zoning.applies_to, *zoning.rule.targets.values()]
                 connection.execute(update, [*values, run, method])
+                if zoning.in_sample:
+                    connection.execute(apparent, [run, method])
     connection.execute("UPDATE tc_format SET version = 2")
 
 

@@ -12,7 +12,7 @@ from twocutoff_polars._errors import OptionError, check_keywords
 from twocutoff_polars._frame.codec import encode_history
 from twocutoff_polars._frame.labels import as_text, key_text
 from twocutoff_polars._frame.lazy import FrameLike
-from twocutoff_polars._frame.roles import Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._outputs.mirror.database import Connection, Target, incoming, transaction
 from twocutoff_polars._outputs.mirror.rows import RowWriter
@@ -37,6 +37,8 @@ def to_duckdb(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> None:
     """Store classified frames and their summaries in DuckDB, replacing the run of that name in one transaction.
@@ -56,6 +58,8 @@ def to_duckdb(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
@@ -70,7 +74,9 @@ def to_duckdb(
     """
     check_run(run)
     kept = [keep] if isinstance(keep, str) else list(keep)
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
     write_mirror(target, run, [analyses([frame, *others], roles, keep=kept)], kept)
 
 

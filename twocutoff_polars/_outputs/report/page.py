@@ -42,7 +42,14 @@ def render(title: str, analyses: Sequence[Analysis]) -> str:
     for analysis in analyses:
         section, history = _section(analysis), analysis.table.history
         # Analyses of the same rows and model share their account of who was included, and their curves.
-        origin = (section["included"], history.scoring, history.zoning and history.zoning.cross_validation)
+        origin = (
+            section["included"],
+            section["verified"],
+            analysis.table.roles.weights,
+            analysis.table.roles.verification,
+            history.scoring,
+            history.zoning and history.zoning.cross_validation,
+        )
         sections.append(
             section | {"repeats": origin in origins, "curves": {} if origin in origins else _curves(analysis)}
         )
@@ -70,6 +77,7 @@ def _section(analysis: Analysis) -> dict[str, Any]:
         "flags": _flag_notes(analysis),
         "codes": listing(dict.fromkeys(code for code in analysis.summary("audit")["missing_codes"] if code), 10),
         "included": tables.included(analysis),
+        "verified": tables.verified(analysis),
         "cutoffs": tables.cutoffs(analysis),
         "confusion": tables.confusion(analysis),
         "promises": tables.metrics(analysis, tables.PROMISES),

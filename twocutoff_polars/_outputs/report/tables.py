@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import polars as pl
 
 from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._outputs.figures.canvas import site_name
 from twocutoff_polars._outputs.printing import in_full, number
 from twocutoff_polars._summaries.analysis import Analysis
-from twocutoff_polars._summaries.audit import audit_groups
+from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
 
 PROMISES = {
     "rule_out_sensitivity": "Disease not ruled out",
@@ -63,6 +64,18 @@ def included(analysis: Analysis) -> TextTable:
     audit = analysis.summary("audit")
     shown = [name for name in _COUNTS if name in ("n_rows", "n_used") or audit[name].sum()]
     columns = {_COUNTS[name]: [f"{count or 0:,}" for count in audit[name]] for name in shown}
+    return TextTable(group_names(audit_groups(analysis.table.together)), columns)
+
+
+def verified(analysis: Analysis) -> TextTable | None:
+    """The share of each zone that has a diagnosis, unless everyone has."""
+    audit = analysis.summary("audit")
+    if not audit["n_no_outcome"].sum():
+        return None
+    columns = {
+        f"{zone}, %": [_with_limits(share, None, None, _percent) for share in audit[name]]
+        for zone, name in zip(ZONES.words, VERIFIED_BY_ZONE, strict=True)
+    }
     return TextTable(group_names(audit_groups(analysis.table.together)), columns)
 
 

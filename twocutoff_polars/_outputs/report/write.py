@@ -5,7 +5,7 @@ import os
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.lazy import FrameLike
-from twocutoff_polars._frame.roles import Labels, Names, Overrides
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._summaries.analysis import analyses, share_intervals
 
 
@@ -23,6 +23,8 @@ def report(
     negative: Labels | None = None,
     by: Names | None = None,
     subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
     risk: str | None = None,
 ) -> None:
     """Write a self-contained HTML report. It holds no patient identifiers.
@@ -42,6 +44,8 @@ def report(
         negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
         subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
@@ -53,7 +57,9 @@ def report(
     """
     from twocutoff_polars._outputs.report.page import render
 
-    roles = Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, risk=risk)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
     found = analyses([frame, *others], roles, "marker", "outcome")
     share_intervals(found, intervals)
     page = render(title, found)

@@ -25,6 +25,7 @@ class Training:
     features: Array | None  # kept only on a GPU
     outcome: Array  # one column
     fold: Array  # one column
+    weight: Array | None  # one column
     draws: Array  # each tree samples the rows that a window at a random place in these marks
     case_weight: float
     params: dict[str, Any]
@@ -41,6 +42,7 @@ class Folds:
         self._numbers = xp.arange(first, first + self.width, dtype=training.fold.dtype)
         self.held = xp.flatnonzero(training.fold == self._numbers).astype(np.uint32)  # places in the flat margins
         self._against = 1 - 2 * training.outcome[self.held // self.width, 0]
+        self._weight = None if training.weight is None else training.weight[self.held // self.width, 0]
 
     def held_margins(self) -> Array:
         return self.margins.ravel().take(self.held)
@@ -48,7 +50,8 @@ class Folds:
     def losses(self, held_margins: Array) -> Array:
         """The log loss of each held-out row."""
         xp = module_of(held_margins)
-        return xp.log1p(xp.exp(xp.minimum(self._against * held_margins, np.float32(80))))
+        losses = xp.log1p(xp.exp(xp.minimum(self._against * held_margins, np.float32(80))))
+        return losses if self._weight is None else losses * self._weight
 
     def gradients(self, rng: np.random.Generator) -> dict[str, Array]:
         training, margins, xp = self._training, self.margins, module_of(self.margins)
@@ -58,6 +61,8 @@ class Folds:
         step = _CACHED_ROWS if xp is np else len(margins)
         for rows in (slice(row, row + step) for row in range(0, len(margins), step)):
             weight = (training.fold[rows] != self._numbers) & drawn[rows]
+            if training.weight is not None:
+                weight = weight * training.weight[rows]
             if training.case_weight != 1:
                 weight = weight * xp.where(training.outcome[rows], np.float32(training.case_weight), np.float32(1))
             risk = xp.maximum(margins[rows], np.float32(-80), out=gradient[rows])

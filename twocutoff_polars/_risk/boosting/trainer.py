@@ -68,6 +68,7 @@ class Trainer:
             features if processor.device == "cuda" else None,
             sample.outcome[:, None],
             fold[:, None],
+            None if sample.weight is None else sample.weight.astype(np.float32)[:, None],
             draws if 2 * window <= len(draws) else processor.xp.tile(draws, window // len(draws) + 2),
             params.pop("scale_pos_weight", 1.0),
             params,

@@ -23,7 +23,7 @@ def fit_folds(design: Design, sample: Sample, fold: Array, folds: int, processor
     large = len(sample) > 2 * _PER_CLASS
     rows, weight = _pilot_rows(sample.outcome) if large else (slice(None), 1.0)
     pilot = sample.take(rows)
-    training = _training(fold[rows], folds) * weight
+    training = _training(pilot, fold[rows], folds) * weight
     terms = design.matrix(pilot)
     evaluate: Callable[[Array], Derivatives] = partial(_derivatives, terms, pilot.outcome, training)
 
@@ -44,7 +44,7 @@ def fit_folds(design: Design, sample: Sample, fold: Array, folds: int, processor
     def on_all_rows(coefficients: Array) -> Derivatives:
         def of_block(rows: slice) -> Derivatives:
             block = sample.take(rows)
-            return _derivatives(design.matrix(block), block.outcome, _training(fold[rows], folds), coefficients)
+            return _derivatives(design.matrix(block), block.outcome, _training(block, fold[rows], folds), coefficients)
 
         processor.tick()
         loss, gradient, hessian = map(sum, zip(*processor.blocks(of_block, len(sample)), strict=True))
@@ -59,8 +59,17 @@ def fit_folds(design: Design, sample: Sample, fold: Array, folds: int, processor
     return design, coefficients * (ridge < _PINNED)
 
 
-def _training(fold: Array, folds: int) -> Array:
-    return fold != module_of(fold).arange(folds)[:, None]
+def fit_ridge(terms: Array, outcome: Array, weight: Array, ridge: Array) -> Array:
+    """One regression's coefficients, to convergence."""
+    return _newton(partial(_derivatives, terms, outcome, weight[None]), np.zeros((1, len(ridge))), ridge[None], 1e-9)[
+        0
+    ][0]
+
+
+def _training(sample: Sample, fold: Array, folds: int) -> Array:
+    """For each fold, what each row counts for."""
+    inside = fold != module_of(fold).arange(folds)[:, None]
+    return inside if sample.weight is None else inside * sample.weight
 
 
 def _pilot_rows(outcome: Array) -> tuple[Array, Array]:

@@ -33,9 +33,10 @@ class Problem:
     values: Array  # sorted
     start: Array  # rows: weights, means, SDs
     sd_floor: float
+    counts: Array | None = None  # the rows' weights, with a mean of one
 
 
-def pose(values: Array, cases: Array, controls: Array, k: int) -> Problem:
+def pose(values: Array, cases: Array, controls: Array, k: int, counts: Array | None = None) -> Problem:
     """Start from the moments of the classes. All three arrays are sorted; controls are split by quantile."""
     share = cases.shape[0] / (cases.shape[0] + controls.shape[0])
     some = thinned(values, 1 << 16)
@@ -46,7 +47,7 @@ def pose(values: Array, cases: Array, controls: Array, k: int) -> Problem:
     parts = [*np.array_split(healthy, k - 1), thinned(cases, 1 << 16)]
     weights = [(1 - share) * len(part) / len(healthy) for part in parts[:-1]] + [share]
     start = [weights, [part.mean() for part in parts], [max(part.std(ddof=1), floor) for part in parts]]
-    return Problem(values, np.array(start), floor)
+    return Problem(values, np.array(start), floor, counts)
 
 
 def fit_mixtures(problems: Sequence[Problem], maxit: int, epsilon: float, processor: Processor) -> list[Mixture]:
@@ -54,7 +55,7 @@ def fit_mixtures(problems: Sequence[Problem], maxit: int, epsilon: float, proces
     xp = processor.xp
     batches: dict[int, list[tuple[int, Array, Array]]] = defaultdict(list)
     for index, problem in enumerate(problems):
-        values, counts = _condensed(xp, problem.values)
+        values, counts = _condensed(xp, problem.values, problem.counts)
         batches[values.shape[0]].append((index, values, counts))
     fits: dict[int, Mixture] = {}
     for batch in batches.values():
@@ -67,7 +68,7 @@ def fit_mixtures(problems: Sequence[Problem], maxit: int, epsilon: float, proces
     ]
 
 
-def _condensed(xp: Any, values: Array) -> tuple[Array, Array]:
+def _condensed(xp: Any, values: Array, weights: Array | None) -> tuple[Array, Array]:
     """Values with counts, padded to one of a few widths so that groups of like size stack."""
     n = values.shape[0]
     edges = np.arange(n + 1) if n <= _WIDTH else rank_edges(n, _WIDTH // 2 - 32)
@@ -75,19 +76,30 @@ def _condensed(xp: Any, values: Array) -> tuple[Array, Array]:
     step = max(32, 1 << max(size.bit_length() - 2, 0))
     rows, counts = np.zeros(-(-size // step) * step, np.int64), np.zeros(-(-size // step) * step)
     rows[:size], counts[:size] = (edges[:-1] + edges[1:] - 1) // 2, np.diff(edges)
+    if weights is not None:
+        counts[:size] = np.add.reduceat(to_host(weights), edges[:-1])
     return xp.take(values, xp.asarray(rows)), counts
 
 
 def _polish(problem: Problem, rough: Mixture, maxit: int, epsilon: float, processor: Processor) -> Mixture:
     xp, values = processor.xp, problem.values
     full = values.shape[0] // _WIDTH
-    lines = xp.reshape(values[: full * _WIDTH], (full, _WIDTH))
-    rest = xp.reshape(values[full * _WIDTH - 1 :], (1, -1))[:, 1:]
+
+    def folded(column: Array) -> tuple[Array, Array]:
+        """In full lines, and the rest."""
+        rest = xp.reshape(column[full * _WIDTH - 1 :], (1, -1))[:, 1:]
+        return xp.reshape(column[: full * _WIDTH], (full, _WIDTH)), rest
+
+    lines, rest = folded(values)
+    counts, rest_counts = (None, None) if problem.counts is None else folded(problem.counts)
 
     def evaluate(_: Array, parameters: Array) -> Moments:
         processor.tick()
-        parts = processor.blocks(lambda block: _moments(xp, lines[block, :], None, parameters), full, _WIDTH)
-        parts.append(_moments(xp, rest, None, parameters))
+
+        def of_block(block: slice) -> Moments:
+            return _moments(xp, lines[block, :], None if counts is None else counts[block, :], parameters)
+
+        parts = [*processor.blocks(of_block, full, _WIDTH), _moments(xp, rest, rest_counts, parameters)]
         loglik, within, between = (np.concatenate(p).sum(axis=0, keepdims=True) for p in zip(*parts, strict=True))
         return loglik, within, between
 

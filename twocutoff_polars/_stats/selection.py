@@ -1,0 +1,78 @@
+"""Whether having an outcome depends on the marker, and where nobody has one."""
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.bins import tie_starts
+from twocutoff_polars._stats.inference import ratio, z_score
+
+LEVELS = 9  # of the marker, by rank within each group
+_TREND = np.arange(LEVELS) - (LEVELS - 1) / 2
+
+
+def levels_of(values: Array, group: Array, count: int = LEVELS) -> Array:
+    """Each row's level within its group, from 0. Tied values share one."""
+    order = np.argsort(values)
+    order = order[np.argsort(group[order], kind="stable")]
+    ascending, own, sizes = values[order], group[order], np.bincount(group)
+    starts = np.flatnonzero(np.concatenate([[True], (ascending[1:] != ascending[:-1]) | (own[1:] != own[:-1])]))
+    lengths = np.diff(starts, append=len(values))
+    middles = np.repeat(starts + lengths / 2, lengths) - (np.cumsum(sizes) - sizes)[own]
+    levels = np.empty(len(values), np.intp)
+    levels[order] = count * middles / sizes[own]
+    return levels
+
+
+def selection_tables(values: Array, verified: Array, group: Array, groups: int) -> Array:
+    """For each group, evidence that adds up over groups, as in the Cochran–Mantel–Haenszel test.
+
+    Its rows, by level: how many rows there are, how many are verified, their excess, and then its covariance.
+    """
+    places = group * np.intp(LEVELS) + levels_of(values, group)
+    rows, seen = (np.bincount(places, own, groups * LEVELS).reshape(groups, LEVELS) for own in (None, verified))
+    n = np.maximum(rows.sum(axis=1, keepdims=True), 2)
+    share = seen.sum(axis=1, keepdims=True) / np.maximum(rows.sum(axis=1, keepdims=True), 1)
+    spread = rows[:, :, None] * np.eye(LEVELS) - rows[:, :, None] * (rows / n)[:, None, :]
+    covariance = (share * (1 - share) * n / (n - 1))[:, :, None] * spread
+    return np.concatenate([np.stack([rows, seen, seen - share * rows], axis=1), covariance], axis=1)
+
+
+def is_selective(tables: Array, alpha: float) -> Array:
+    """For each summed table: whether a test for a trend or one for any shape rejects, together at level alpha."""
+    excess, covariance = tables[:, 2], tables[:, 3:]
+    trend = ratio((excess @ _TREND) ** 2, np.maximum(covariance @ _TREND @ _TREND, 1e-9))
+    sizes, axes = np.linalg.eigh(covariance)
+    real = sizes > 1e-6
+    any_shape = np.where(real, ratio(np.einsum("bl,blk->bk", excess, axes) ** 2, sizes), 0).sum(axis=1)
+    degrees = np.maximum(real.sum(axis=1), 1)
+    # Wilson and Hilferty's quantile of chi-squared.
+    critical = degrees * (1 - 2 / (9 * degrees) + z_score(1 - alpha) * np.sqrt(2 / (9 * degrees))) ** 3
+    return (trend > z_score(1 - alpha / 2) ** 2) | (any_shape > critical)
+
+
+def shares_by_third(table: Array) -> Array:
+    rows, seen = table[:2].reshape(2, 3, -1).sum(axis=2)
+    return ratio(seen, rows)
+
+
+def unverified_range(values: Array, verified: Array) -> tuple[float, float] | None:
+    """The longest run of values in which nobody has an outcome, if that is no mere chance.
+
+    A low chance leaves runs too. So a run counts if it is both long and a large part of the rows, or if the rows on
+    either side would have had fourteen outcomes in its length, which happens by chance once in a million.
+    """
+    order = np.argsort(values)
+    ascending, verified = values[order], verified[order]
+    n, starts = len(ascending), tie_starts(ascending)
+    ends, seen = np.append(starts[1:], n), np.add.reduceat(verified, starts, dtype=np.intp) > 0
+    firsts, lasts = np.append(0, ends[seen]), np.append(starts[seen], n)
+    lengths, before = lasts - firsts, np.append(0, np.cumsum(verified))
+    left, right = np.maximum(firsts - lengths, 0), np.minimum(lasts + lengths, n)
+    beside = np.fmin(
+        ratio(before[firsts] - before[left], firsts - left), ratio(before[right] - before[lasts], right - lasts)
+    )
+    counts = (lengths**2 >= min(15, n) * n) | ((lengths * beside >= 14) & (lengths >= 0.02 * n))
+    if not counts.any():
+        return None
+    longest = np.argmax(lengths * counts)
+    return float(ascending[firsts[longest]]), float(ascending[lasts[longest] - 1])
