@@ -62,7 +62,9 @@ def test_repeat_visits_share_a_fold():
     visits = pl.concat([people.with_columns(c=rng.normal(size=300), d=rng.normal(size=300))] * 6)
     options = {"direction": "higher", "xgb_params": {"max_depth": 8, "eta": 0.3}}
     leaky, honest = (tc.adjust(visits, "x", "y", ["c", "d"], subject=who, **options) for who in (None, "id"))
-    assert roc_auc_score(visits["y"], leaky["adjusted_risk"]) > 0.9
+    assert leaky["fit_flags"].str.contains("visits_ignored").all()
+    assert roc_auc_score(visits["y"], leaky["adjusted_risk"]) < 0.7
+    assert not honest["fit_flags"].str.contains("visits_ignored").any()
     assert roc_auc_score(visits["y"], honest["adjusted_risk"]) < 0.6
 
 

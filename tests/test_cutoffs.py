@@ -60,7 +60,7 @@ def test_inaccurate_percentile_cutoffs_are_flagged(adjusted):
 
 
 def assert_loess_agrees(x, risk):
-    grid, smooth = smoothing.loess(*smoothing.by_marker(x, risk))
+    grid, smooth = smoothing.loess(*smoothing.by_marker(Sample(x, np.zeros(len(x), np.int8), risk=risk)))
     np.testing.assert_allclose(grid, np.quantile(x, np.linspace(0, 1, 200)), atol=1e-9)
     np.testing.assert_allclose(
         smooth, reference_loess(x, risk, span=0.75, degree=2, surface="direct").predict(grid).values, atol=0.01
@@ -104,8 +104,12 @@ def test_a_curve_that_dips_becomes_isotonic(rows):
 
 def test_on_a_flat_step_the_gray_zone_widens():
     curve = smoothing.Curve(np.arange(5.0), np.array([0.1, 0.5, 0.5, 0.5, 0.9]), isotonic=True)
-    assert (curve.first_reaching(0.5), curve.last_within(0.5), curve.first_reaching(0.3)) == (1, 3, pytest.approx(0.5))
-    assert np.isnan([curve.first_reaching(0.05), curve.last_within(0.95)]).all()
+    assert (curve.first_reaching(0.5), -curve.mirrored().first_reaching(-0.5), curve.first_reaching(0.3)) == (
+        1,
+        3,
+        pytest.approx(0.5),
+    )
+    assert np.isnan([curve.first_reaching(0.05), curve.mirrored().first_reaching(-0.95)]).all()
 
 
 @pytest.mark.parametrize("target", [0.8, 0.9, 0.97, 1.0])
@@ -225,3 +229,30 @@ def test_cutoffs_stay_sound_with_36_percent_of_values_at_the_floor(seed):
         found = tc.evaluate(zones).row(0, named=True)
         assert min(found["rule_out_sensitivity"], found["rule_in_specificity"]) >= 0.8
     assert "assay_floor" in tc.audit(adjusted)["flags"].item()
+
+
+@pytest.mark.parametrize("enforce", [True, False])
+def test_a_stricter_target_never_narrows_the_gray_zone(enforce):
+    adjusted = adjust(tc.datasets.registry(30, 120, 2).with_columns(pl.col("gfap") // 10), ["ab_ratio", "gfap"])
+    steps = (
+        tc.cutoffs_sensspec(adjusted, sens_target=target, spec_target=target, enforce_targets=enforce)
+        for target in np.linspace(0.5, 1, 11)
+    )
+    gray = np.array([tc.evaluate(zones)["pct_indeterminate"].fill_null(0) for zones in steps])
+    assert (np.diff(gray, axis=0) >= 0).all()
+
+
+def test_a_skewed_marker_gets_its_loess_unless_the_recipe_is_literal():
+    rows = tc.datasets.registry(10, 1000)
+    for recipe, expected in (("robust", 0), ("original", 1)):
+        zones = tc.cutoffs_sensspec(adjust(rows, recipe=recipe), enforce_targets=False)
+        assert tc.cutoffs(zones)["flags"].str.contains("isotonic").mean() == pytest.approx(expected, abs=0.2)
+
+
+def test_a_direction_that_the_data_do_not_support_is_flagged():
+    rows = binormal(150, 150, shift=0, seed=2)
+    for step in (tc.cutoffs_empirical, tc.adjust):
+        with pytest.warns(tc.TwoCutoffWarning, match="uncertain_direction"):
+            step(rows, "x", "y")
+    assert tc.auc(rows, biomarker="x", outcome="y")["flags"].item() == "uncertain_direction"
+    assert row(tc.cutoffs_empirical(rows, "x", "y", direction="higher"))["flags"] == ""

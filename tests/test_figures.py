@@ -167,8 +167,8 @@ def test_calibration_bars_allow_for_repeat_visits(adjusted):
 
 
 def test_intervals_go_to_the_frame_that_they_came_from(adjusted, tmp_path):
-    first, second = (tc.cutoffs_empirical(adjusted, npv_target=target) for target in (0.9, 0.97))
-    limits = tc.intervals(second, n_boot=20)
+    first, second = (tc.cutoffs_empirical(adjusted, npv_target=target) for target in (0.85, 0.9))
+    limits = tc.intervals(second, level=0.5)
     tc.report(first, tmp_path / "r.html", second, intervals=limits)
     row = limits.filter(metric="c_L").row(0, named=True)
     before, after = Page(tmp_path / "r.html").text.split("Empirical (2) cutoffs")

@@ -37,8 +37,24 @@ def test_an_empirical_cutoff_has_the_order_statistic_interval(n):
 @pytest.mark.parametrize(("cases", "visits"), [(30, 1), (30, 4), (200, 4)])
 def test_intervals_cover_and_are_not_needlessly_wide(cases, visits):
     found = closed_form_coverage(cases, visits, studies=1000, seed=cases + visits)
-    assert found["coverage"].min() >= 0.92
-    assert found.filter(~pl.col("metric").str.starts_with("c_"))["width"].max() < 1.35
+    assert pl.concat(found.values())["coverage"].min() >= 0.92
+    assert found["metrics"]["width"].max() < 1.35
+
+
+@pytest.mark.parametrize(
+    ("design", "cases", "visits"), [("enriched", 100, 4), ("case-control", 30, 1), ("rising", 60, 1)]
+)
+def test_intervals_cover_under_weights_and_correction(design, cases, visits):
+    found = closed_form_coverage(cases, visits, studies=600, seed=cases, design=design)
+    assert pl.concat(found.values())["coverage"].min() >= 0.92
+
+
+def test_a_zones_probability_has_the_interval_of_the_predictive_value(zones):
+    for prevalence in (None, 0.15):
+        positive = tc.confusion(zones, prevalence=prevalence).filter(zone="Positive")
+        ppv = tc.intervals(zones, prevalence=prevalence, n_boot=0).filter(metric="ppv")
+        np.testing.assert_allclose(positive.select("^probability.*$"), ppv["estimate", "lower", "upper"])
+        np.testing.assert_allclose(ppv["estimate"], tc.evaluate(zones, prevalence=prevalence)["ppv"])
 
 
 def test_cutoff_intervals_need_the_rows_that_the_cutoffs_came_from(registry):
@@ -73,12 +89,12 @@ def test_the_bootstrap_refits_the_model_with_copies_in_one_fold(zones, monkeypat
     assert not found.equals(tc.intervals(site, n_boot=20, seed=1).tail(2))
 
 
-def test_a_bootstrap_survives_50_rows_with_3_cases():
+def test_intervals_survive_50_rows_with_3_cases():
     frame = binormal(3, 47).with_row_index("id")
     for subject in (None, "id"):
         with pytest.warns(tc.TwoCutoffWarning, match="small_sample"):
-            table = tc.intervals(tc.cutoffs_empirical(frame, "x", "y", npv_target=0.98, subject=subject), n_boot=200)
-        assert table.filter(metric="c_L").select("n_failed", "flags").row(0) == (0, "small_sample")
+            table = tc.intervals(tc.cutoffs_empirical(frame, "x", "y", npv_target=0.98, subject=subject))
+        assert table.filter(metric="npv")["flags"].item() == "small_sample"
         assert table["lower"].null_count() == 0
 
 

@@ -108,7 +108,7 @@ class Medians(Rule):
 
     def solve(self, sample):
         cases, controls = sample.classes
-        return Cutoffs(np.median(controls), np.median(cases))
+        return Cutoffs(np.median(controls.values), np.median(cases.values))
 
 
 def test_a_new_rule_is_one_class_and_one_entry(registry, monkeypatch, tmp_path):

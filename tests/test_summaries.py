@@ -183,3 +183,26 @@ def test_show_prints_every_column(zones, capsys):
     assert set(table.columns) <= set(printed.split())
     assert max(map(len, printed.splitlines())) <= 80
     assert f"{table['npv'][0]:.3f}" in printed
+
+
+def test_rows_that_set_their_own_cutoffs_are_marked(registry, zones):
+    assert tc.evaluate(zones)["apparent"].all()
+    assert not tc.evaluate(tc.cross_validate(zones))["apparent"].any()
+    assert not tc.evaluate(tc.classify(zones, "ptau217", 0.2, 0.4))["apparent"].any()
+    split = tc.evaluate(tc.cutoffs_empirical(tc.adjust(registry, "ptau217", "amyloid", validate=True)))
+    assert dict(split["split", "apparent"].rows()) == {"train": True, "test": False}
+
+
+def test_a_decision_curve_at_a_prevalence_is_that_of_a_sample_that_has_it(adjusted):
+    rows = adjusted.drop_nulls(["amyloid", "adjusted_risk"]).filter(site="S1")
+    diluted = pl.concat([rows, rows.filter(amyloid=0)])
+    np.testing.assert_allclose(
+        tc.dca(rows, prevalence=diluted["amyloid"].mean())["model", "treat_all"], tc.dca(diluted)["model", "treat_all"]
+    )
+
+
+def test_zones_on_risk_are_compared_by_the_auc_of_risk(registry):
+    adjusted = tc.adjust(registry.drop_nulls(), ["ab_ratio", "gfap"], "amyloid", ["age", "apoe4"])
+    zones = tc.cutoffs_empirical(adjusted, "adjusted_risk")
+    first, second = tc.auc(zones).filter(score="adjusted_risk")["auc"]
+    assert tc.compare_biomarkers(zones).filter(metric="auc")["difference"].item() == pytest.approx(first - second)

@@ -127,7 +127,7 @@ class Empirical(Rule):
         return min(highest_keeping(kept, rate), limit)
 
     def exact_limits(self, sample: Sample, level: float, seed: int) -> Array:
-        cases, controls = one_row_per_subject(sample, seed).classes
+        cases, controls = one_row_per_subject(sample, seed, weighted=True).classes
         if not len(cases) or not len(controls):
             return np.full((2, 2), np.nan)
         rule_in = _limits(controls.mirrored(), cases.mirrored(), self._rule_in, level)

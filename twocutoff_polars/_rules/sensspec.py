@@ -86,4 +86,5 @@ class SensSpec(Rule):
 
 def _off_the_values(cutoff: float, limit: float, values: Array) -> float:
     """A single cutoff on a recorded value would leave its rows gray, so it moves up towards `limit`."""
-    return (cutoff + values[values > cutoff].min(initial=limit)) / 2 if (values == cutoff).any() else cutoff
+    on_it = np.abs(values - cutoff) <= 1e-12 * abs(cutoff)
+    return (cutoff + values[(values > cutoff) & ~on_it].min(initial=limit)) / 2 if on_it.any() else cutoff

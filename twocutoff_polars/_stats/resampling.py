@@ -67,11 +67,13 @@ def resample_counts(sample: Sample, seed: int) -> Iterator[Array]:
         yield counts[unit]
 
 
-def one_row_per_subject(sample: Sample, seed: int) -> Sample:
-    """A seeded choice among each subject's labelled rows."""
+def one_row_per_subject(sample: Sample, seed: int, weighted: bool = False) -> Sample:
+    """A seeded choice among each subject's labelled rows. If `weighted`, a row stands for all of them."""
     if sample.subject is None:
         return sample
-    sample = sample.take(sample.outcome != UNLABELLED)
+    sample = replace(sample, chance_scores=None).take(sample.outcome != UNLABELLED)
     assert sample.subject is not None
     shuffled = np.random.default_rng(seed).permutation(sample.order())
-    return replace(sample, chance_scores=None).take(shuffled[np.unique(sample.subject[shuffled], return_index=True)[1]])
+    _, first, visits = np.unique(sample.subject[shuffled], return_index=True, return_counts=True)
+    chosen = sample.take(shuffled[first])
+    return replace(chosen, weight=visits * (1.0 if chosen.weight is None else chosen.weight)) if weighted else chosen

@@ -12,7 +12,7 @@ from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
 from twocutoff_polars._stats.weights import tail_sums
 
 # DeLong's interval holds with this many people in the smaller class, and this many times the distance from 0 or 1.
-_DELONG_PEOPLE, _DELONG_ERRORS = 60, 5
+_DELONG_PEOPLE, _DELONG_ERRORS = 60, 3.5
 
 
 @dataclass(frozen=True)

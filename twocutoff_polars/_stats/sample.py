@@ -127,7 +127,7 @@ class Sample:
         if self.subject is not None:
             parts.append(xp.unique(self.subject, return_inverse=True)[1])
         if self.weight is not None:
-            parts.append(self.weight.view(np.uint64))
+            parts.append(xp.unique(self.weight, return_inverse=True)[1])
         return row_hash([self.outcome + 2, *parts])
 
 

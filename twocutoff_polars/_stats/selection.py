@@ -1,5 +1,7 @@
 """Whether having an outcome depends on the marker, and where nobody has one."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
@@ -10,16 +12,33 @@ LEVELS = 9  # of the marker, by rank within each group
 _TREND = np.arange(LEVELS) - (LEVELS - 1) / 2
 
 
-def levels_of(values: Array, group: Array, count: int = LEVELS) -> Array:
-    """Each row's level within its group, from 0. Tied values share one."""
-    order = np.argsort(values)
-    order = order[np.argsort(group[order], kind="stable")]
-    ascending, own, sizes = values[order], group[order], np.bincount(group)
-    starts = np.flatnonzero(np.concatenate([[True], (ascending[1:] != ascending[:-1]) | (own[1:] != own[:-1])]))
-    lengths = np.diff(starts, append=len(values))
-    middles = np.repeat(starts + lengths / 2, lengths) - (np.cumsum(sizes) - sizes)[own]
-    levels = np.empty(len(values), np.intp)
-    levels[order] = count * middles / sizes[own]
+class _Ties(NamedTuple):
+    """The rows in order of group and value, as runs of equal values."""
+
+    order: Array
+    starts: Array
+    lengths: Array
+    group: Array  # of each run
+
+    @classmethod
+    def of(cls, values: Array, group: Array) -> "_Ties":
+        order = np.argsort(values)
+        order = order[np.argsort(group[order], kind="stable")]
+        ascending, own = values[order], group[order].astype(np.intp)
+        starts = np.flatnonzero(np.append(True, (ascending[1:] != ascending[:-1]) | (own[1:] != own[:-1]))[: len(own)])
+        return cls(order, starts, np.diff(starts, append=len(own)), own[starts])
+
+    def levels(self, count: int) -> Array:
+        """Each run's level within its group, from 0."""
+        sizes = np.bincount(self.group, self.lengths)
+        middles = self.starts + self.lengths / 2 - (np.cumsum(sizes) - sizes)[self.group]
+        return (count * middles / sizes[self.group]).astype(np.intp)
+
+
+def levels_of(values: Array, group: Array, count: int) -> Array:
+    """Each row's level within its group. Tied values share one."""
+    ties, levels = _Ties.of(values, group), np.empty(len(values), np.intp)
+    levels[ties.order] = ties.levels(count).repeat(ties.lengths)
     return levels
 
 
@@ -28,13 +47,26 @@ def selection_tables(values: Array, verified: Array, group: Array, groups: int) 
 
     Its rows, by level: how many rows there are, how many are verified, their excess, and then its covariance.
     """
-    places = group * np.intp(LEVELS) + levels_of(values, group)
-    rows, seen = (np.bincount(places, own, groups * LEVELS).reshape(groups, LEVELS) for own in (None, verified))
+    ties = _Ties.of(values, group)
+    places, of_runs = (
+        ties.group * LEVELS + ties.levels(LEVELS),
+        np.add.reduceat(verified[ties.order], ties.starts, dtype=float),
+    )
+    rows, seen = (np.bincount(places, own, groups * LEVELS).reshape(groups, LEVELS) for own in (ties.lengths, of_runs))
     n = np.maximum(rows.sum(axis=1, keepdims=True), 2)
     share = seen.sum(axis=1, keepdims=True) / np.maximum(rows.sum(axis=1, keepdims=True), 1)
     spread = rows[:, :, None] * np.eye(LEVELS) - rows[:, :, None] * (rows / n)[:, None, :]
-    covariance = (share * (1 - share) * n / (n - 1))[:, :, None] * spread
+    variance = np.maximum(share * (1 - share) * n / (n - 1), _scatter(ties, of_runs, groups)[:, None])
+    covariance = variance[:, :, None] * spread
     return np.concatenate([np.stack([rows, seen, seen - share * rows], axis=1), covariance], axis=1)
+
+
+def _scatter(ties: _Ties, seen: Array, groups: int) -> Array:
+    """A row's variance, judging by neighbouring values. It shows copies of a row, which are verified together."""
+    neighbours = ties.group[1:] == ties.group[:-1]
+    gaps = np.diff(seen / ties.lengths) ** 2 / (1 / ties.lengths[1:] + 1 / ties.lengths[:-1])
+    pairs, total = (np.bincount(ties.group[1:], own, groups) for own in (neighbours, gaps * neighbours))
+    return np.where(pairs >= 30, ratio(total, pairs), 0)
 
 
 def is_selective(tables: Array, alpha: float) -> Array:

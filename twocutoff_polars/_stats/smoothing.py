@@ -49,17 +49,31 @@ def _crossing(marker: Array, rising: Array, level: float) -> float:
 def risk_curve(sample: Sample, literal: bool = False) -> Curve:
     """LOESS, or isotonic regression where LOESS is not close to monotone.
 
-    Unless `literal`, LOESS smooths the log odds against the marker's normal scores, where the curve is nearly a line.
+    The marker's own scale seldom suits a skewed one. Unless `literal`, LOESS then smooths the log odds against the
+    marker's normal scores, where the curve is nearly a line.
     """
-    grid, smooth = loess(*by_marker(sample)) if literal else _loess_of_log_odds(sample)
-    if (np.maximum.accumulate(smooth) - smooth).max() <= _LARGEST_DIP:
-        return Curve(grid, smooth, isotonic=False)
+    scales = [_loess_of_risk] if literal or not _is_skewed(sample.marker) else []
+    for smoother in scales if literal else [*scales, _loess_of_log_odds]:
+        grid, smooth = smoother(sample)
+        if (np.maximum.accumulate(smooth) - smooth).max() <= _LARGEST_DIP:
+            return Curve(grid, smooth, isotonic=False)
     from scipy.optimize import isotonic_regression
 
     marker, ticks, weights = by_marker(sample)
     starts = tie_starts(marker) if len(marker) <= _STEPS else _starts_of(marker, marker[:: len(marker) // _STEPS])
     means, totals = _bin_means(ticks, weights, starts)
     return Curve(marker[starts], isotonic_regression(means, weights=totals).x, isotonic=True)
+
+
+def _is_skewed(marker: Array) -> bool:
+    """Whether one tail is half as long again as the other."""
+    ranks = [len(marker) // 20, len(marker) // 2, -1 - len(marker) // 20]
+    shorter, longer = sorted(np.diff(np.sort(marker)[ranks]))
+    return bool(longer > 1.5 * shorter)
+
+
+def _loess_of_risk(sample: Sample) -> tuple[Array, Array]:
+    return loess(*by_marker(sample))
 
 
 def _loess_of_log_odds(sample: Sample) -> tuple[Array, Array]:

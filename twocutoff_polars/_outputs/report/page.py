@@ -44,7 +44,6 @@ def render(title: str, analyses: Sequence[Analysis]) -> str:
         # Analyses of the same rows and model share their account of who was included, and their curves.
         origin = (
             section["included"],
-            section["verified"],
             analysis.table.roles.weights,
             analysis.table.roles.verification,
             history.scoring,
