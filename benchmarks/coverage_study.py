@@ -1,6 +1,6 @@
 """How often 95% intervals cover the truth, in simulated studies of a known population.
 
-    python benchmarks/coverage_study.py [closed|refit]
+    python benchmarks/coverage_study.py [closed|paired|refit]
 
 Each study is one group of a grouped call. The population has two controls for each case.
 """
@@ -18,6 +18,7 @@ from scipy.stats import norm
 import twocutoff_polars as tc
 
 SHIFT, LOW, HIGH = 2.0, 0.6, 1.4  # a marker with an AUC of 0.92, and fixed cutoffs with 92% sensitivity and specificity
+NOISE = 0.7
 DESIGNS = ("plain", "case-control", "enriched", "rising", "clinic")
 
 
@@ -49,14 +50,14 @@ def studies_of(cases, visits, studies, seed, design="plain"):
     return frame, roles
 
 
-def true_zones(prevalence=1 / 3):
+def true_zones(prevalence=1 / 3, sd=1.0):
     """Each zone's share of the population, for the controls and for the cases."""
-    controls, cases = (np.diff([0, *norm.cdf([LOW, HIGH], mean), 1]) for mean in (0, SHIFT))
+    controls, cases = (np.diff([0, *norm.cdf([LOW, HIGH], mean, sd), 1]) for mean in (0, SHIFT))
     return controls * (1 - prevalence), cases * prevalence
 
 
-def true_metrics(prevalence=1 / 3):
-    (tn, gray0, fp), (fn, gray1, tp) = true_zones(prevalence)
+def true_metrics(prevalence=1 / 3, sd=1.0):
+    (tn, gray0, fp), (fn, gray1, tp) = true_zones(prevalence, sd)
     return {
         "sensitivity": tp / (tp + fn),
         "specificity": tn / (tn + fp),
@@ -110,6 +111,18 @@ def closed_form_coverage(cases, visits, studies, seed, design="plain"):
     }
 
 
+def paired_coverage(cases, visits, studies, seed, design):
+    """Of the differences from a second marker, which is the first with noise added, at the same cutoffs."""
+    frame, roles = studies_of(cases, visits, studies, seed, design)
+    frame = frame.with_columns(z=pl.col("x") + np.random.default_rng([seed, 1]).normal(0, NOISE, frame.height))
+    table = pl.DataFrame({"biomarker": ["x", "z"], "c_L": LOW, "c_H": HIGH})
+    found = tc.compare_biomarkers(tc.classify(frame, ["x", "z"], cutoffs=table, **roles))
+    spread = (1 + NOISE**2) ** 0.5
+    truth = {name: true_metrics()[name] - true_metrics(sd=spread)[name] for name in ("accuracy", "pct_indeterminate")}
+    truth["auc"] = norm.cdf(SHIFT / 2**0.5) - norm.cdf(SHIFT / spread / 2**0.5)
+    return coverage(found.with_columns(estimate="difference"), truth)
+
+
 def guarantees(cases, visits, studies, seed):
     """How often `confidence=0.95` holds, on the worse side."""
     frame, roles = studies_of(cases, visits, studies, seed)
@@ -126,6 +139,15 @@ def closed(studies=2000):
                 shares = [table["coverage"].min() for table in found.values()] + [found["metrics"]["width"].max()]
                 shares += [guarantees(cases, visits, studies, cases)] if design == "plain" else []
                 print(design, visits, cases, *(f"{share:.3f}" for share in shares), sep=" | ", flush=True)
+
+
+def paired(studies=1000):
+    print("design | visits | cases | the least coverage of the three differences")
+    for design in DESIGNS:
+        for visits in (1, 4):
+            for cases in (30, 100, 300):
+                least = paired_coverage(cases, visits, studies, cases, design)["coverage"].min()
+                print(design, visits, cases, f"{least:.3f}", sep=" | ", flush=True)
 
 
 def refit(studies=200):
@@ -158,5 +180,5 @@ def refit(studies=200):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["closed", "refit"]:
-        {"closed": closed, "refit": refit}[part]()
+    for part in sys.argv[1:] or ["closed", "paired", "refit"]:
+        {"closed": closed, "paired": paired, "refit": refit}[part]()

@@ -107,12 +107,10 @@ class Call(Generic[FrameT]):
 
         def of_rows(rows: pl.DataFrame) -> Mapping[str, pl.Series]:
             table = self.table(rows)
-            found = compute(table)
-            return (
-                {**found, CHANCE_COLUMN: pl.Series(table.own_correction.chance, nan_to_null=True)}
-                if corrects
-                else found
-            )
+            columns = dict(compute(table))
+            if corrects:
+                columns[CHANCE_COLUMN] = pl.Series(table.own_correction.chance, nan_to_null=True)
+            return columns
 
         refuse_overwrite(self.frame, self.history, [*schema, ROLES_COLUMN])
         replaced = (*replaces, *schema, CHANCE_COLUMN, SEAL_COLUMN, ROLES_COLUMN)

@@ -4,7 +4,7 @@ Steps leave it in a column, since rows that are filtered later may no longer sho
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,7 +28,7 @@ class Correction:
     chance: Array  # NaN where nothing can be corrected
     scores: Array | None = None
     whole: bool = True  # whether the rows without an outcome are all still there
-    gaps: Sequence[str] = field(default=())  # a sentence for each range in which nobody has an outcome
+    gaps: Sequence[str] = ()  # a sentence for each range in which nobody has an outcome
 
 
 def sites_of(roles: Roles, history: History) -> tuple[str, ...]:

@@ -57,17 +57,25 @@ def _find(step: CutoffStep[Any], table: Table) -> Found:
     opposed = groups.count(barred) == groups.sizes
     if evidence:
         opposed |= np.array(evidence.opposed(signs), bool)
-    refused = opposed & (asked_signs(table.roles, groups.biomarkers) == 0)
-    flags = [[] for _ in samples] if table.history.scoring else data_flags(table, groups)
-    if evidence and not table.history.scoring:
-        for own, doubt in zip(flags, doubtful(table.roles, groups.biomarkers, evidence.leans), strict=True):
-            own += _flags.raised(uncertain_direction=doubt)
-    for group in np.flatnonzero(table.uncorrectable & ("outcome" in zoning.rule.needs)).tolist():
-        flags[group].append("unverified_range")
-        refused[group] = True
+    uncorrectable = table.uncorrectable & ("outcome" in zoning.rule.needs)
+    refused = uncorrectable | (opposed & (asked_signs(table.roles, groups.biomarkers) == 0))
+    flags = _input_flags(table, evidence)
 
     def of_group(group: int) -> Cutoffs:
         cutoffs = Cutoffs() if refused[group] else zoning.rule.derive(samples[group].oriented(signs[group]))
-        return cutoffs.flagged(*flags[group], *_flags.raised(opposite_direction=opposed[group]))
+        reasons = _flags.raised(opposite_direction=opposed[group], unverified_range=uncorrectable[group])
+        return cutoffs.flagged(*flags[group], *reasons)
 
     return Found(groups.each(of_group), signs, used, barred)
+
+
+def _input_flags(table: Table, evidence: Evidence | None) -> list[list[str]]:
+    """Each group's flags for its data and its direction, unless a model has raised them already."""
+    groups = table.groups
+    if table.history.scoring:
+        return [[] for _ in range(len(groups))]
+    doubts = doubtful(table.roles, groups.biomarkers, evidence.leans) if evidence else [False] * len(groups)
+    return [
+        own + _flags.raised(uncertain_direction=doubt)
+        for own, doubt in zip(data_flags(table, groups), doubts, strict=True)
+    ]
