@@ -110,17 +110,9 @@ def test_the_correction_survives_filters_and_pooling(referred):
     assert 0.95 <= tc.evaluate(pooled)["rule_out_sensitivity"].item() < 0.953
 
 
-def test_a_marker_is_corrected_for_the_one_that_led_to_verification():
-    rows = studies_of(40_000, 1, "rising")
-    rows = rows.with_columns(other=pl.col("disease") + np.random.default_rng(0).normal(size=rows.height))
-    zones = tc.cutoffs_empirical(rows, ["marker", "other"], "outcome", verification="correct")
-    truth = tc.evaluate(zones, outcome="disease", verification="ignore")
-    np.testing.assert_allclose(tc.evaluate(zones)["npv", "ppv"], truth["npv", "ppv"], atol=0.015)
-
-
 def test_a_range_with_nobody_verified_gets_no_number(referred):
     rows = referred.with_columns(outcome=pl.when((pl.col("marker") > 0.15) | (pl.col("study") > 0)).then("outcome"))
-    with pytest.warns(tc.TwoCutoffWarning, match=r"study=0\], nobody with a value from 0\.0\d+ to 0\.15"):
+    with pytest.warns(tc.TwoCutoffWarning, match=r"study=0\], .* from 0\.0\d+ to 0\.1\d+ lie where nobody"):
         zones = empirical(rows)
     assert tc.cutoffs(zones)["c_L"].is_null().to_list() == [True, False, False]
     with pytest.raises(tc.DataError, match="cannot be corrected"):
@@ -151,3 +143,60 @@ def test_the_audit_and_the_outputs_show_who_was_verified(tmp_path):
     roles = {"by": "study", "verification": "correct", "cutoffs": "empirical"}
     run = tc.run_partitioned(tmp_path / "in", tmp_path / "out", "marker", "outcome", **roles)
     assert_frame_equal(run.performance.drop("flags"), tc.evaluate(zones).drop("flags"), check_dtypes=False)
+
+
+def test_the_default_stops_where_only_high_values_are_verified(referred):
+    rows = referred.with_columns(outcome=pl.when(pl.col("marker") > 0.2).then("disease"))
+    for call in (tc.cutoffs_empirical, tc.auc):
+        with pytest.raises(tc.DataError, match="range where nobody has one"):
+            call(rows, biomarker="marker", outcome="outcome")
+
+
+def test_filtering_out_an_unverified_range_describes_the_rest(referred, tmp_path):
+    rows = referred.with_columns(outcome=pl.when((pl.col("marker") > 0.15) | (pl.col("study") > 0)).then("outcome"))
+    adjusted = tc.adjust(rows, "marker", "outcome", by="study", verification="correct")
+    with pytest.warns(tc.TwoCutoffWarning, match="unverified_range"):
+        tc.report(tc.cutoffs_empirical(adjusted), tmp_path / "report.html")
+    assert tc.cutoffs(tc.cutoffs_empirical(adjusted.filter(pl.col("outcome_chance") > 0)))["c_L"].count() == 3
+
+
+def test_a_low_share_or_a_stray_row_is_no_unverified_range():
+    rows = studies_of(2000, 40, "random").with_columns(
+        outcome=pl.when(pl.int_range(pl.len()) % 16 == 0).then("outcome")
+    )
+    assert tc.cutoffs(empirical(rows))["c_L"].null_count() == 0
+    stray = pl.concat([rows, rows[1].with_columns(study=pl.col("study") + 99)])
+    with pytest.warns(tc.TwoCutoffWarning, match="unverified_range"):
+        zones = empirical(stray)
+    assert tc.evaluate(zones, by=[])["npv"].item() > 0.9
+
+
+def test_rows_with_an_outcome_stand_for_the_others_once_those_are_gone():
+    adjusted = tc.adjust(studies_of(20_000, 1, "rising"), "marker", "outcome", ["c1"], verification="correct")
+    labelled = adjusted.drop_nulls("outcome")
+    pairs = [tc.cutoffs_percentile(rows)["c_L", "c_H"].row(0) for rows in (adjusted, labelled)]
+    np.testing.assert_allclose(*pairs, rtol=0.04)
+    low = tc.intervals(tc.cutoffs_sensspec(labelled, sens_target=0.95), n_boot=10).filter(metric="c_L")
+    assert low["lower"].item() < low["estimate"].item() * 1.02
+    with pytest.raises(tc.DataError, match="have gone since"):
+        tc.adjust(labelled, "marker", "outcome")
+    with pytest.raises(tc.OptionError, match="outcome_chance"):
+        tc.evaluate(tc.cutoffs_empirical(labelled).drop("outcome_chance"))
+    with pytest.raises(tc.DataError, match="'outcome_chance' has changed"):
+        tc.evaluate(tc.cutoffs_empirical(adjusted).with_columns(pl.col("outcome_chance").clip(0.5)))
+
+
+@pytest.mark.parametrize("pattern", ["rising", "clinic"])
+def test_a_marker_is_corrected_for_the_one_that_led_to_verification(pattern):
+    rows = studies_of(40_000, 1, pattern).with_row_index("id")
+    rows = rows.with_columns(other=pl.col("marker").log() + np.random.default_rng(0).normal(0, 0.5, rows.height))
+    long = rows.unpivot(["marker", "other"], index=["id", "outcome", "disease"])
+    listed = tc.cutoffs_empirical(rows, ["marker", "other"], "outcome", verification="correct")
+    for zones in (
+        listed,
+        tc.cutoffs_empirical(listed, "other"),
+        tc.cutoffs_empirical(empirical(rows), "other"),
+        tc.cutoffs_empirical(long, "value", "outcome", biomarker_name="variable", subject="id", verification="correct"),
+    ):
+        truth = tc.evaluate(zones, outcome="disease", verification="ignore")
+        np.testing.assert_allclose(tc.evaluate(zones)["npv", "ppv"], truth["npv", "ppv"], atol=0.015)

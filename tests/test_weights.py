@@ -140,3 +140,10 @@ def test_the_outputs_are_weighted(weighted, tmp_path):
         .pl()["ppv"]
         .equals(tc.evaluate(zones)["ppv"])
     )
+
+
+def test_the_model_keeps_earlier_weights_and_the_percentile_rule_needs_them(weighted):
+    earlier = tc.cutoffs_empirical(weighted, "ptau217", "amyloid", weights="w")
+    assert adjust(earlier)["adjusted_risk"].equals(adjust(weighted, weights="w")["adjusted_risk"])
+    with pytest.raises(tc.DataError, match="Pass weights= to adjust"):
+        tc.cutoffs_percentile(adjust(weighted), weights="w")

@@ -30,7 +30,7 @@ FLAGS = {
     ),
     "unverified_range": Flag(
         "Nobody in a range of values has a diagnosis, so nothing is known of such people, and there is no result.",
-        "Verify some of them, pool the sites, or filter out that range to describe the rest.",
+        "Verify some of them, or filter out that range or site to describe the rest.",
     ),
     "mixture_unreliable": Flag(
         "The two-population model did not settle, often because of a pile of equal values or one wild value. "

@@ -68,7 +68,7 @@ class Call(Generic[FrameT]):
         self.require_columns(*roles.keys, "split" if "split" in history.columns else None)
         names = [*roles.keys, roles.marker, *roles.markers, roles.outcome, roles.subject, roles.weights, roles.risk]
         if roles.verification == "correct":
-            names += [*sites_of(roles, history), *roles.confounders]
+            names += [*sites_of(roles, history), *roles.confounders, *roles.earlier_markers, CHANCE_COLUMN]
         if not self.anew:
             names += [
                 history.roles.risk,

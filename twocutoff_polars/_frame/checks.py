@@ -71,7 +71,7 @@ def _check_inputs(table: Table, new_outcome: bool) -> None:
             "null. Run the steps again on all rows, or give the new rows theirs with Model.predict or classify."
         )
     if changes.columns:
-        _refuse(changes.columns[0])
+        _refuse(*(changes.columns if changes.columns[0] in table.history.weighting else changes.columns[:1]))
     if changes.relabelled and not new_outcome:
         _refuse(str(outcome), advice=f" A summary takes the new outcome if you pass outcome={outcome!r}.")
 

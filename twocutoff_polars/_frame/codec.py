@@ -34,6 +34,7 @@ def encode_roles(roles: Roles) -> dict[str, Any]:
         "risk": roles.risk,
         "weights": roles.weights,
         "verification": roles.verification,
+        "earlier_markers": roles.earlier_markers,
     }
 
 
@@ -50,8 +51,9 @@ def decode_roles(stored: Mapping[str, Any]) -> Roles:
         confounders=tuple(stored["confounders"]),
         direction=stored["direction"],
         risk=stored["risk"],
-        weights=stored.get("weights"),  # format 1 had neither
+        weights=stored.get("weights"),  # format 1 had none of these
         verification=stored.get("verification"),
+        earlier_markers=tuple(stored.get("earlier_markers", ())),
     )
 
 

@@ -81,6 +81,11 @@ class History:
         return self.saw_outcomes or (self.zoning is not None and not self.on_risk)
 
     @property
+    def weighting(self) -> list[str]:
+        """The columns by which the last step weighted the rows."""
+        return [*filter(None, [self.roles.weights]), *(name for name in self.columns if name == CHANCE_COLUMN)]
+
+    @property
     def on_risk(self) -> bool:
         return self.zoning is not None and self.zoning.on_risk
 

@@ -37,7 +37,7 @@ from twocutoff_polars._frame.stacking import stack, stacked_markers, unstack
 
 
 def prepare(data: FrameT | ArrowStream, overrides: Overrides, *, anew: bool = False) -> Call[FrameT]:
-    """The frame in the shape that the call needs. `anew` sets aside all that earlier steps did."""
+    """The frame in the shape that the call needs. `anew` sets aside what earlier steps found."""
     frame = as_frame(data)
     history = history_of(frame)
     overrides = _with_the_frames_names(overrides, frame, history.roles)
@@ -45,10 +45,7 @@ def prepare(data: FrameT | ArrowStream, overrides: Overrides, *, anew: bool = Fa
     if other:
         frame, history = _forget_marker(frame, history, other, overrides.columns)
     if anew:
-        roles = history.roles
-        frame = without(frame, ["split"]) if "split" in history.columns else frame
-        columns = tuple(name for name in history.columns if name != "split")
-        history = History(Roles(roles.markers, roles.stacked, roles.biomarker_name), columns=columns)
+        frame, history = _start_over(frame, history, overrides)
     roles = _overridden(history, overrides, frame)
     _check_roles(roles, frame)
     if overrides.confounders is not None:
@@ -96,15 +93,34 @@ def _other_marker(before: Roles, overrides: Overrides, anew: bool) -> Roles | No
     return None if same else Roles(markers, listed, name or (None if listed else before.biomarker_name))
 
 
+def _start_over(frame: Frame, history: History, overrides: Overrides) -> tuple[Frame, History]:
+    """Keep the frame's shape, and how its rows stand for the population."""
+    before = history.roles
+    roles = Roles(before.markers, before.stacked, before.biomarker_name)
+    stale = {"split", CHANCE_COLUMN}
+    if overrides.outcome is not None:  # a prediction has none
+        roles = replace(roles, weights=before.weights)
+    if overrides.outcome is not None and overrides.outcome == before.outcome:
+        roles, stale = (
+            replace(roles, verification=before.verification, earlier_markers=before.earlier_markers),
+            {"split"},
+        )
+    columns = tuple(name for name in history.columns if name not in stale)
+    return without(frame, stale & set(history.columns)), History(roles, columns=columns)
+
+
 def _forget_marker(frame: Frame, history: History, other: Roles, used: Collection[str]) -> tuple[Frame, History]:
     """Drop what was found for the marker before, and undo its stacking. The other roles stay."""
     before = history.roles
     stays_long = other.markers == ("value",) or other.biomarker_name == "biomarker"
     if stacked_markers(frame, before) and not stays_long:
         frame, history = unstack(frame, history, used)
-    stale = {"direction", "fit_direction", CHANCE_COLUMN} & set(history.columns)
+    stale = {"direction", "fit_direction"} & set(history.columns)
     roles = replace(before, markers=other.markers, stacked=other.stacked, biomarker_name=other.biomarker_name)
     roles = replace(roles, confounders=(), direction="auto", risk=None)
+    if before.verification == "correct" and not before.biomarker_name:
+        earlier = dict.fromkeys((*before.markers, *before.earlier_markers))
+        roles = replace(roles, earlier_markers=tuple(name for name in earlier if name not in other.markers)[:9])
     return without(frame, stale), History(roles, columns=tuple(n for n in history.columns if n not in stale))
 
 

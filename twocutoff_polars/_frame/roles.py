@@ -27,6 +27,7 @@ class Roles:
     risk: str | None = None
     weights: str | None = None
     verification: str | None = None  # None stops where the choice would matter
+    earlier_markers: tuple[str, ...] = ()  # of earlier steps, which may have led to verification
 
     @property
     def marker(self) -> str | None:

@@ -6,7 +6,7 @@ stored format of the roles column.
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, NamedTuple
@@ -42,7 +42,7 @@ class Field(NamedTuple):
 
 # Every step writes the low 16 bits. The others are written with the risk, and kept by the steps that follow.
 _OUTCOME, _TEST, _FALLS, _MARKER = Field(0, 2), Field(2, 1), Field(3, 1), Field(4, 12)
-_WEIGHT, _MARKER_ALONE = Field(4, 4), Field(8, 8)  # weights are mixed into a part of the marker's field
+_WEIGHT, _MARKER_ALONE = Field(4, 4), Field(8, 8)  # weights and chances are mixed into a part of the marker's field
 _RISK, _GROUP, _CONFOUNDERS = Field(16, 6), Field(22, 7), Field(29, 20)
 _MOST_FIELDS = 5  # further confounders share a field
 
@@ -67,7 +67,9 @@ class Seal:
     def column(self, after: History, signs: Array, train: Array, risk: Array | None = None) -> pl.Series:
         """For a step that gives the groups these signs, and the rows this `risk` if it is a new one."""
         table = self._table
-        seal = self._low_bits(after, after.read_outcomes, train, table.groups.on_rows(signs < 0, False)).astype(
+        weights = [table.floats(after.roles.weights)] if table.has(after.roles.weights) else []
+        weights += [table.own_correction.chance] if table.corrects else []
+        seal = self._low_bits(weights, after.read_outcomes, train, table.groups.on_rows(signs < 0, False)).astype(
             np.int64
         )
         if after.scoring and risk is None:
@@ -88,15 +90,17 @@ class Seal:
             return Changes(added=added)
         with_outcome = table.history.read_outcomes and table.has(table.roles.outcome)
         falls = table.directions("direction") < 0 if table.has("direction") else np.zeros(table.height, bool)
-        then, now = self._stored.astype(np.uint16), self._low_bits(table.history, with_outcome, table.train, falls)
+        sealed = table.history.weighting
+        weights = [table.floats(name) for name in sealed if table.has(name)]
+        then, now = self._stored.astype(np.uint16), self._low_bits(weights, with_outcome, table.train, falls)
         if not len(differ := np.flatnonzero((then != now) & self._seen)):
             return Changes(True, added)
         then, now = then[differ], now[differ]
         fields = {"split": _TEST}
         if table.ours("direction"):  # or else the call has turned to another marker
-            weights = table.history.roles.weights
-            fields |= {str(table.roles.marker): _MARKER_ALONE if weights else _MARKER, "direction": _FALLS}
-            fields |= {weights: _WEIGHT} if weights and table.overrides.weights is None else {}
+            fields |= {str(table.roles.marker): _MARKER_ALONE if sealed else _MARKER, "direction": _FALLS}
+            if len(weights) == len(sealed) and table.overrides.weights is None:
+                fields |= dict.fromkeys(sealed, _WEIGHT)
         columns = tuple(name for name, field in fields.items() if table.has(name) and field.of(then ^ now).any())
         before, after = _OUTCOME.of(then), _OUTCOME.of(now)
         edited = (before != after) & with_outcome
@@ -139,12 +143,12 @@ class Seal:
         marker = table.marker if table.has(table.roles.marker) else np.zeros(table.height)
         return _MARKER.holding(_hash_numbers(marker), np.uint16)
 
-    def _low_bits(self, history: History, with_outcome: bool, train: Array, falls: Array) -> Array:
+    def _low_bits(self, weights: Sequence[Array], with_outcome: bool, train: Array, falls: Array) -> Array:
         bits = falls * np.uint8(_FALLS.mask) | ~train * np.uint8(_TEST.mask)
         if with_outcome:
             bits |= (self._table.outcome + 1).view(np.uint8)
-        if (weights := history.roles.weights) and self._table.has(weights):
-            return self._marker_bits ^ _WEIGHT.holding(_hash_numbers(self._table.floats(weights)), np.uint16) | bits
+        if weights:
+            return self._marker_bits ^ _WEIGHT.holding(reduce(np.add, map(_hash_numbers, weights)), np.uint16) | bits
         return self._marker_bits | bits
 
     def _model_bits(self, roles: Roles, risk: Array) -> Array:

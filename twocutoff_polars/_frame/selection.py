@@ -3,15 +3,15 @@
 It is decided once for each biomarker. The evidence of groups adds up, so that sites may be looked at apart.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Literal, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError
-from twocutoff_polars._frame.correction import fit_by_site
+from twocutoff_polars._frame.correction import NEGLIGIBLE, fit_by_site, gap_notes, out_of_reach
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import ratio
@@ -21,7 +21,7 @@ from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.selection import is_selective, selection_tables, shares_by_third
 
 About: TypeAlias = Literal["zones", "auc", "prevalence"]  # what a result rests on
-ByBiomarker: TypeAlias = Mapping[str | None, Array]
+T = TypeVar("T", Array, "Impact")
 
 _ALPHA = 0.001  # for all biomarkers together
 _ONE_POINT = 0.01
@@ -33,19 +33,24 @@ _PROMISES = {
 }
 
 
+@dataclass(frozen=True)
+class Impact:
+    """What a correction for the marker would change. Those of groups add up."""
+
+    sums: Array  # as it stands and as corrected: a 3×2 table, or a mean's numerator and denominator
+    reach: Array  # the rows in a range with no outcome, and all rows
+
+    def __add__(self, other: "Impact") -> "Impact":
+        return Impact(self.sums + other.sums, self.reach + other.reach)
+
+
 def check_verification(table: Table, about: About, zone: Array | None = None, targets: Iterable[str] = ()) -> None:
     """`zone` stands in for the frame's zones. `targets` are those of their rule."""
     if table.roles.verification == "correct":
         flags = [_flags.raised(unverified_range=lacking) for lacking in table.uncorrectable]
-        _flags.announce(flags, table.groups.name, notes=table.correction.gaps[:5] if table.correction else ())
+        _flags.announce(flags, table.groups.name, notes=gap_notes(table))
     elif table.roles.verification is None and (suspects := selective(evidence(table.together))):
-        if about == "zones":
-            tables = zone_tables(table.together, table.zone if zone is None else zone)
-            refuse_if_moved(suspects, lambda name: moved_metrics(tables[name], targets))
-        else:
-            means = _means(table.together, about)
-            label = "AUC" if about == "auc" else "share with disease"
-            refuse_if_moved(suspects, lambda name: {label: ratio(means[name][:2], means[name][2])})
+        refuse_if_moved(suspects, impacts(table.together, about, zone), about, targets)
 
 
 def evidence(table: Table) -> dict[str | None, Array]:
@@ -68,14 +73,14 @@ def evidence(table: Table) -> dict[str | None, Array]:
     return summed(zip(groups.biomarkers, tables, strict=True))
 
 
-def summed(parts: Iterable[tuple[str | None, Array]]) -> dict[str | None, Array]:
-    totals: dict[str | None, Array] = {}
+def summed(parts: Iterable[tuple[str | None, T]]) -> dict[str | None, T]:
+    totals: dict[str | None, T] = {}
     for name, part in parts:
-        totals[name] = totals.get(name, 0) + np.asarray(part)
+        totals[name] = totals[name] + part if name in totals else part
     return totals
 
 
-def selective(tables: ByBiomarker) -> dict[str | None, Array]:
+def selective(tables: Mapping[str | None, Array]) -> dict[str | None, Array]:
     """Those biomarkers on which having an outcome clearly depends."""
     if not tables:
         return {}
@@ -83,31 +88,58 @@ def selective(tables: ByBiomarker) -> dict[str | None, Array]:
     return {name: own for (name, own), found in zip(tables.items(), clear, strict=True) if found}
 
 
-def zone_tables(table: Table, zone: Array) -> dict[str | None, Array]:
-    """Each biomarker's 3×2 table as it stands and as corrected, both scaled to all of its rows."""
-    groups, samples = table.groups, _both_ways(table, table.tested)
-    tables = [tabulate(replace(one, zone=zone), groups.ids, len(groups), one.label_weight) for one in samples]
-    tables[0] = np.nan_to_num(tables[0] * ratio(tables[1].sum(axis=1), tables[0].sum(axis=1))[:, None])
-    return summed(zip(groups.biomarkers, np.stack(tables, axis=1), strict=True))
+def impacts(table: Table, about: About, zone: Array | None = None) -> dict[str | None, Impact]:
+    """Each biomarker's. A group with no outcome at all takes no part, as it takes none in any result."""
+    groups, plain = table.groups, table.sample(table.tested)
+    chance = fit_by_site(Sample(table.tested, table.verified.astype(np.int8), weight=table.weight), groups).chance
+    reach = out_of_reach(table, chance).T * (groups.count(table.verified) > 0)[:, None]
+    both_ways = plain, replace(plain, chance=np.where(chance == 0, 1, chance))
+    if about == "zones":
+        zone = table.zone if zone is None else zone
+        sums = [tabulate(replace(one, zone=zone), groups.ids, len(groups), one.label_weight) for one in both_ways]
+        sums[0] = sums[0] * ratio(sums[1].sum(axis=1), sums[0].sum(axis=1))[:, None]
+    else:
+        means = np.array([[_mean(own, about) for own in table.samples(one)] for one in both_ways])
+        means = np.where((means[0] < 0.5) & (about == "auc"), 1 - means, means)
+        sums = [np.column_stack([own, ~np.isnan(own)]) * reach[:, 1:] for own in means]
+    return summed(zip(groups.biomarkers, map(Impact, np.nan_to_num(np.stack(sums, axis=1)), reach), strict=True))
 
 
-def moved_metrics(tables: Array, targets: Iterable[str]) -> dict[str, Array]:
-    names = _PROMISES | {name[:3]: name[:3].upper() for name in targets if name in ("npv_target", "ppv_target")}
-    values = estimates(tables) / SCALE
-    return {label: values[:, METRICS.index(name)] for name, label in names.items()}
+def _mean(sample: Sample, about: About) -> float:
+    cases, controls = sample.classes
+    return area(sample) if about == "auc" else float(ratio(cases.total, cases.total + controls.total))
 
 
-def refuse_if_moved(suspects: ByBiomarker, measure: Callable[[str | None], Mapping[str, Array]]) -> None:
-    """`measure` gives some results of a biomarker, each as it stands and as corrected."""
+def refuse_if_moved(
+    suspects: Mapping[str | None, Array], found: Mapping[str | None, Impact], about: About, targets: Iterable[str]
+) -> None:
     for name, own in suspects.items():
-        label, (plain, corrected) = max(measure(name).items(), key=lambda item: np.nan_to_num(np.ptp(item[1])))
-        if abs(plain - corrected) >= _ONE_POINT:
+        if consequence := _consequence(found[name], about, targets):
             raise DataError(
-                f"Having an outcome depends on {name!r}: {_in_words(shares_by_third(own))}. Among those rows the "
-                f"{label} is {plain:.1%}, and among everyone tested about {corrected:.1%}. If the rows without an "
-                'outcome are the same population, not sent for the reference test, pass verification="correct" to '
-                'describe everyone. If they are another population, pass verification="ignore" to leave them out.'
+                f"Having an outcome depends on {name!r}: {_in_words(shares_by_third(own))}. {consequence} If the rows "
+                "without an outcome are the same population, not sent for the reference test, pass "
+                'verification="correct" to describe everyone. If they are another population, pass '
+                'verification="ignore" to leave them out.'
             )
+
+
+def _consequence(impact: Impact, about: About, targets: Iterable[str]) -> str | None:
+    """A sentence on the result that moves most, if that matters."""
+    if (unreached := ratio(*impact.reach)) > NEGLIGIBLE:
+        return f"{unreached:.0%} of the rows lie in a range where nobody has one, and no correction can reach those."
+    if about == "zones":
+        names = _PROMISES | {name[:3]: name[:3].upper() for name in targets if name in ("npv_target", "ppv_target")}
+        values = estimates(impact.sums) / SCALE
+        results = {label: values[:, METRICS.index(name)] for name, label in names.items()}
+    else:
+        results = {"AUC" if about == "auc" else "share with disease": ratio(*impact.sums.T)}
+    label, (plain, corrected) = max(results.items(), key=lambda item: np.nan_to_num(np.ptp(item[1])))
+    moved = abs(plain - corrected) >= _ONE_POINT
+    return (
+        f"Among those rows the {label} is {plain:.1%}, and among everyone tested about {corrected:.1%}."
+        if moved
+        else None
+    )
 
 
 def _in_words(shares: Sequence[float]) -> str:
@@ -115,25 +147,3 @@ def _in_words(shares: Sequence[float]) -> str:
     return "there is one for " + ", ".join(
         f"{share:.0%} of the {part} values" for share, part in parts if share == share
     )
-
-
-def _both_ways(table: Table, values: Array) -> tuple[Sample, Sample]:
-    """The rows as they stand, and corrected for the marker alone."""
-    verified = Sample(table.tested, table.verified.astype(np.int8), weight=table.weight)
-    plain = table.sample(values)
-    return plain, replace(plain, chance=fit_by_site(verified, table.groups, find_gaps=False).chance)
-
-
-def _means(table: Table, about: About) -> dict[str | None, Array]:
-    """For each biomarker: the sum over its rows of their group's result, both ways, and the number of those rows."""
-
-    def result(sample: Sample) -> float:
-        cases, controls = sample.classes
-        return area(sample) if about == "auc" else float(ratio(cases.total, cases.total + controls.total))
-
-    plain, corrected = (table.samples(one) for one in _both_ways(table, table.tested))
-    results = np.array([(result(a), result(b), 1) for a, b in zip(plain, corrected, strict=True)])
-    if about == "auc":
-        results[:, :2] = np.where(results[:, :1] < 0.5, 1 - results[:, :2], results[:, :2])
-    sizes = np.where(np.isnan(results).any(axis=1), 0, list(map(len, plain)))
-    return summed(zip(table.groups.biomarkers, np.nan_to_num(results) * sizes[:, None], strict=True))

@@ -10,7 +10,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.confounders import Confounder, read_confounder
-from twocutoff_polars._frame.correction import Correction, correction_of, for_groups
+from twocutoff_polars._frame.correction import NEGLIGIBLE, Correction, correction_of, for_groups, out_of_reach
 from twocutoff_polars._frame.groups import Groups, is_constant, tidy_key
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
@@ -206,6 +206,10 @@ class Table:
         """Which rows stand for somebody; True for all."""
         return True if self.weight is None else self.weight > 0
 
+    @property
+    def corrects(self) -> bool:
+        return self.roles.verification == "correct" and self.has(self.roles.outcome)
+
     @cached_property
     def own_correction(self) -> Correction:
         return correction_of(self) if self.together is self else self.together.own_correction
@@ -213,15 +217,15 @@ class Table:
     @cached_property
     def correction(self) -> Correction | None:
         """For these groups, if it was asked for."""
-        asked = self.roles.verification == "correct" and self.has(self.roles.outcome)
-        return for_groups(self.own_correction, self) if asked else None
+        return for_groups(self.own_correction, self) if self.corrects else None
 
-    @property
+    @cached_property
     def uncorrectable(self) -> Array:
         """Which groups have a range of values in which nobody has an outcome."""
-        if self.correction is None:
+        if not self.corrects:
             return np.zeros(len(self.groups), bool)
-        return self.groups.count(np.isnan(self.correction.chance) & ~np.isnan(self.tested)) > 0
+        unreached, everyone = out_of_reach(self, self.own_correction.chance)
+        return unreached > NEGLIGIBLE * everyone
 
     @cached_property
     def subject(self) -> Array | None:
@@ -274,7 +278,10 @@ class Table:
         sample = Sample(values, self.outcome, weight=self.weight, **named)
         if self.correction is None:
             return sample
-        return replace(sample, chance=self.correction.chance, chance_scores=self.correction.scores)
+        sample = replace(sample, chance=self.correction.chance, chance_scores=self.correction.scores)
+        if not self.own_correction.whole and self.verified.all():  # these rows stand for the others in every respect
+            return replace(sample, weight=sample.label_weight, chance=None)
+        return sample
 
     def samples(self, sample: Sample, usable: Array = True) -> list[Sample]:
         """Each group's observations: its usable rows that have a value."""

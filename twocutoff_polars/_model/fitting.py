@@ -11,6 +11,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.confounders import Confounder
+from twocutoff_polars._frame.correction import gap_notes
 from twocutoff_polars._frame.direction import Evidence, decide, direction_column, doubtful
 from twocutoff_polars._frame.history import SEAL_COLUMN, History
 from twocutoff_polars._frame.quality import data_flags
@@ -147,7 +148,7 @@ def nothing_usable(table: Table, values: Array, flags: Sequence[Sequence[str]]) 
     if not len(table.groups):
         return DataError("The frame has no rows.")
     if table.uncorrectable.all():
-        gaps = " ".join(table.own_correction.gaps[:3])
+        gaps = " ".join(gap_notes(table))
         return DataError(f"The selection cannot be corrected. {gaps} {_flags.FLAGS['unverified_range'].advice}")
     reasons = []
     for group, own in enumerate(flags[:3]):

@@ -130,7 +130,7 @@ class Model:
         own = call.roles
         roles = replace(fitted, markers=own.markers, biomarker_name=own.biomarker_name, by=own.by)
         roles = replace(roles, confounders=own.confounders, outcome=outcome, subject=subject)
-        roles = replace(roles, weights=weights, verification=None)  # how these rows were verified is another matter
+        roles = replace(roles, weights=weights, verification=None, earlier_markers=())
         after = History(replace(roles, risk="adjusted_risk"), Scoring(roles))
 
         def compute(table: Table) -> dict[str, pl.Series]:

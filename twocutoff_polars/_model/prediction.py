@@ -21,7 +21,11 @@ from twocutoff_polars._runtime.processor import Processor
 from twocutoff_polars._runtime.threads import cores, map_on_threads, serial_blas
 from twocutoff_polars._stats.sample import Sample
 
-_OF_THE_TRAINING_ROWS = {"missing_codes", "similar_names"}  # flags that do not carry over to other rows
+_OF_THE_TRAINING_ROWS = {
+    "missing_codes",
+    "similar_names",
+    "unverified_range",
+}  # flags that do not carry over to other rows
 
 
 class _Job(NamedTuple):

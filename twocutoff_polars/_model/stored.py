@@ -68,6 +68,11 @@ def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.D
             **({"auc": aucs(True)} if test is None else {"auc": aucs(test), "train_auc": aucs(~test)}),
             "em_device": pl.Series([fit.devices[0] for fit in fits], dtype=pl.String),
             "xgb_device": pl.Series([fit.devices[1] for fit in fits], dtype=pl.String),
-            "flags": pl.Series([_flags.joined(own) for own in scores.flags]),
+            "flags": pl.Series(
+                [
+                    _flags.joined([*own, *_flags.raised(unverified_range=lacking)])
+                    for own, lacking in zip(scores.flags, table.uncorrectable, strict=True)
+                ]
+            ),
         }
     )

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
@@ -18,7 +19,7 @@ from twocutoff_polars._frame.groups import describe
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.privacy import shown_keys
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Roles, Verification
-from twocutoff_polars._frame.selection import moved_metrics, refuse_if_moved, selective, summed
+from twocutoff_polars._frame.selection import refuse_if_moved, selective, summed
 from twocutoff_polars._outputs.mirror.database import Target
 from twocutoff_polars._outputs.mirror.write import check_run, write_mirror
 from twocutoff_polars._partitioned.layout import DataFile, find_sites, key_values
@@ -223,10 +224,10 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
     labels = pl.Series(sorted({label for survey in surveys for label in survey.labels}), dtype=pl.String)
     read_outcome(labels, roles, strict=True)
     decided = _decide(roles, surveys)
-    if suspects := selective(summed(part for survey in surveys for part in survey.selection)):
-        of_sites = _each(workers, [partial(site.zone_tables, decided) for site in sites])
-        tables = summed(part for own in of_sites for part in own.items())
-        refuse_if_moved(suspects, lambda name: moved_metrics(tables[name], job.rule.promises))
+    if suspects := selective(summed((name, np.array(own)) for survey in surveys for name, own in survey.selection)):
+        of_sites = _each(workers, [partial(site.impacts, decided) for site in sites])
+        found_impacts = summed(part for own in of_sites for part in own.items())
+        refuse_if_moved(suspects, found_impacts, "zones", job.rule.promises)
 
     (job.destination / SCRATCH).mkdir(parents=True, exist_ok=True)
     results = _each(workers, [partial(site.finish, own, decided) for site, own in zip(sites, surveys, strict=True)])

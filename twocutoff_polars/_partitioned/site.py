@@ -18,14 +18,13 @@ from twocutoff_polars._frame.lazy import FrameT, gather
 from twocutoff_polars._frame.outcomes import distinct_outcomes
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
-from twocutoff_polars._frame.selection import evidence, zone_tables
+from twocutoff_polars._frame.selection import Impact, evidence, impacts
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._partitioned.layout import DataFile
 from twocutoff_polars._partitioned.results import METADATA, RESULT, SCRATCH, metadata_of, scan_results
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._rules.empirical import Empirical
-from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import InlineExecutor, Workers
 from twocutoff_polars._stats.leaning import Lean
 from twocutoff_polars._steps.adjustment import Adjustment, plan_adjustment
@@ -90,7 +89,7 @@ class Site:
         selection = [] if table.roles.verification else [(name, own.tolist()) for name, own in evidence(table).items()]
         return Survey(fingerprint, table.groups.biomarkers, leans, labels, selection)
 
-    def zone_tables(self, decided: Decisions) -> dict[str | None, Array]:
+    def impacts(self, decided: Decisions) -> dict[str | None, Impact]:
         """What selective verification would do to the rule's targets, at cutoffs that need no model."""
         rule = self.job.rule
         if "risk" in rule.needs:
@@ -99,8 +98,7 @@ class Site:
             call = self.job.adjustment(self.scan().collect()).call
         ways = {str(name): str(WORDS[sign]) for name, (sign, _) in decided.items()}
         zones = derive_cutoffs(replace(call, roles=replace(call.roles, direction=ways)), rule, whole=False)
-        table = prepare(zones, Overrides()).table(zones)
-        return zone_tables(table, table.zone)
+        return impacts(prepare(zones, Overrides()).table(zones), "zones")
 
     def finish(self, survey: Survey, decided: Decisions) -> tuple[pl.DataFrame, pl.DataFrame, bool]:
         """The site's cutoffs and performance, and whether it had to be fitted."""

@@ -1,7 +1,7 @@
 """Each row's chance of having an outcome: a logistic regression on the marker and the confounders.
 
-The marker enters as a bent line in its normal scores, and as steps wherever the data show one, since a clinic that
-refers by cutoffs has a chance that jumps.
+The marker enters as a bent line in its normal scores. It and the numeric confounders also get steps wherever the data
+show one, since a clinic that refers by cutoffs has a chance that jumps.
 """
 
 from dataclasses import replace
@@ -19,7 +19,10 @@ _BENDS = np.array([[-1.0], [0.0], [1.0]])  # in normal scores
 _FREE, _STEP, _SHRUNK, _BENT = 1e-6, 0.05, 2.0, 30.0  # ridges
 _MOST_STEPS = 6
 _CLEAR = 12  # the squared score that a step needs
-_PLACES = 2000  # that are tried for a step
+_PLACES = 2000  # that are tried for a step, in each column
+_STEPPED = 20  # columns
+
+Step = tuple[int, float]  # a column, and its lowest value above the step
 
 
 class Chances(NamedTuple):
@@ -33,7 +36,7 @@ def fit_chances(sample: Sample) -> Chances:
     ranked = sample.take(order)
     ranked = replace(ranked, marker=ranked.marker.clip(-LARGEST, LARGEST))
     model = _Regression(ranked)
-    steps: list[int] = []
+    steps: list[Step] = []
     while len(steps) < _MOST_STEPS and (step := model.best_step(steps)):
         steps.append(step)
     for step in list(steps):  # an early step was placed without the later ones
@@ -44,16 +47,33 @@ def fit_chances(sample: Sample) -> Chances:
     return Chances(chance[back], (terms * model.weight * (ranked.outcome - chance)).T[back])
 
 
+class _Column(NamedTuple):
+    values: Array  # a missing one lies below all others
+    order: Array
+    places: Array  # in that order, at which a step may begin
+
+    @classmethod
+    def of(cls, values: Array) -> "_Column":
+        values = np.where(np.isnan(values), -np.inf, values)
+        order = np.argsort(values, kind="stable")
+        starts = tie_starts(values[order])
+        return cls(values, order, starts[1 :: 1 + len(starts) // _PLACES])
+
+    def sums_above(self, rows: Array) -> Array:
+        """For each line of `rows`, the sums from each place on."""
+        return np.add.reduceat(rows.take(self.order, axis=1), self.places, axis=1)[:, ::-1].cumsum(axis=1)[:, ::-1]
+
+
 class _Regression:
-    """On a sample that is sorted by its marker. A step is the number of the first row above it."""
+    """On a sample that is sorted by its marker."""
 
     def __init__(self, ranked: Sample) -> None:
         self._verified = ranked.outcome
         self.weight = np.ones(len(ranked)) if ranked.weight is None else ranked.weight / ranked.weight.mean()
-        starts = tie_starts(ranked.marker)
-        self._places = starts[1 :: 1 + len(starts) // _PLACES]
+        numeric = (own for own, is_text in zip(ranked.confounders, ranked.categorical, strict=True) if not is_text)
+        self._columns = [_Column.of(values) for values in [ranked.marker, *numeric][:_STEPPED]]
         terms, ridge = [np.ones((1, len(ranked)))], [_FREE]
-        if len(starts) > 1:
+        if ranked.marker[0] < ranked.marker[-1]:
             design = plan_design(ranked, pieces=3)
             matrix = design.matrix(ranked)
             score = matrix[SCALES.stop - 1]
@@ -61,26 +81,28 @@ class _Regression:
             ridge += [_FREE, *[_SHRUNK] * len(_BENDS), *np.where(design.is_bend, _BENT, _SHRUNK)]
         self._terms, self._ridge = np.vstack(terms), ridge
 
-    def fit(self, steps: list[int]) -> tuple[Array, Array]:
+    def fit(self, steps: list[Step]) -> tuple[Array, Array]:
         """The terms, and the chances."""
-        terms = np.vstack([self._terms, np.arange(len(self.weight)) >= np.array(steps, np.intp)[:, None]])
+        terms = np.vstack([self._terms, *(self._columns[column].values >= lowest for column, lowest in steps)])
         return terms, expit(fit_ridge(terms, self._verified, self.weight, self._ridges(steps)) @ terms)
 
-    def best_step(self, steps: list[int]) -> int | None:
+    def best_step(self, steps: list[Step]) -> Step | None:
         """The further step with the highest score test, if that is clear."""
-        if not len(self._places):
-            return None
         terms, chance = self.fit(steps)
-        curvature = self.weight * chance * (1 - chance)
-        score, crossed = self._above(self.weight * (self._verified - chance)), self._above(terms * curvature)
-        information = (terms * curvature) @ terms.T + np.diag(self._ridges(steps))
-        variance = crossed[0] - (crossed * np.linalg.solve(information, crossed)).sum(axis=0)
-        evidence = score**2 / (variance * np.mean(self.weight**2) + 0.25)
-        return int(self._places[evidence.argmax()]) if evidence.max() > _CLEAR else None
+        curved = terms * (self.weight * chance * (1 - chance))
+        covariance = np.linalg.inv(curved @ terms.T + np.diag(self._ridges(steps)))
+        summands = np.vstack([self.weight * (self._verified - chance), curved])
+        best, highest = None, _CLEAR + 2 * np.log(len(self._columns))
+        for number, column in enumerate(self._columns):
+            if len(column.places):
+                sums = column.sums_above(summands)
+                score, crossed = sums[0], sums[1:]
+                variance = crossed[0] - (crossed * (covariance @ crossed)).sum(axis=0)
+                evidence = score**2 / (variance * np.mean(self.weight**2) + 0.25)
+                if evidence.max() > highest:
+                    row = column.order[column.places[evidence.argmax()]]
+                    best, highest = (number, float(column.values[row])), evidence.max()
+        return best
 
-    def _ridges(self, steps: list[int]) -> Array:
+    def _ridges(self, steps: list[Step]) -> Array:
         return np.array([*self._ridge, *[_STEP] * len(steps)])
-
-    def _above(self, values: Array) -> Array:
-        """The sums over the rows from each place on."""
-        return np.add.reduceat(values, self._places, axis=-1)[..., ::-1].cumsum(axis=-1)[..., ::-1]

@@ -108,13 +108,11 @@ class Counts:
             return share, n
         errors = hits - share[:, None, :] * trials  # of a row in each cell
         independent = np.einsum("gc,gcm->gm", self._squares, errors**2)
-        worth = ratio(n, self._weight_of_a_row(share, hits, trials))
-        if self._sample.subject is not None:
-            worth = worth / self._cost_of_visits(share, hits, trials, independent)
+        cost = 1 if self._sample.subject is None else self._cost_of_visits(share, hits, trials, independent)
         if self._sample.chance_scores is not None:
             explained = np.einsum("gcm,gcd,gdm->gm", errors, self._explained, errors)
-            worth = worth / np.where(independent > 0, np.maximum(1 - ratio(explained, independent), 0.1), 1)
-        return share, worth
+            cost = cost - np.where(independent > 0, np.minimum(ratio(explained, independent), 0.9), 0)
+        return share, ratio(n, self._weight_of_a_row(share, hits, trials) * cost)
 
     def _weight_of_a_row(self, share: Array, hits: Array, trials: Array) -> Array:
         """The rarer of hits and misses decide the variance, so their weight counts most."""

@@ -90,9 +90,13 @@ def shares_by_third(table: Array) -> Array:
 def unverified_range(values: Array, verified: Array) -> tuple[float, float] | None:
     """The longest run of values in which nobody has an outcome, if that is no mere chance.
 
-    A low chance leaves runs too. So a run counts if it is both long and a large part of the rows, or if the rows on
-    either side would have had fourteen outcomes in its length, which happens by chance once in a million.
+    A low chance leaves runs too. So a run counts if the rows on either side would have had fourteen outcomes in its
+    length, which happens by chance once in a million, or if all rows would have and it is a large part of them.
     """
+    if verified.all():
+        return None
+    if not verified.any():
+        return float(values.min()), float(values.max())
     order = np.argsort(values)
     ascending, verified = values[order], verified[order]
     n, starts = len(ascending), tie_starts(ascending)
@@ -103,7 +107,9 @@ def unverified_range(values: Array, verified: Array) -> tuple[float, float] | No
     beside = np.fmin(
         ratio(before[firsts] - before[left], firsts - left), ratio(before[right] - before[lasts], right - lasts)
     )
-    counts = (lengths**2 >= min(15, n) * n) | ((lengths * beside >= 14) & (lengths >= 0.02 * n))
+    counts = ((lengths**2 >= 15 * n) & (lengths * verified.mean() >= 14)) | (
+        (lengths * beside >= 14) & (lengths >= 0.02 * n)
+    )
     if not counts.any():
         return None
     longest = np.argmax(lengths * counts)

@@ -162,6 +162,7 @@ def _held_out(again: Rederivation, fold: Array) -> dict[str, pl.Series]:
         name: np.full(table.height, np.nan) for name in ("c_L", "c_H", *rule.columns, "p_disease", "adjusted_risk")
     }
     texts: list[str] = []
+    doubts = [own & {"uncertain_direction"} for own in table.flags()]
     flags: list[set[str]] = [set() for _ in range(len(groups))]
     with again.workers.bar(count, "fold") as advance:
         for number, rerun in enumerate(again.run(map(without, range(count)), advance)):
@@ -170,7 +171,7 @@ def _held_out(again: Rederivation, fold: Array) -> dict[str, pl.Series]:
             for name, of_groups in cutoff_values(rule, rerun.cutoffs, again.signs).items():
                 values[name][rows] = of_groups[own]
             values["p_disease"][rows], values["adjusted_risk"][rows] = rerun.p_disease[rows], rerun.risk[rows]
-            texts += [_flags.joined(cutoffs.flags) for cutoffs in rerun.cutoffs]
+            texts += [_flags.joined({*own.flags, *kept}) for own, kept in zip(rerun.cutoffs, doubts, strict=True)]
             for group in np.flatnonzero(np.bincount(own)).tolist():
                 flags[group].update(rerun.cutoffs[group].flags)
     _flags.announce(flags, groups.name)

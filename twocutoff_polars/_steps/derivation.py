@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from twocutoff_polars import _flags
+from twocutoff_polars._errors import DataError
 from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.correction import gap_notes
 from twocutoff_polars._frame.direction import Evidence, asked_signs, barred_rows, doubtful, signs_for_cutoffs
 from twocutoff_polars._frame.lazy import FrameT
 from twocutoff_polars._frame.quality import data_flags
@@ -32,7 +34,7 @@ def derive_cutoffs(call: Call[FrameT], rule: Rule, *, whole: bool = True) -> Fra
         if all(np.isnan(cutoffs.rule_out) for cutoffs in found.cutoffs):
             raise nothing_usable(table, step.values(table), flags)
         skip = _TOLD_BY_THE_MODEL if _examined_by_model(table) else ()
-        _flags.announce(flags, table.groups.name, skip, table.correction.gaps[:5] if table.correction else ())
+        _flags.announce(flags, table.groups.name, skip, gap_notes(table))
 
     return step.apply(partial(_find, step), warn)
 
@@ -49,6 +51,7 @@ def _examined_by_model(table: Table) -> bool:
 
 def _find(step: CutoffStep[Any], table: Table) -> Found:
     groups, zoning, values = table.groups, step.zoning, step.values(table)
+    _check_calibrated(table, zoning.rule)
     barred = barred_rows(table)
     used = ~np.isnan(values) & table.train & table.counted & ~barred
     samples = table.samples(table.sample(values, *zoning.rule.needs), used)
@@ -67,6 +70,23 @@ def _find(step: CutoffStep[Any], table: Table) -> Found:
         return cutoffs.flagged(*flags[group], *reasons)
 
     return Found(groups.each(of_group), signs, used, barred)
+
+
+def _check_calibrated(table: Table, rule: Rule) -> None:
+    """A rule that takes the risk at its word needs one that holds in the weighted population."""
+    scoring = table.history.scoring
+    at_its_word = "risk" in rule.needs and "outcome" not in rule.needs and table.overrides.risk is None
+    if (
+        at_its_word
+        and scoring
+        and scoring.options
+        and scoring.roles.weights != table.roles.weights
+        and table.weight is not None
+    ):
+        raise DataError(
+            f"The risk was fitted without the weights {table.roles.weights!r}, so it is not that of the population. "
+            "Pass weights= to adjust."
+        )
 
 
 def _input_flags(table: Table, evidence: Evidence | None) -> list[list[str]]:

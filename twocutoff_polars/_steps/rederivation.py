@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from twocutoff_polars._frame.checks import check_risk
-from twocutoff_polars._frame.correction import estimate
+from twocutoff_polars._frame.correction import estimate, for_groups
 from twocutoff_polars._frame.direction import barred_rows, model_column
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.table import Table
@@ -94,8 +94,9 @@ class Rederivation:
         table, rule = self.table, self.zoning.rule
         sample = table.sample(risk if self.zoning.on_risk else table.marker, "subject")
         sample = replace(sample, risk=risk) if "risk" in rule.needs else sample
-        if choice.resampled and table.correction and "outcome" in rule.needs:
-            sample = replace(sample, chance=estimate(table, choice.copies + ~table.train).chance)
+        if choice.resampled and "outcome" in rule.needs and table.corrects and table.own_correction.scores is not None:
+            again = estimate(table, choice.copies + ~table.train)
+            sample = replace(sample, chance=for_groups(again, table).chance)
         sample = replace(sample, chance_scores=None)
         copies = choice.copies * (choice.train & self.usable & ~np.isnan(sample.marker))
 

@@ -128,7 +128,11 @@ def intervals_table(
     of_cutoffs = np.column_stack([small_for_cutoffs.any(axis=1), (failed > 0).any(axis=1)])
     _flags.announce([_flags.raised(small_sample=a, failed_resamples=b) for a, b in of_cutoffs], groups.name)
     failed = np.hstack([np.full((len(groups), len(METRICS)), np.nan), failed])
-    kinds = flags_column([[], ["small_sample"], ["failed_resamples"], ["small_sample", "failed_resamples"]])
+    kinds = flags_column(
+        [[], ["small_sample"], ["failed_resamples"], ["small_sample", "failed_resamples"], ["unverified_range"]]
+    )
+    kind = np.hstack([small_for_metrics, small_for_cutoffs]) + 2 * (failed > 0)
+    kind[table.uncorrectable] = 4
     lower, upper = counts.limits(level, prevalence)
     columns = {
         "method": method_column(table, len(ITEMS)),
@@ -137,7 +141,7 @@ def intervals_table(
         "lower": np.hstack([lower, limits[:, :, 0]]),
         "upper": np.hstack([upper, limits[:, :, 1]]),
         "n_failed": pl.Series(failed.ravel(), nan_to_null=True).cast(pl.Int64),
-        "flags": kinds.gather((np.hstack([small_for_metrics, small_for_cutoffs]) + 2 * (failed > 0)).ravel()),
+        "flags": kinds.gather(kind.ravel()),
     }
     return groups.table(columns, each=len(ITEMS))
 

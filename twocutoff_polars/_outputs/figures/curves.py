@@ -24,7 +24,8 @@ def _panels(
     table: Table, values: Array, labels: tuple[str, str], note: str = ""
 ) -> Iterator[tuple[Figure, list[Axes], list[int]]]:
     """A figure, its panels and their groups: the largest of those that have cases and controls with `values`."""
-    cases, controls = (table.groups.count(~np.isnan(values) & (table.outcome == label)) for label in (CASE, CONTROL))
+    usable = ~np.isnan(values) & table.counted & ~table.groups.on_rows(table.uncorrectable, False)
+    cases, controls = (table.groups.count(usable & (table.outcome == label)) for label in (CASE, CONTROL))
     chosen, left_out = canvas.largest(np.where((cases > 0) & (controls > 0), cases + controls, 0))
     with canvas.styled():
         figure, all_axes = canvas.panels(len(chosen), (3.6, 3.3))
