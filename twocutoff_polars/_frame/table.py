@@ -201,10 +201,10 @@ class Table:
         name = self.roles.weights
         return None if name is None else read_weights(name, self.floats(name), ~np.isnan(self.tested), self.where)
 
-    @property
+    @cached_property
     def counted(self) -> Array:
         """Which rows stand for somebody; True for all."""
-        return True if self.weight is None else self.weight > 0
+        return True if self.weight is None or self.weight.min() > 0 else self.weight > 0
 
     @property
     def corrects(self) -> bool:

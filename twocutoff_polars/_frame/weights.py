@@ -9,7 +9,7 @@ from twocutoff_polars._runtime.arrays import Array
 
 
 def read_weights(name: str, values: Array, measured: Array, where: Where) -> Array | None:
-    """The weights, at most 1, or None if they are all the same. A row without a value needs none."""
+    """The weights, or None if they are all the same. A row without a value needs none."""
     if not len(values):
         return None
     lowest, highest = values.min(), values.max()
@@ -25,4 +25,7 @@ def read_weights(name: str, values: Array, measured: Array, where: Where) -> Arr
         lowest, highest = values.min(), values.max()
     if not highest and measured.any():
         raise DataError(f"The weight {name!r} is 0 in every row.")
-    return None if lowest == highest else np.ldexp(values, -np.frexp(highest)[1])  # a power of two loses no digit
+    if lowest == highest:
+        return None
+    # Their squares must not overflow. A power of two loses no digit.
+    return values if 1e-30 < highest < 1e30 else np.ldexp(values, -np.frexp(highest)[1])

@@ -18,6 +18,7 @@ from twocutoff_polars._stats.quantiles import (
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.resampling import one_row_per_subject
 from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.weights import Tails
 
 _Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share
 
@@ -130,18 +131,23 @@ class Empirical(Rule):
         cases, controls = one_row_per_subject(sample, seed, weighted=True).classes
         if not len(cases) or not len(controls):
             return np.full((2, 2), np.nan)
-        rule_in = _limits(controls.mirrored(), cases.mirrored(), self._rule_in, level)
-        limits = np.array([_limits(cases, controls, self._rule_out, level), (-rule_in[1], -rule_in[0])])
+        if self.sens_target and self.spec_target and cases.is_even and controls.is_even:
+            rule_out = quantile_interval(cases, self.sens_target, level)
+            rule_in = quantile_interval(controls.mirrored(), self.spec_target, level)
+        else:
+            tails = Tails.of(cases, controls)
+            rule_out, rule_in = _limits(tails, self._rule_out, level), _limits(tails.mirrored(), self._rule_in, level)
+        limits = np.array([rule_out, (-rule_in[1], -rule_in[0])])
         for end in (0, 1):  # the limits of crossed cutoffs merge, as the cutoffs do
             merged = Cutoffs(*limits[:, end]).merged()
             limits[:, end] = merged.rule_out, merged.rule_in
         return limits
 
 
-def _limits(kept: Ranked, cleared: Ranked, goal: _Goal, level: float) -> tuple[float, float]:
+def _limits(tails: Tails, goal: _Goal, level: float) -> tuple[float, float]:
     """Order statistics where they hold, and otherwise an inverted test."""
     rate, predictive, prevalence = goal
     if rate is None:
         assert predictive is not None
-        return predictive_limits(kept, cleared, predictive, prevalence, level)
-    return quantile_interval(kept, rate, level) if kept.is_even else rate_limits(kept, cleared, rate, level)
+        return predictive_limits(tails, predictive, prevalence, level)
+    return quantile_interval(tails.cases, rate, level) if tails.cases.is_even else rate_limits(tails, rate, level)

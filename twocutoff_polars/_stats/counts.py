@@ -23,7 +23,7 @@ from twocutoff_polars._stats.metrics import (
     tabulate,
 )
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._stats.weights import class_scales, expected_weights, with_one_more
+from twocutoff_polars._stats.weights import case_weight, expected_weights, with_one_more
 
 _ZONE = np.eye(3).repeat(2, axis=0)  # the cells of each zone
 _CASES_IN_ZONE = _ZONE * CLASS[:, 1:2]
@@ -119,7 +119,7 @@ class Counts:
         if self._sample.label_weight is None:
             return 1
         rows, totals, squares = (table.reshape(-1, 3, 2) for table in (self.rows, self.weighted, self._squares))
-        expected = expected_weights(totals, squares, class_scales(rows, totals))
+        expected = expected_weights(totals, squares, case_weight(rows, totals))
         totals, squares = (table.reshape(-1, 6) for table in with_one_more(totals, squares, expected))
         usual = ratio(squares @ trials, totals @ trials)
         of_hits, of_misses = (ratio(squares @ cells, totals @ cells) for cells in (hits, trials - hits))

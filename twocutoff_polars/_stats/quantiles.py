@@ -21,14 +21,15 @@ def quantile(own: Ranked, share: float) -> float:
         half = (last - first) / np.diff(starts, append=len(own)) / 2
         places = np.column_stack([first + half, last - half]).ravel()
         return float(np.interp(places[0] + share * np.ptp(places), places, own.values[starts].repeat(2)))
-    return float(np.interp(share * (len(own) - 1), np.arange(len(own)), own.values))
+    below, part = divmod(share * (len(own) - 1), 1)
+    low, high = own.values[int(below)], own.values[min(int(below) + 1, len(own) - 1)]
+    return float(low + part * (high - low))
 
 
 def highest_keeping(cases: Ranked, share: float) -> float:
     """The largest value with at least `share` of `cases` at or above it."""
     allowed = (1 - share + _ROUNDING) * cases.total
-    lost = bisect_right(range(len(cases)), allowed, key=cases.mass) - 1
-    return float(cases.values[lost])
+    return float(cases.values[min(cases.count_within(allowed), len(cases) - 1)])
 
 
 @lru_cache(maxsize=4096)

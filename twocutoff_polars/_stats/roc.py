@@ -9,7 +9,7 @@ from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import variance_of, wilson, z_score
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
-from twocutoff_polars._stats.weights import tail_sums
+from twocutoff_polars._stats.weights import Tails
 
 # DeLong's interval holds with this many people in the smaller class, and this many times the distance from 0 or 1.
 _DELONG_PEOPLE, _DELONG_ERRORS = 60, 3.5
@@ -88,18 +88,16 @@ def auc_of(sample: Sample) -> Auc:
         value, influence = auc_influence(sample)
         variance, people = variance_of(influence, sample), (sample.people(CASE), sample.people(CONTROL))
     m, n = (own.effective * min(count / len(own), 1) for own, count in zip((cases, controls), people, strict=True))
-    unseen = (
-        _unseen(cases, controls) + _unseen(controls.mirrored(), cases.mirrored())
-        if not (cases.is_even and controls.is_even)
-        else 0
-    )
-    return Auc(value, variance, m, n, unseen)
+    if cases.is_even and controls.is_even:
+        return Auc(value, variance, m, n)
+    tails = Tails.of(cases, controls)
+    return Auc(value, variance, m, n, _unseen(tails) + _unseen(tails.mirrored()))
 
 
-def _unseen(cases: Ranked, controls: Ranked) -> float:
+def _unseen(tails: Tails) -> float:
     """The variance from one more case among the controls, as heavy as it would be there."""
-    weight = tail_sums(cases, controls, controls.values[-1 - len(controls) // 4 :][:1])[2][0, 1]
-    return float(np.nan_to_num(weight / (cases.total + weight) / 2) ** 2)
+    weight = tails.below(tails.controls.values[-1 - len(tails.controls) // 4 :][:1])[2][0, 1]
+    return float(weight / (tails.cases.total + weight) / 2) ** 2
 
 
 def auc_influence(sample: Sample) -> tuple[float, Array]:

@@ -68,8 +68,10 @@ class Sample:
 
     def without_even_weights(self) -> Self:
         """Weights that are all the same are no weights."""
-        even = self.weight is not None and len(self) and 0 < self.weight.min() == self.weight.max()
-        return replace(self, weight=None) if even else self
+        weight = self.weight
+        if weight is None or not len(weight) or weight[0] != weight[-1]:
+            return self
+        return replace(self, weight=None) if 0 < weight.min() == weight.max() else self
 
     def people(self, label: int) -> int:
         """How many people have a row with this outcome."""

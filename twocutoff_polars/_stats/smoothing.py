@@ -1,6 +1,7 @@
 """The curve of risk against the marker, and its inverse."""
 
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
 
@@ -17,7 +18,9 @@ _BINS = 128
 _CUTS = np.linspace(0, 1, _BINS // 4)
 _STEPS = 1 << 16  # with more rows, isotonic regression pools neighbours into about this many bins
 _TICKS = 2**24 - 1
-_LOG_ODDS = 10  # risks are held within this much of even odds
+_SURE, _LOG_ODDS = 5e-5, 20  # risks are held this far from 0 and 1, so that their log odds span less than that
+_SCORES = np.linspace(-6, 6, 601)
+_SHARES = np.array([NormalDist().cdf(score) for score in _SCORES.tolist()])
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,8 @@ def risk_curve(sample: Sample, literal: bool = False) -> Curve:
 
 def _is_skewed(marker: Array) -> bool:
     """Whether one tail is half as long again as the other."""
-    ranks = [len(marker) // 20, len(marker) // 2, -1 - len(marker) // 20]
-    shorter, longer = sorted(np.diff(np.sort(marker)[ranks]))
-    return bool(longer > 1.5 * shorter)
+    low, middle, high = np.sort(marker)[[len(marker) // 20, len(marker) // 2, -1 - len(marker) // 20]].tolist()
+    return bool(max(high - middle, middle - low) > 1.5 * min(high - middle, middle - low))
 
 
 def _loess_of_risk(sample: Sample) -> tuple[Array, Array]:
@@ -77,17 +79,19 @@ def _loess_of_risk(sample: Sample) -> tuple[Array, Array]:
 
 
 def _loess_of_log_odds(sample: Sample) -> tuple[Array, Array]:
-    from scipy.special import ndtri
-
     assert sample.risk is not None
-    with np.errstate(divide="ignore"):
-        log_odds = np.log(sample.risk / (1 - sample.risk)).clip(-_LOG_ODDS, _LOG_ODDS)
-    marker, ticks, weights = by_marker(replace(sample, risk=0.5 + log_odds / (2 * _LOG_ODDS)))
-    edges = np.append(tie_starts(marker), len(marker))
-    mass = Ranked(marker, weights).mass(edges)
-    shares = ((mass[:-1] + mass[1:]) / (2 * mass[-1])).clip(1e-12, 1 - 1e-12)
-    smooth = loess(ndtri(shares).repeat(np.diff(edges)), ticks, weights)[1]
-    return _grid(marker), expit((smooth - 0.5) * 2 * _LOG_ODDS)
+    risk = sample.risk.clip(_SURE, 1 - _SURE)
+    marker, ticks, weights = by_marker(replace(sample, risk=0.5 + np.log(risk / (1 - risk)) / _LOG_ODDS))
+    smooth = loess(_normal_scores(Ranked(marker, weights)), ticks, weights)[1]
+    return _grid(marker), expit((smooth - 0.5) * _LOG_ODDS)
+
+
+def _normal_scores(marker: Ranked) -> Array:
+    """Read off a table, which is close enough for a scale. Tied values share one."""
+    edges = np.append(tie_starts(marker.values), len(marker))
+    mass = marker.mass(edges)
+    scores = np.interp((mass[:-1] + mass[1:]) / (2 * mass[-1]), _SHARES, _SCORES)
+    return scores if len(scores) == len(marker) else scores.repeat(np.diff(edges))
 
 
 def _grid(ascending: Array) -> Array:

@@ -4,6 +4,8 @@ A 95% sensitivity rests on a few missed cases. Where such rows are heavy, a stud
 its own rows say that all is light and precise. So each variance counts one more row, as heavy as one would have been.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
@@ -11,49 +13,53 @@ from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.ranked import Ranked
 
 
-def class_scales(rows: Array, totals: Array) -> Array:
-    """The weights of a control and of a case at the same marker value, up to a factor.
+def case_weight(rows: Array, totals: Array) -> Array:
+    """What a case weighs beside a control at the same marker value. The ranges are pooled as by Mantel and Haenszel.
 
     The last two axes of the rows' numbers and total weights are ranges of the marker, and (controls, cases).
     """
-    means = ratio(totals, rows)
-    contrast = ratio(means[..., 1], means[..., 0])
-    usable = np.isfinite(contrast) & (contrast > 0)
-    precision = np.where(usable, ratio(rows.prod(axis=-1), rows.sum(axis=-1)), 0)
-    within = np.exp(ratio((precision * np.log(np.where(usable, contrast, 1))).sum(axis=-1), precision.sum(axis=-1)))
-    overall = ratio(totals.sum(axis=-2), rows.sum(axis=-2))
-    found = np.nan_to_num(
-        np.where(usable.any(axis=-1), within, ratio(overall[..., 1], overall[..., 0])), nan=1, posinf=1
-    )
-    return np.stack([np.ones_like(found), found], axis=-1)
+    crossed = (totals * rows[..., ::-1] / np.maximum(rows.sum(axis=-1, keepdims=True), 1)).sum(axis=-2)
+    apart = totals.sum(axis=-2) * rows.sum(axis=-2)[..., ::-1]  # for classes that share no range
+    crossed = np.where(crossed.all(axis=-1, keepdims=True), crossed, apart)
+    return np.where(crossed.all(axis=-1), ratio(crossed[..., 1], crossed[..., 0]), 1)
 
 
-def expected_weights(totals: Array, squares: Array, scales: Array) -> Array:
-    """The weight that a control and a case would have in each range, judging by both classes there."""
-    scales = scales[..., None, :]
-    return ratio(ratio(squares, scales**2).sum(axis=-1), ratio(totals, scales).sum(axis=-1))[..., None] * scales
+def expected_weights(totals: Array, squares: Array, of_a_case: Array) -> Array:
+    """The weight that a control and a case would have in each range, judging by both classes there. 0 without rows."""
+    of_a_case = of_a_case[..., None]
+    size = totals[..., 0] + totals[..., 1] / of_a_case
+    of_a_control = (squares[..., 0] + squares[..., 1] / of_a_case**2) / np.where(size > 0, size, 1)
+    return np.stack([of_a_control, of_a_control * of_a_case], axis=-1)
 
 
 def with_one_more(totals: Array, squares: Array, expected: Array) -> tuple[Array, Array]:
-    """The sums of the weights and of their squares, with one more row. A range that has no rows gains none."""
-    expected = np.nan_to_num(expected)
+    """The sums of the weights and of their squares, with one more row."""
     return totals + expected, squares + expected**2
 
 
-def tail_sums(cases: Ranked, controls: Ranked, cutoffs: Array) -> tuple[Array, Array, Array]:
-    """For the rows below each cutoff, as (controls, cases): their weight, its squares, and their expected weight."""
+@dataclass(frozen=True)
+class Tails:
+    """The rows below a cutoff."""
 
-    def sums(own: Ranked, ends: Array, power: int) -> Array:
-        counts = np.searchsorted(own.values, ends)
-        return counts if own.weights is None else Ranked(own.values, own.weights**power).mass(counts)
+    cases: Ranked
+    controls: Ranked
+    of_a_case: Array  # see `case_weight`
 
-    def of_both(ends: Array, power: int) -> Array:
-        return np.column_stack([sums(own, ends, power) for own in (controls, cases)]).astype(float)
+    @classmethod
+    def of(cls, cases: Ranked, controls: Ranked) -> "Tails":
+        fifths = (own.values[:: -(-len(own) // 5)] for own in (cases, controls))
+        edges = np.sort(np.concatenate([*fifths, [np.inf]]))
+        rows = np.array([own.values.searchsorted(edges) for own in (controls, cases)])
+        totals = np.array([controls.mass(rows[0]), cases.mass(rows[1])])
+        return cls(cases, controls, case_weight((rows[:, 1:] - rows[:, :-1]).T, (totals[:, 1:] - totals[:, :-1]).T))
 
-    fifths = np.linspace(0, 1, 6)[:-1]
-    edges = np.sort(
-        np.concatenate([[np.inf], *(own.values[(fifths * len(own)).astype(int)] for own in (cases, controls))])
-    )
-    scales = class_scales(np.diff(of_both(edges, 0), axis=0), np.diff(of_both(edges, 1), axis=0))
-    totals, squares = of_both(cutoffs, 1), of_both(cutoffs, 2)
-    return totals, squares, expected_weights(totals, squares, scales)
+    def mirrored(self) -> "Tails":
+        """For the rule-in side, where controls take the place of cases."""
+        return Tails(self.controls.mirrored(), self.cases.mirrored(), 1 / self.of_a_case)
+
+    def below(self, cutoffs: Array) -> tuple[Array, Array, Array]:
+        """For each cutoff, as (controls, cases): the rows' weight, its squares, and the expected weight of one more."""
+        counted = [(own, own.values.searchsorted(cutoffs)) for own in (self.controls, self.cases)]
+        totals = np.array([own.mass(count) for own, count in counted], float).T
+        squares = np.array([own.squares(count) for own, count in counted], float).T
+        return totals, squares, expected_weights(totals, squares, np.asarray(self.of_a_case))
