@@ -88,3 +88,24 @@ def test_a_model_saved_again_is_in_format_2_and_predicts_alike(tmp_path):
     assert_frame_equal(tc.load(tmp_path / "model.zip").predict(rows), model.predict(rows), check_exact=True)
     text = zipfile.ZipFile(tmp_path / "model.zip").read("model.json")
     assert json.loads(text, parse_constant=pytest.fail)["format"] == 2
+
+
+def test_format_2_with_weights_and_a_correction(tmp_path):
+    folder = FOLDER.with_name("format_2")
+    zones = pl.read_parquet(folder / "zones.parquet")
+    unlabelled = zones.filter(pl.col("amyloid").is_null())
+    predicted = tc.load(folder / "model.zip").predict(unlabelled)
+    assert_frame_equal(predicted.select("adjusted_risk"), unlabelled.select("adjusted_risk"), abs_tol=1e-6)
+    again = tc.classify(zones, ["ptau217", "ab_ratio"], cutoffs=pl.read_csv(folder / "cutoffs.csv"))
+    assert again["zone"].equals(zones["zone"])
+
+    (path := tmp_path / "mirror.duckdb").write_bytes(gzip.decompress((folder / "mirror.duckdb.gz").read_bytes()))
+    tc.to_duckdb(zones, path, run="later")
+    with duckdb.connect(path) as connection:
+        performance = connection.sql("SELECT *, group_label AS site FROM tc_performance WHERE run = 'default'").pl()
+    expected = tc.evaluate(zones)
+    assert_frame_equal(performance.select(expected.columns), expected, check_row_order=False)
+
+    found = tc.evaluate(pl.scan_parquet(folder / "partitioned" / "*" / "*.parquet", hive_partitioning=False)).collect()
+    expected = pl.read_csv(folder / "partitioned_performance.csv").drop("flags")
+    assert_frame_equal(found.select(expected.columns), expected, check_dtypes=False)
