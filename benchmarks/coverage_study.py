@@ -18,6 +18,7 @@ from scipy.stats import norm
 import twocutoff_polars as tc
 
 SHIFT, LOW, HIGH = 2.0, 0.6, 1.4  # a marker with an AUC of 0.92, and fixed cutoffs with 92% sensitivity and specificity
+REFITTED = (("plain", 30), ("plain", 100), ("plain", 300), ("enriched", 100), ("rising", 100), ("visits", 100))
 NOISE = 0.7
 DESIGNS = ("plain", "case-control", "enriched", "rising", "clinic")
 
@@ -150,7 +151,7 @@ def paired(studies=1000):
                 print(design, visits, cases, f"{least:.3f}", sep=" | ", flush=True)
 
 
-def refit(studies=200):
+def refit(studies=200, rows_of_table=REFITTED):
     """The truth is what each method gives on the whole population, here two million rows."""
     population = cohort("plasma", 1, 2_000_000, 0).rename({"disease": "y"})
     steps = {
@@ -159,14 +160,7 @@ def refit(studies=200):
     }
     adjusted = tc.adjust(population, "marker", "y", CONFOUNDERS)
     truths = {name: step(adjusted).select("c_L", "c_H").row(0, named=True) for name, step in steps.items()}
-    for design, cases in (
-        ("plain", 30),
-        ("plain", 100),
-        ("plain", 300),
-        ("enriched", 100),
-        ("rising", 100),
-        ("visits", 100),
-    ):
+    for design, cases in rows_of_table:
         rows, rng = round(cases / population["y"].mean()), np.random.default_rng(cases)
         frame = population.head(studies * rows).with_row_index("person").with_columns(site=pl.col("person") // rows)
         roles = {"subject": "person"}

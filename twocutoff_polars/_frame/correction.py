@@ -49,7 +49,9 @@ def correction_of(table: "Table") -> Correction:
         return estimate(table)
     stored = table.floats(CHANCE_COLUMN)
     weight = 1 if table.weight is None else table.weight / table.weight.mean()
-    whole = bool(abs(np.nansum(weight * (table.verified - stored))) < 1e-3)  # as it is when they are fitted
+    whole = bool(
+        abs(np.nansum(weight * (table.verified - stored))) < 1e-3 + 1e-6 * table.height
+    )  # as it is when they are fitted
     if whole and all(map(table.has, (*sites_of(roles, history), *roles.confounders))):
         fresh = estimate(table)
         new_keys = sites_of(roles, history) != sites_of(history.roles, history)

@@ -28,8 +28,8 @@ def quantile(own: Ranked, share: float) -> float:
 
 def highest_keeping(cases: Ranked, share: float) -> float:
     """The largest value with at least `share` of `cases` at or above it."""
-    allowed = (1 - share + _ROUNDING) * cases.total
-    return float(cases.values[min(cases.count_within(allowed), len(cases) - 1)])
+    allowed = (1 - share + _ROUNDING) * cases.total - cases.reserve
+    return float(cases.values[min(cases.count_within(max(allowed, 0)), len(cases) - 1)])
 
 
 @lru_cache(maxsize=4096)

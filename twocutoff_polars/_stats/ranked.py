@@ -12,6 +12,7 @@ from twocutoff_polars._runtime.arrays import Array
 class Ranked:
     values: Array  # ascending
     weights: Array | None = None  # positive; None means that each counts once
+    reserve: float = 0  # the weight that a cutoff must leave for unverified rows beyond it
 
     @classmethod
     def of(cls, values: Array, weights: Array | None, members: Array) -> "Ranked":
@@ -30,7 +31,7 @@ class Ranked:
 
     def mirrored(self) -> "Ranked":
         """The negated values. This turns the rule-in side into the rule-out side."""
-        return Ranked(-self.values[::-1], None if self.weights is None else self.weights[::-1])
+        return Ranked(-self.values[::-1], None if self.weights is None else self.weights[::-1], self.reserve)
 
     @cached_property
     def _cumulative(self) -> Array:

@@ -64,7 +64,20 @@ class Sample:
         """The markers of the training cases, and those of the training controls."""
         outcome = self.outcome if self.train is None else np.where(self.train, self.outcome, np.int8(UNLABELLED))
         cases, controls = (Ranked.of(self.marker, self.label_weight, outcome == label) for label in (CASE, CONTROL))
-        return cases, controls
+        if self.chance is None or not len(cases) or not len(controls):
+            return cases, controls
+        low = (outcome >= 0) & (self.marker <= cases.values[len(cases) // 20])
+        high = (outcome >= 0) & (self.marker >= controls.values[-1 - len(controls) // 20])
+        return replace(cases, reserve=self._reserve(low)), replace(controls, reserve=self._reserve(high))
+
+    def _reserve(self, tail: Array) -> float:
+        """Few rows of a tail are verified, and a cutoff that counts only those loses more than its target allows.
+
+        A third of the unverified people that one such row stands for makes up for that; see docs/validation.md.
+        """
+        assert self.chance is not None
+        assert self.label_weight is not None
+        return float((self.label_weight[tail] * (1 - self.chance[tail])).mean()) / 3
 
     def without_even_weights(self) -> Self:
         """Weights that are all the same are no weights."""

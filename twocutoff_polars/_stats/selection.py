@@ -90,8 +90,8 @@ def shares_by_third(table: Array) -> Array:
 def unverified_range(values: Array, verified: Array) -> tuple[float, float] | None:
     """The longest run of values in which nobody has an outcome, if that is no mere chance.
 
-    A low chance leaves runs too. So a run counts if the rows on either side would have had fourteen outcomes in its
-    length, which happens by chance once in a million, or if all rows would have and it is a large part of them.
+    A low chance leaves runs too. So a run counts if the rows on either side would have had twenty outcomes in its
+    length, or if it is a large part of all rows, and at their rate it would have had fourteen.
     """
     if verified.all():
         return None
@@ -108,7 +108,7 @@ def unverified_range(values: Array, verified: Array) -> tuple[float, float] | No
         ratio(before[firsts] - before[left], firsts - left), ratio(before[right] - before[lasts], right - lasts)
     )
     counts = ((lengths**2 >= 15 * n) & (lengths * verified.mean() >= 14)) | (
-        (lengths * beside >= 14) & (lengths >= 0.02 * n)
+        (lengths * beside >= 20) & (lengths >= 0.02 * n)
     )
     if not counts.any():
         return None
