@@ -233,3 +233,9 @@ def test_progress_shows_only_when_watched_or_asked_for(registry, capsys):
     assert capsys.readouterr() == ("", "")
     adjust(registry, progress=True)
     assert "3/3" in capsys.readouterr().err
+
+
+def test_repeat_visits_do_not_make_the_model_surer():
+    people = cohort("plasma", 30, 250, 0).with_row_index("id")
+    once, often = scored(people), scored(pl.concat([people] * 4), subject="id")
+    assert error(often) == pytest.approx(error(once), rel=0.07)

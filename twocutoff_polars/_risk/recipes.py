@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -60,7 +61,7 @@ class Robust(Recipe):
 
     def start(self, labelled: Sample, fold: Array, processor: Processor) -> Start:
         design = plan_design(labelled, pieces=3 if len(labelled) < SMALL_GROUP else 5)
-        return LogisticStart(*fit_folds(design, labelled, fold, FOLDS, processor))
+        return LogisticStart(*fit_folds(design, _worth_its_people(labelled, processor), fold, FOLDS, processor))
 
     def schedule(self, rows: int, xgb_params: Mapping[str, Any]) -> Schedule:
         small, usual = rows < SMALL_GROUP, XGB_DEFAULTS["eta"]
@@ -105,6 +106,14 @@ class Original(Recipe):
     def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
         assert isinstance(start, ConstantStart)
         return trainer.refit(start.margin, trainer.cross_validate()[0].rounds)
+
+
+def _worth_its_people(sample: Sample, processor: Processor) -> Sample:
+    """Repeat visits are little further evidence, so the weights sum to the people, against whom the penalties weigh."""
+    if sample.subject is None or sample.copied or (people := len(processor.xp.unique(sample.subject))) == len(sample):
+        return sample
+    weight = processor.xp.ones(len(sample)) if sample.weight is None else sample.weight
+    return replace(sample, weight=weight * (people / len(sample)))
 
 
 RECIPES: dict[str, Recipe] = {"robust": Robust(), "original": Original()}

@@ -111,7 +111,9 @@ class Counts:
         cost = 1 if self._sample.subject is None else self._cost_of_visits(share, hits, trials, independent)
         if self._sample.chance_scores is not None:
             explained = np.einsum("gcm,gcd,gdm->gm", errors, self._explained, errors)
-            cost = cost - np.where(independent > 0, np.minimum(ratio(explained, independent), 0.9), 0)
+            events = np.minimum(self.rows @ hits, self.rows @ (trials - hits))  # few of them overstate the gain
+            gain = np.minimum(ratio(explained, independent), 0.9)
+            cost = cost - np.where(independent > 0, np.maximum(gain - (1 - gain) / np.maximum(events, 1), 0), 0)
         return share, ratio(n, self._weight_of_a_row(share, hits, trials) * cost)
 
     def _weight_of_a_row(self, share: Array, hits: Array, trials: Array) -> Array:

@@ -12,6 +12,7 @@ from twocutoff_polars._stats.ranked import Ranked
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
 LARGEST = 1e30  # models and smoothers hold a marker within this, so that its powers cannot overflow
+_COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "chance", "chance_scores")
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -30,20 +31,16 @@ class Sample:
     weight: Array | None = None  # sampling weights
     chance: Array | None = None  # of having an outcome, where that is corrected for
     chance_scores: Array | None = None  # each row's terms in the equations that gave `chance`, if it has them all
+    copied: bool = False  # `subject` marks a resample's copies of a row, and not a person's visits
 
     def __len__(self) -> int:
         return int(self.marker.shape[0])
 
     def apply(self, function: Callable[[Array], Array]) -> Self:
         """The sample with `function` applied to each of its columns."""
-        optional = (self.subject, self.train, self.risk, self.zone, self.weight, self.chance, self.chance_scores)
-        return type(self)(
-            function(self.marker),
-            function(self.outcome),
-            tuple(map(function, self.confounders)),
-            self.categorical,
-            *(None if column is None else function(column) for column in optional),
-        )
+        columns = {name: function(own) for name in _COLUMNS if (own := getattr(self, name)) is not None}
+        confounders = tuple(map(function, self.confounders))
+        return type(self)(**columns, confounders=confounders, categorical=self.categorical, copied=self.copied)
 
     def take(self, rows: Array) -> Self:
         return self.apply(lambda column: column[rows])

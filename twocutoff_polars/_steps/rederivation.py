@@ -118,7 +118,7 @@ class Rederivation:
             for own, sign in zip(originals, signs, strict=True):
                 sample = fitting.sample.take(own).oriented(sign)
                 if choice.resampled and sample.subject is None:  # the copies of a row stay in one fold
-                    sample = replace(sample, subject=np.argsort(sample.order()))
+                    sample = replace(sample, subject=np.argsort(sample.order()), copied=True)
                 picks = np.repeat(np.arange(len(own)), choice.copies[own])
                 samples.append(fitting.restricted(sample.take(picks), choice.train[own[picks]]))
                 places.append(own[picks])
