@@ -235,7 +235,8 @@ def test_progress_shows_only_when_watched_or_asked_for(registry, capsys):
     assert "3/3" in capsys.readouterr().err
 
 
-def test_repeat_visits_do_not_make_the_model_surer():
-    people = cohort("plasma", 30, 250, 0).with_row_index("id")
-    once, often = scored(people), scored(pl.concat([people] * 4), subject="id")
-    assert error(often) == pytest.approx(error(once), rel=0.07)
+def test_repeat_visits_do_not_push_percentile_cutoffs_up():
+    people = cohort("plasma", 1, 30_000, 0).with_row_index("id")
+    visits = pl.concat([people] * 3).with_columns(site=pl.col("id") // 300)
+    truth, small = (tc.cutoffs(tc.cutoffs_percentile(f))["c_L"] for f in (scored(people), scored(visits, subject="id")))
+    assert small.median() == pytest.approx(truth.item(), rel=0.04)
