@@ -13,7 +13,8 @@ CREATE TABLE IF NOT EXISTS tc_stored_groups (
 CREATE TABLE IF NOT EXISTS tc_stored_cutoffs (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, method VARCHAR, direction VARCHAR,
     c_L DOUBLE, c_H DOUBLE, T_L DOUBLE, T_H DOUBLE, flags VARCHAR, closed VARCHAR, applies_to VARCHAR,
-    sens_target DOUBLE, spec_target DOUBLE, npv_target DOUBLE, ppv_target DOUBLE, prevalence DOUBLE, confidence DOUBLE
+    sens_target DOUBLE, spec_target DOUBLE, npv_target DOUBLE, ppv_target DOUBLE, prevalence DOUBLE, confidence DOUBLE,
+    bands JSON
 );
 
 CREATE TABLE IF NOT EXISTS tc_stored_performance (
@@ -38,6 +39,11 @@ CREATE TABLE IF NOT EXISTS tc_stored_decision_curve (
 CREATE TABLE IF NOT EXISTS tc_stored_intervals (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
     metric VARCHAR, estimate DOUBLE, lower DOUBLE, upper DOUBLE, n_failed BIGINT, flags VARCHAR
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_heterogeneity (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, method VARCHAR, metric VARCHAR, sites BIGINT,
+    estimate DOUBLE, lower DOUBLE, upper DOUBLE, tau DOUBLE, prediction_lower DOUBLE, prediction_upper DOUBLE
 );
 
 -- Always empty. Each run's rows are in a table of this shape, tc_stored_rows_<run_id>, plus the columns that it keeps.

@@ -4,6 +4,7 @@ from twocutoff_polars import datasets
 from twocutoff_polars._errors import DataError, DeviceError, FormatError, OptionError, TwoCutoffError, TwoCutoffWarning
 from twocutoff_polars._model.model import Model, load
 from twocutoff_polars._outputs.figures.plots import plot, plot_calibration, plot_dca, plot_roc, plot_sites
+from twocutoff_polars._outputs.figures.site_plots import plot_cutoffs, plot_forest
 from twocutoff_polars._outputs.mirror.write import to_duckdb
 from twocutoff_polars._outputs.printing import show
 from twocutoff_polars._outputs.report.write import report
@@ -13,7 +14,9 @@ from twocutoff_polars._steps.classify import classify
 from twocutoff_polars._steps.cross_validate import cross_validate
 from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec
 from twocutoff_polars._summaries.audit import audit
+from twocutoff_polars._summaries.borrowing import borrowing
 from twocutoff_polars._summaries.curves import auc, dca
+from twocutoff_polars._summaries.heterogeneity import heterogeneity
 from twocutoff_polars._summaries.intervals import intervals
 from twocutoff_polars._summaries.pairs import compare_biomarkers
 from twocutoff_polars._summaries.performance import compare, confusion, cutoffs, evaluate
@@ -30,6 +33,7 @@ __all__ = [
     "adjust",
     "auc",
     "audit",
+    "borrowing",
     "classify",
     "compare",
     "compare_biomarkers",
@@ -43,11 +47,14 @@ __all__ = [
     "dca",
     "evaluate",
     "fit",
+    "heterogeneity",
     "intervals",
     "load",
     "plot",
     "plot_calibration",
+    "plot_cutoffs",
     "plot_dca",
+    "plot_forest",
     "plot_roc",
     "plot_sites",
     "report",

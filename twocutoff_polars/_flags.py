@@ -44,6 +44,23 @@ FLAGS = {
         "The GPU could not be used, and the fit ran on the CPU.", 'Pass device="cpu" to go there at once.'
     ),
     "unseen_group": Flag("The model has no fit for this group, so there is no risk.", "Check the group's spelling."),
+    "averaged_over_sites": Flag(
+        "The model has seen no outcome from this site, so the risk is the average over the sites that it has seen.",
+        "Check the site's spelling, and that its assay and units are those of the others.",
+    ),
+    "rests_on_others": Flag(
+        "This site has under five people with the disease, or without it, so its results rest on the other sites."
+    ),
+    "not_varied": Flag(
+        "Too few people here have the columns that the cutoffs should vary with, so one pair serves everyone.",
+        "It takes ten with the disease and ten without; pool small sites with by=[].",
+    ),
+    "includes_prevalence": Flag(
+        "Each site's risk reflects how common the disease is there, so this AUC is higher than that within a site."
+    ),
+    "these_sites_only": Flag(
+        "The interval pools the rows of several sites. It holds for these sites together, and not for a new one."
+    ),
     "unseen_level": Flag(
         "A confounder has a category that the model never saw; it was treated as missing.",
         "Check its spelling, and that no reader took F for false.",

@@ -62,6 +62,10 @@ class Call(Generic[FrameT]):
             if name is not None and not self.has(name):
                 raise column_gone(name)
 
+    def require_sites(self) -> None:
+        if not self.roles.by:
+            raise OptionError("borrow=True needs sites to borrow from. Name their column with by=.")
+
     def reads(self, *extra: str | None) -> list[str]:
         """The columns to read: those of the roles and of earlier steps, and those in `extra` that exist."""
         roles, history = self.roles, self.history
@@ -73,6 +77,8 @@ class Call(Generic[FrameT]):
             names += [
                 history.roles.risk,
                 history.roles.weights,
+                *history.vary_with,
+                *history.sites,
                 *(name for name in history.columns if name != "p_disease"),
             ]
         names += [*source_columns(roles, history), *extra]

@@ -7,8 +7,10 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError
 from twocutoff_polars._frame.direction import check_one_direction, model_column
+from twocutoff_polars._frame.history import TABLE_COLUMN
 from twocutoff_polars._frame.numbers import numbers
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.varying import stored_pairs
 from twocutoff_polars._frame.zones import zone_rule
 
 _REMEDY = "Make such changes before the first step, and run the steps again."
@@ -17,6 +19,7 @@ _REMEDY = "Make such changes before the first step, and run the steps again."
 def check_for_summary(table: Table) -> None:
     """A summary describes results, so they must belong to the rows that they stand beside."""
     check_zones(table)
+    _check_lookups(table)
     _check_listed_markers(table)
     _check_inputs(table, new_outcome=table.overrides.names_outcome)
 
@@ -56,6 +59,15 @@ def check_zones(table: Table) -> None:
             f"{needed[0]!r}, 'c_L', 'c_H' and 'direction', so one of these has changed since the cutoffs were set. "
             "Run the cutoff step again. For zones of your own, drop the column 'twocutoff' and name the roles."
         )
+
+
+def _check_lookups(table: Table) -> None:
+    """Each row's cutoffs must be those that its table gives."""
+    names = table.history.vary_with
+    if names and all(map(table.has, (*names, TABLE_COLUMN, "c_L", "c_H"))):
+        expected, found = stored_pairs(table, names), np.column_stack([table.floats("c_L"), table.floats("c_H")])
+        if (np.abs(expected - found) > 0).any():
+            _refuse(*names)
 
 
 def _other_labelling(table: Table) -> bool:

@@ -75,6 +75,9 @@ def encode_history(history: History) -> dict[str, Any]:
         "options": vars(zoning.rule) if zoning else {},
         "on_risk": history.on_risk,
         "cross_validation": zoning and zoning.cross_validation,
+        "borrow": bool(zoning and zoning.borrow),
+        "vary_with": history.vary_with,
+        "categorical": zoning.categorical if zoning else (),
         "made": [name for name in history.columns if name != ROLES_COLUMN],
     }
 
@@ -89,7 +92,9 @@ def decode_history(stored: Mapping[str, Any]) -> History:
         )
     zoning = None
     if stored["method"]:
-        zoning = Zoning(RULES[stored["method"]](**stored["options"]), stored["on_risk"], stored["cross_validation"])
+        rule = RULES[stored["method"]](**stored["options"])
+        varying = tuple(stored["vary_with"]), tuple(stored["categorical"])
+        zoning = Zoning(rule, stored["on_risk"], stored["cross_validation"], stored["borrow"], *varying)
     scoring = stored["fit"] and decode_scoring(stored["fit"])
     return History(decode_roles(stored), scoring, zoning, tuple(stored["made"]))
 
@@ -99,7 +104,8 @@ def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
     if stored["method"] == "sensspec":
         stored = {**stored, "options": {**stored["options"], "literal": True}}
     predicted = stored["scored"] and not stored["fit"]
-    return {**stored, "format": 2, "fit": {**stored, "options": None} if predicted else stored["fit"]}
+    fit = {**stored, "options": None} if predicted else stored["fit"]
+    return {**stored, "format": 2, "fit": fit, "borrow": False, "vary_with": (), "categorical": ()}
 
 
 def to_json(history: History) -> str:

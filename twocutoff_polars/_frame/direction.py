@@ -18,7 +18,7 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.leaning import Lean, falls_clearly, lean
+from twocutoff_polars._stats.leaning import Lean, at_odds, falls_clearly, lean
 from twocutoff_polars._stats.sample import Sample
 
 SIGNS = {"higher": 1, "lower": -1, "auto": 0}
@@ -71,10 +71,15 @@ class Evidence:
         self._samples = [one if one.chance is None else replace(one, chance=None) for one in samples]
         self.leans = [lean(sample) for sample in self._samples]
 
-    def opposed(self, signs: Array) -> list[bool]:
-        """Which groups clearly point against their sign."""
-        groups = zip(self._samples, self.leans, signs.tolist(), strict=True)
-        return [own.value * sign < 0 and falls_clearly(sample.oriented(sign)) for sample, own, sign in groups]
+    def opposed(self, signs: Array, networks: Sequence[str | None] | None = None) -> list[bool]:
+        """Which groups clearly point against their sign.
+
+        Among many tiny sites some do so by chance. So where the groups of each of the `networks` borrow from each
+        other, a group must also be at odds with the rest of them.
+        """
+        odd = [True] * len(signs) if networks is None else at_odds(self.leans, networks)
+        groups = zip(self._samples, self.leans, signs.tolist(), odd, strict=True)
+        return [own.value * sign < 0 and far and falls_clearly(one.oriented(sign)) for one, own, sign, far in groups]
 
 
 def decide(table: Table, evidence: Evidence | None = None, earlier: Array | None = None) -> Array:

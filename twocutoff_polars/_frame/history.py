@@ -12,10 +12,11 @@ from twocutoff_polars._rules.base import Rule
 ROLES_COLUMN = "twocutoff"
 SEAL_COLUMN = "twocutoff_check"
 CHANCE_COLUMN = "outcome_chance"
+TABLE_COLUMN = "cutoff_table"
 STACK_COLUMNS = ("source_row", "biomarker", "value")
 FIT_COLUMNS = ("p_disease", "adjusted_risk", "direction", "fit_flags", "fit_direction", "split")
 RULE_COLUMNS = tuple(dict.fromkeys(name for rule in RULES.values() for name in rule.columns))
-CUTOFF_COLUMNS = ("c_L", "c_H", *RULE_COLUMNS, "zone", "cutoff_flags", "cutoff_rows", "fold")
+CUTOFF_COLUMNS = ("c_L", "c_H", *RULE_COLUMNS, "zone", "cutoff_flags", "cutoff_rows", TABLE_COLUMN, "fold")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Zoning:
     rule: Rule
     on_risk: bool = False  # the cutoffs apply to the risk, not to the marker
     cross_validation: Mapping[str, Any] | None = None
+    borrow: bool = False  # the sites borrow from each other
+    vary_with: tuple[str, ...] = ()  # the columns by which the cutoffs are looked up
+    categorical: tuple[bool, ...] = ()  # which of those hold categories
 
     @property
     def uses_risk(self) -> bool:
@@ -49,8 +53,8 @@ class Zoning:
 
     @property
     def label(self) -> str:
-        suffixes = ("_risk" if self.on_risk else "") + ("_cv" if self.cross_validation else "")
-        return self.rule.name + suffixes
+        words = {"borrowed": self.borrow, "varying": self.vary_with, "risk": self.on_risk, "cv": self.cross_validation}
+        return "_".join([self.rule.name, *(word for word, holds in words.items() if holds)])
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,17 @@ class History:
     @property
     def on_risk(self) -> bool:
         return self.zoning is not None and self.zoning.on_risk
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """Every key that a step has used, or has left out in turn."""
+        how = (self.zoning and self.zoning.cross_validation) or {}
+        keys = (*(self.scoring.roles.by if self.scoring else ()), *self.roles.by, how.get("leave_out"))
+        return tuple(key for key in dict.fromkeys(keys) if key is not None)
+
+    @property
+    def vary_with(self) -> tuple[str, ...]:
+        return () if self.zoning is None else self.zoning.vary_with
 
     @property
     def boundary(self) -> str:

@@ -6,6 +6,7 @@ import math
 import os
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,7 +24,9 @@ from twocutoff_polars._risk.linear.terms import Bend, Dummy, Line, Product
 from twocutoff_polars._risk.mixture.components import Mixture
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.scorer import Scorer
+from twocutoff_polars._risk.sites.alignment import Alignment
 from twocutoff_polars._risk.start import ConstantStart, LogisticStart, Start
+from twocutoff_polars._stats.network.scale import Scale
 from twocutoff_polars._version import __version__
 
 FORMAT = 2
@@ -31,21 +34,23 @@ Json: TypeAlias = dict[str, Any]
 
 
 def write_model(model: Stored, path: str | os.PathLike[str]) -> None:
+    groups = _encode_groups(model)
     manifest = {
         "format": FORMAT,
         "written_by": __version__,
         "roles": encode_scoring(Scoring(model.roles, model.options)),
         "levels": model.levels,
-        "groups": [s and _encode_scorer(s, len(trees)) for s, trees in zip(model.scorers, model.trees, strict=True)],
+        "groups": groups,
+        "newcomers": [_encode_site(scorer, group) for group, scorer in model.newcomers.items()],
     }
     summary = io.BytesIO()
     model.summary.write_parquet(summary)
     with replacing(path) as temporary, zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("model.json", json.dumps(manifest, default=np.ndarray.tolist, allow_nan=False))
         archive.writestr("summary.parquet", summary.getvalue())
-        for group, trees in enumerate(model.trees):
-            for number, tree in enumerate(trees):
-                archive.writestr(f"trees/{group}-{number}.ubj", tree)
+        for place, (group, trees) in enumerate(zip(groups, model.trees, strict=True)):
+            for number, tree in enumerate(trees if group and "boosters" in group else ()):
+                archive.writestr(f"trees/{place}-{number}.ubj", tree)
 
 
 def read_model(path: str | os.PathLike[str]) -> Stored:
@@ -61,21 +66,74 @@ def read_model(path: str | os.PathLike[str]) -> Stored:
             groups = manifest["groups"]
             if manifest["format"] == 1:
                 groups = [group and _from_format_1(group) for group in groups]
+            scorers, trees = _decode_groups(groups, archive)
             return Stored(
                 decode_roles(manifest["roles"]),
                 FitOptions(**manifest["roles"]["options"]),
                 tuple(None if levels is None else tuple(levels) for levels in manifest["levels"]),
                 pl.read_parquet(io.BytesIO(archive.read("summary.parquet"))),
-                tuple(group and _decode_scorer(group) for group in groups),
-                tuple(
-                    tuple(archive.read(f"trees/{i}-{j}.ubj") for j in range(group["boosters"] if group else 0))
-                    for i, group in enumerate(groups)
-                ),
+                tuple(scorers),
+                tuple(trees),
+                {own["shares"]: _decode_site(own, scorers) for own in manifest.get("newcomers", [])},
             )
     except FormatError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
         raise FormatError(f"{path} is damaged, or is not a model saved by twocutoff_polars ({error}).") from error
+
+
+def _encode_groups(model: Stored) -> list[Json | None]:
+    """Of the sites that share a model, the first holds all of it, and the others what is their own."""
+    groups: list[Json | None] = []
+    holders: dict[str, int] = {}
+    for place, (name, scorer) in enumerate(zip(model.summary["biomarker"], model.scorers, strict=True)):
+        if scorer and scorer.alignment and holders.setdefault(name, place) != place:
+            groups.append(_encode_site(scorer, holders[name]))
+        else:
+            groups.append(_encode_scorer(scorer, len(model.trees[place])) if scorer else None)
+    return groups
+
+
+def _decode_groups(
+    groups: list[Json | None], archive: zipfile.ZipFile
+) -> tuple[list[Scorer | None], list[tuple[bytes, ...]]]:
+    scorers: list[Scorer | None] = []
+    trees: list[tuple[bytes, ...]] = []
+    for place, group in enumerate(groups):
+        if group and "shares" in group:
+            scorers.append(_decode_site(group, scorers))
+            trees.append(trees[group["shares"]])
+        else:
+            scorers.append(_decode_scorer(group) if group else None)
+            trees.append(
+                tuple(archive.read(f"trees/{place}-{j}.ubj") for j in range(group["boosters"] if group else 0))
+            )
+    return scorers, trees
+
+
+def _encode_site(scorer: Scorer, holder: int) -> Json:
+    assert isinstance(scorer.start, LogisticStart)
+    return {"shares": holder, "coefficients": scorer.start.coefficients[0], **_encode_calibration(scorer)}
+
+
+def _decode_site(stored: Json, scorers: list[Scorer | None]) -> Scorer:
+    shared = scorers[stored["shares"]]
+    assert shared is not None
+    assert isinstance(shared.start, LogisticStart)
+    return _calibrated(replace(shared, start=shared.start.in_every_fold(np.array(stored["coefficients"]))), stored)
+
+
+def _encode_calibration(scorer: Scorer) -> Json:
+    if (alignment := scorer.alignment) is None:
+        return {}
+    return {"knee": alignment.scale.knee, "centre": alignment.centre, "unit": alignment.unit, "spread": scorer.spread}
+
+
+def _calibrated(scorer: Scorer, stored: Json) -> Scorer:
+    if "knee" not in stored:
+        return scorer
+    alignment = Alignment(Scale(stored["knee"]), stored["centre"], stored["unit"])
+    return replace(scorer, alignment=alignment, spread=stored["spread"])
 
 
 def _encode_scorer(scorer: Scorer, boosters: int) -> Json:
@@ -86,6 +144,7 @@ def _encode_scorer(scorer: Scorer, boosters: int) -> Json:
         "start": _encode_start(scorer.start),
         "rounds": scorer.forest.rounds,
         "boosters": boosters,
+        **_encode_calibration(scorer),
     }
 
 
@@ -93,7 +152,8 @@ def _decode_scorer(stored: Json) -> Scorer:
     levels = tuple(None if codes is None else np.array(codes) for codes in stored["levels"])
     ranges = tuple(ends and (ends[0], ends[1]) for ends in stored["ranges"])
     forest = Forest(rounds=stored["rounds"])
-    return Scorer(_decode_mixture(stored["mixture"]), levels, _decode_start(stored["start"]), forest, ranges)
+    scorer = Scorer(_decode_mixture(stored["mixture"]), levels, _decode_start(stored["start"]), forest, ranges)
+    return _calibrated(scorer, stored)
 
 
 def _encode_mixture(mixture: Mixture) -> Json:

@@ -17,6 +17,7 @@ from twocutoff_polars._frame.history import SEAL_COLUMN, History
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS, SPLITS
+from twocutoff_polars._model.borrowing import fit_borrowing
 from twocutoff_polars._model.holdout import assign
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.stages import GroupFit, fit_batch
@@ -112,8 +113,20 @@ class Fitting:
         """A model that saw only complete rows gives no risk for the others."""
         return np.where(self.sample.complete(), risk, np.nan) if self.options.complete_cases else risk
 
-    def fit(self, samples: Sequence[Sample], advance: Callable[[int], object], keep: bool = False) -> list[GroupFit]:
-        """Fit samples whose markers rise with disease."""
+    def fit(
+        self, samples: Sequence[Sample], opposed: Sequence[bool], advance: Callable[[int], object], keep: bool = False
+    ) -> list[GroupFit]:
+        """Fit one or more rounds of a sample for each group. Their markers rise with disease, but for the `opposed`."""
+        if not self.options.borrow:
+            return self._fit_each(samples, keep, advance)
+        names = self.groups.biomarkers
+        places = (divmod(place, len(names)) for place in range(len(samples)))
+        families = [None if opposed[group] else (turn, names[group]) for turn, group in places]
+        fits = fit_borrowing(samples, families, partial(self._fit_each, advance=lambda _: advance(0)), keep)
+        advance(len(samples))
+        return fits
+
+    def _fit_each(self, samples: Sequence[Sample], keep: bool, advance: Callable[[int], object]) -> list[GroupFit]:
         job = partial(fit_batch, options=self.options, keep=keep)
         return run_groups(job, samples, self.options.device, self.workers.executor, advance)
 
@@ -123,12 +136,16 @@ class Fitting:
         signs, doubts = decided or (decide(table, evidence), doubtful(table.roles, groups.biomarkers, evidence.leans))
         rows = [groups.rows(group, self.measured) for group in range(len(groups))]
         samples = [self.training.take(own).oriented(sign) for own, sign in zip(rows, signs, strict=True)]
+        opposed = evidence.opposed(signs, groups.biomarkers if self.options.borrow else None)
         with self.workers.bar(len(groups), "group") as advance:
-            fits = self.fit(samples, advance, keep)
+            fits = self.fit(samples, opposed, advance, keep)
         flags = data_flags(table, groups, table.confounders)
-        for own, fit, against, doubt in zip(flags, fits, evidence.opposed(signs), doubts, strict=True):
+        for own, fit, against, doubt in zip(flags, fits, opposed, doubts, strict=True):
             own += [fit.setback.flag] if fit.setback else []
-            own += [*fit.flags, *_flags.raised(opposite_direction=against and fit.risk is not None)]
+            own += [
+                *fit.flags,
+                *_flags.raised(opposite_direction=against and (fit.risk is not None or self.options.borrow)),
+            ]
             own += _flags.raised(uncertain_direction=doubt and fit.risk is not None)
         p_disease, risk = gathered(fits, rows, table.height)
         return Scores(p_disease, self.of_complete_rows(risk), signs, flags, self.test), fits

@@ -47,7 +47,8 @@ class Predictor:
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
         self._threads = max(1, cores() // len(stored.scorers))  # for each group; the other cores go to other groups
-        self._loaded: dict[int, Scorer] = {}
+        self._forests: dict[tuple[bytes, ...], Forest] = {}
+        self._newcomers = {stored.summary["biomarker"][place]: place for place in stored.newcomers}
 
     def scores(self, table: Table) -> Scores:
         confounders = self._confounders(table)
@@ -85,7 +86,7 @@ class Predictor:
 
     def signs(self, table: Table) -> Array:
         ways = dict(self._stored.summary.select("biomarker", "direction").iter_rows())
-        return np.array([SIGNS[ways.get(name, "auto")] for name in same_names(table.groups.biomarkers, ways)], np.int8)
+        return np.array([SIGNS[ways.get(name, "auto")] for name in self._names(table)], np.int8)
 
     def _confounders(self, table: Table) -> list[Confounder]:
         """Read as they were in training, whatever they look like here."""
@@ -97,8 +98,10 @@ class Predictor:
     def _flags(self, table: Table, confounders: Sequence[Confounder]) -> list[list[str]]:
         texts = self._stored.summary["flags"].to_list()
         flags = [
-            ["unseen_group"] if place is None else sorted(set(_flags.split(texts[place])) - _OF_THE_TRAINING_ROWS)
-            for place in self._places(table)
+            sorted(set(_flags.split(texts[place])) - _OF_THE_TRAINING_ROWS)
+            if place is not None
+            else ["averaged_over_sites" if name in self._newcomers else "unseen_group"]
+            for place, name in zip(self._places(table), self._names(table), strict=True)
         ]
         for confounder in confounders:
             if confounder.levels is not None:
@@ -108,18 +111,27 @@ class Predictor:
 
     def _jobs(self, table: Table, wanted: Array | None) -> Iterator[_Job]:
         """One for each of the table's groups that has a model."""
-        for group, (place, sign) in enumerate(zip(self._places(table), self.signs(table).tolist(), strict=True)):
-            if place is not None and (scorer := self._scorer(place)):
+        groups = zip(self._places(table), self._names(table), self.signs(table).tolist(), strict=True)
+        for group, (place, name, sign) in enumerate(groups):
+            if scorer := self._scorer(place, name):
                 yield _Job(scorer, sign, table.groups.rows(group, wanted))
 
     def _places(self, table: Table) -> list[int | None]:
         return table.groups.places_among(dict(zip(table.groups.keys, self._stored.keys, strict=True)))
 
-    def _scorer(self, place: int) -> Scorer | None:
-        if place not in self._loaded and (scorer := self._stored.scorers[place]):
-            forest = Forest.load(self._stored.trees[place], scorer.forest.rounds, self._threads)
-            self._loaded[place] = replace(scorer, forest=forest)
-        return self._loaded.get(place)
+    def _names(self, table: Table) -> list[str | None]:
+        return same_names(table.groups.biomarkers, self._stored.summary["biomarker"].unique())
+
+    def _scorer(self, place: int | None, biomarker: str | None) -> Scorer | None:
+        if place is not None:
+            scorer = self._stored.scorers[place]
+        elif (place := self._newcomers.get(biomarker)) is not None:
+            scorer = self._stored.newcomers[place]
+        if place is None or scorer is None:
+            return None
+        if (trees := self._stored.trees[place]) not in self._forests:
+            self._forests[trees] = Forest.load(trees, scorer.forest.rounds, self._threads)
+        return replace(scorer, forest=self._forests[trees])
 
 
 def _without_outcome(table: Table, confounders: Sequence[Confounder]) -> Sample:

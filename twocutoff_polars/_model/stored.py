@@ -1,6 +1,6 @@
 """All that a model keeps of a fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class Stored:
     summary: pl.DataFrame
     scorers: tuple[Scorer | None, ...]
     trees: tuple[tuple[bytes, ...], ...]
+    newcomers: Mapping[int, Scorer]  # for unseen sites of a biomarker, by the first group that shares its model
 
     @property
     def keys(self) -> list[pl.Series]:
@@ -38,7 +39,11 @@ class Stored:
         table = fitting.table
         levels = tuple(confounder.levels for confounder in table.confounders)
         scorers, trees = tuple(fit.scorer for fit in fits), tuple(fit.trees for fit in fits)
-        return cls(table.roles, fitting.options, levels, _summary(fitting, scores, fits), scorers, trees)
+        first = {
+            name: group for group, name in reversed(list(enumerate(table.groups.biomarkers))) if fits[group].newcomer
+        }
+        newcomers = {group: scorer for group in first.values() if (scorer := fits[group].newcomer)}
+        return cls(table.roles, fitting.options, levels, _summary(fitting, scores, fits), scorers, trees, newcomers)
 
 
 def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.DataFrame:
@@ -46,8 +51,8 @@ def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.D
     components = np.full((3, k, len(fits)), np.nan)
     for group, (fit, sign) in enumerate(zip(fits, scores.signs.tolist(), strict=True)):
         if fit.scorer:
-            mixture = fit.scorer.mixture
-            components[:, :, group] = np.array([mixture.weights, sign * mixture.means, mixture.sds])[:, ::sign]
+            weights, means, sds = fit.scorer.components
+            components[:, :, group] = np.array([weights, sign * means, sds])[:, ::sign]
 
     def of_scorers(read: Callable[[Scorer], float], dtype: Any) -> pl.Series:
         return pl.Series([fit.scorer and read(fit.scorer) for fit in fits], dtype=dtype)

@@ -82,7 +82,7 @@ class PartitionedRun:
         self._check_unchanged()
         kept = [keep] if isinstance(keep, str) else list(keep)
         parts = (analyses([scan_results([file])], Overrides(), about=None, keep=kept) for file in self.files)
-        write_mirror(target, run, parts, kept)
+        write_mirror(target, run, parts, kept, whole=False)
 
     def _check_unchanged(self) -> None:
         for file, written in zip(self.files, self._written, strict=True):
@@ -109,6 +109,7 @@ def run_partitioned(
     subject: str | None = None,
     weights: str | None = None,
     verification: Verification | None = None,
+    borrow: bool = False,
     k: int = 2,
     maxit: int = 1000,
     epsilon: float = 1e-8,
@@ -144,6 +145,7 @@ def run_partitioned(
         subject: The column that identifies a person, whose rows then stay in one fold and split.
         weights: A column of sampling weights: how many people of the population each row stands for.
         verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        borrow: Must be False. A model that sites share needs all of their rows in one place.
         k: The number of mixture components.
         maxit: The most iterations of EM.
         epsilon: The gain in log likelihood at which EM stops.
@@ -181,7 +183,14 @@ def run_partitioned(
         confounders=confounders,
     )
     options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
-    rule, workers = _rule(cutoffs, cutoff_options or {}), Workers(executor, progress)
+    cutoff_options = dict(cutoff_options or {})
+    if cutoff_options.pop("borrow", False) or borrow:
+        raise OptionError(
+            "run_partitioned keeps each site's rows on its own worker, and borrowing needs them all in one place. "
+            "Use pl.scan_parquet(source).twocutoff.adjust(..., borrow=True), which reads only the columns it needs."
+        )
+    vary_with = cutoff_options.pop("vary_with", None) if cutoffs == "empirical" else None
+    rule, workers = _rule(cutoffs, cutoff_options), Workers(executor, progress)
     source, destination = Path(source).expanduser().resolve(), Path(destination).expanduser().resolve()
     check_switch("replace", replace)
     check_not_forking(executor)
@@ -189,7 +198,7 @@ def run_partitioned(
         raise OptionError("source and destination must be separate folders, and neither may hold the other.")
     if not by:
         raise OptionError("by= must start with the key that the source's folders are named by.")
-    folders, job = find_sites(source, by[0]), Job(roles, options, rule, destination, alone=executor is None)
+    folders, job = find_sites(source, by[0]), Job(roles, options, rule, vary_with, destination, alone=executor is None)
     sites = _sites(job, folders)
     in_force = job.adjustment(sites[0].scan()).call.roles
     check_weights_suit(rule, in_force)
@@ -267,4 +276,4 @@ def _each(workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:
 
 
 def _sorted(summary: pl.DataFrame) -> pl.DataFrame:
-    return summary.sort(pl.nth(range(summary.columns.index("method"))), nulls_last=True)
+    return summary.sort(pl.nth(range(summary.columns.index("method"))), nulls_last=True, maintain_order=True)

@@ -17,7 +17,7 @@ from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.lazy import FrameT, gather
 from twocutoff_polars._frame.outcomes import distinct_outcomes
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Overrides
+from twocutoff_polars._frame.roles import Names, Overrides
 from twocutoff_polars._frame.selection import Impact, evidence, impacts
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._partitioned.layout import DataFile
@@ -55,6 +55,7 @@ class Job:
     roles: Overrides
     options: FitOptions
     rule: Rule
+    vary_with: Names | None
     destination: Path
     alone: bool  # whether a site has the machine to itself
 
@@ -112,7 +113,8 @@ class Site:
             with self._reading():
                 source = self.scan().collect()
             adjusted = self.job.adjustment(source).apply(score)
-            zones = derive_cutoffs(prepare(adjusted, Overrides()), self.job.rule, whole=False)
+            call = prepare(adjusted.lazy(), Overrides())  # lazy, so that every site reads its columns alike
+            zones = derive_cutoffs(call, self.job.rule, whole=False, vary_with=self.job.vary_with).collect()
             with replacing(self.result, self.job.destination / SCRATCH) as temporary:
                 zones.write_parquet(temporary, metadata={METADATA: _encode(survey, signs, doubts)})
         rows = zones.lazy() if stale else scan_results([self.result])
@@ -147,7 +149,8 @@ class Site:
 
         job, keys = self.job, [{name: (v.dtype, v.item()) for name, v in own.items()} for own in self.values]
         roles = job.adjustment(self.scan()).call.roles
-        digest = hashlib.sha256(repr([__version__, xgboost.__version__, roles, job.options, job.rule, keys]).encode())
+        settings = [__version__, xgboost.__version__, roles, job.options, job.rule, job.vary_with, keys]
+        digest = hashlib.sha256(repr(settings).encode())
         for file in self.files:
             with file.path.open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())

@@ -61,11 +61,15 @@ class FitOptions:
     seed: int = 123
     recipe: str = "robust"
     device: str = "auto"
+    borrow: bool = False
 
     def __post_init__(self) -> None:
         check_switch("complete_cases", self.complete_cases)
         check_switch("validate", self.validate)
         check_choice("recipe", self.recipe, RECIPES)
+        check_switch("borrow", self.borrow)
+        if self.borrow and self.recipe == "original":
+            raise OptionError('borrow=True needs recipe="robust". The original recipe fits each site alone.')
         check_choice("device", self.device, ("auto", "cpu", "cuda"))
         if not isinstance(self.xgb_params, Mapping | None):
             raise OptionError(f"xgb_params must be a dict such as {{'max_depth': 2}}, got {self.xgb_params!r}.")

@@ -13,6 +13,7 @@ from twocutoff_polars._risk.boosting.trainer import SMALL_GROUP, Schedule, Train
 from twocutoff_polars._risk.linear.design import plan_design
 from twocutoff_polars._risk.linear.logistic import fit_folds
 from twocutoff_polars._risk.mixture.components import Mixture
+from twocutoff_polars._risk.sites.deviations import fit_deviations
 from twocutoff_polars._risk.start import FOLDS, ConstantStart, LogisticStart, Start
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.processor import Processor
@@ -61,7 +62,9 @@ class Robust(Recipe):
 
     def start(self, labelled: Sample, fold: Array, processor: Processor) -> Start:
         design = plan_design(labelled, pieces=3 if len(labelled) < SMALL_GROUP else 5)
-        return LogisticStart(*fit_folds(design, _worth_its_people(labelled, processor), fold, FOLDS, processor))
+        labelled = _worth_its_people(labelled, processor)
+        shared = LogisticStart(*fit_folds(design, labelled, fold, FOLDS, processor))
+        return shared if labelled.site is None else fit_deviations(shared, labelled, fold, processor)
 
     def schedule(self, rows: int, xgb_params: Mapping[str, Any]) -> Schedule:
         small, usual = rows < SMALL_GROUP, XGB_DEFAULTS["eta"]

@@ -6,6 +6,7 @@ import numpy as np
 
 from twocutoff_polars._risk.boosting.forest import Forest
 from twocutoff_polars._risk.mixture.components import Mixture
+from twocutoff_polars._risk.sites.alignment import Alignment
 from twocutoff_polars._risk.start import Start
 from twocutoff_polars._runtime.arrays import Array, expit
 from twocutoff_polars._runtime.processor import Processor
@@ -23,6 +24,17 @@ class Scorer:
     start: Start
     forest: Forest
     ranges: tuple[tuple[float, float] | None, ...]  # for each numeric confounder, the values that the group had
+    alignment: Alignment | None = None  # from the site's marker to that of a model that sites share
+    spread: float = 0  # for a site that the model has not seen, the SD of the sites' log odds
+
+    @property
+    def components(self) -> tuple[Array, Array, Array]:
+        """The mixture's weights, centres and spreads, in the group's own units."""
+        mixture = self.mixture
+        if self.alignment is None:
+            return mixture.weights, mixture.means, mixture.sds
+        low, middle, high = (self.alignment.back(mixture.means + reach * mixture.sds) for reach in (-1, 0, 1))
+        return mixture.weights, middle, (high - low) / 2
 
     def is_outside(self, sample: Sample) -> Array:
         """Which rows have a confounder beyond the group's values, or a category that the group lacked."""
@@ -36,6 +48,8 @@ class Scorer:
 
     def score(self, sample: Sample, processor: Processor) -> tuple[Array, Array]:
         """`p_disease` and `adjusted_risk`."""
+        if self.alignment:
+            sample = replace(sample, marker=self.alignment.forth(sample.marker))
         p_disease = posterior(self.mixture, sample.marker, processor)
         return p_disease, self.risk(sample, p_disease, processor)
 
@@ -43,8 +57,17 @@ class Scorer:
         sample, risk = sample.recoded(self.levels), processor.xp.empty(len(sample))
         for first in range(0, len(sample), _AT_ONCE):
             rows = slice(first, first + _AT_ONCE)
-            risk[rows] = expit(self.margin(sample.take(rows), p_disease[rows], processor))
+            margin = self.margin(sample.take(rows), p_disease[rows], processor)
+            risk[rows] = sum(weight * expit(margin + shift) for shift, weight in self.site_shifts)
         return risk
+
+    @property
+    def site_shifts(self) -> list[tuple[float, float]]:
+        """Shifts of the log odds that stand for the sites, with their weights, by Gauss and Hermite's rule."""
+        if not self.spread:
+            return [(0.0, 1.0)]
+        nodes, weights = np.polynomial.hermite_e.hermegauss(7)
+        return list(zip((self.spread * nodes).tolist(), (weights / weights.sum()).tolist(), strict=True))
 
     def margin(self, sample: Sample, p_disease: Array, processor: Processor) -> Array:
         margin = self.start.mean_margin(sample, processor)

@@ -35,6 +35,7 @@ class GroupFit:
     trees: tuple[bytes, ...] = ()
     devices: tuple[str | None, str | None] = (None, None)
     setback: Setback | None = None
+    newcomer: Scorer | None = None  # for a site that a model shared by several has not seen
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,9 @@ class LogisticStart:
     def models(self) -> int:
         return len(self.coefficients)
 
+    def in_every_fold(self, coefficients: Array) -> "LogisticStart":
+        return LogisticStart(self.design, np.broadcast_to(coefficients, self.coefficients.shape))
+
     def margins(self, sample: Sample, processor: Processor) -> Array:
         coefficients = processor.xp.asarray(self.coefficients)
         margins = processor.xp.empty((len(sample), self.models), np.float32)

@@ -11,6 +11,7 @@ import numpy as np
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.rounding import storable
 from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.varying.lookup import Lookup
 
 # What a rule may promise. A rule that does has a field of that name.
 TARGETS = ("sens_target", "spec_target", "npv_target", "ppv_target", "prevalence", "confidence")
@@ -25,6 +26,7 @@ class Cutoffs:
     rule_in: float = math.nan
     flags: tuple[str, ...] = ()
     extras: Mapping[str, float] = field(default_factory=dict)  # the values of the rule's own columns
+    lookup: Lookup | None = None  # where the cutoffs vary with the patient
 
     def flagged(self, *flags: str) -> "Cutoffs":
         return replace(self, flags=self.flags + flags)
@@ -95,7 +97,7 @@ class Rule(ABC):
 
     def derive(self, sample: Sample) -> Cutoffs:
         """A group's cutoffs, or the flag that says why it has none."""
-        if len(sample) > 1 and sample.marker.min() == sample.marker.max():
+        if len(sample) > 1 and not sample.borrowed and sample.marker.min() == sample.marker.max():
             return Cutoffs(flags=("constant",))
         found = self.solve(sample)
         rule_out, rule_in = storable(found.rule_out, found.rule_in, sample.marker)

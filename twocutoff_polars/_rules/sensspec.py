@@ -47,12 +47,14 @@ class SensSpec(Rule):
 
     def solve(self, sample: Sample) -> Cutoffs:
         assert sample.risk is not None
-        unscored = np.isnan(sample.risk)
-        scored = sample.take(~unscored) if unscored.any() else sample
-        by_risk = replace(scored, marker=scored.risk)
+        by_risk = sample.of_risk()
         if min(map(len, by_risk.classes)) < FEWEST:
             return Cutoffs(flags=("too_few",))
         thresholds, empirical = self._meeting_targets(by_risk), self._meeting_targets(sample)
+        extras = dict(zip(self.columns, storable(*thresholds, by_risk.marker), strict=True))
+        if sample.borrowed:  # a site's own curve would be noisier than these, so equal quantiles are matched
+            return Cutoffs(*empirical, extras=extras).merged()
+        scored = sample if len(by_risk) == len(sample) else sample.take(~np.isnan(sample.risk))
         curve = risk_curve(scored, self.literal or np.array_equal(scored.marker, by_risk.marker))
         (cases, controls), (case_risks, control_risks) = sample.classes, by_risk.classes
         rule_out = self._mapped(curve, cases, case_risks, self.sens_target)
@@ -60,7 +62,6 @@ class SensSpec(Rule):
         flags: tuple[str, ...] = ("isotonic",) if curve.isotonic else ()
         if self.enforce_targets and (rule_out > empirical[0] or rule_in < empirical[1]):
             rule_out, rule_in, flags = min(rule_out, empirical[0]), max(rule_in, empirical[1]), (*flags, "widened")
-        extras = dict(zip(self.columns, storable(*thresholds, by_risk.marker), strict=True))
         found = Cutoffs(rule_out, rule_in, flags, extras).merged()
         if rule_out > rule_in and not self.literal:
             single = _off_the_values(found.rule_out, rule_out, sample.marker)

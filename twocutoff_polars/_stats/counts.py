@@ -69,6 +69,14 @@ class Counts:
             limits[:, :, _GRAY_SHARE] = np.where(self._unknown, np.nan, own)
         return limits
 
+    def proportions(self) -> tuple[Array, Array]:
+        """The metrics as shares, and the number of independent, equal rows that each is worth."""
+        shares, sizes = self._worth(HITS, TRIALS)
+        if self._everyone:
+            sizes[:, _GRAY_SHARE] = self._everyone.proportions()[1][:, _GRAY_SHARE]
+            shares = self.estimates() / SCALE
+        return shares, sizes
+
     def probabilities(self, level: float, prevalence: float | None = None) -> Array:
         """Each zone's probability of disease, and its limits.
 

@@ -12,7 +12,7 @@ from twocutoff_polars._stats.ranked import Ranked
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
 LARGEST = 1e30  # models and smoothers hold a marker within this, so that its powers cannot overflow
-_COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "chance", "chance_scores")
+_COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "chance", "chance_scores", "site")
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -31,10 +31,25 @@ class Sample:
     weight: Array | None = None  # sampling weights
     chance: Array | None = None  # of having an outcome, where that is corrected for
     chance_scores: Array | None = None  # each row's terms in the equations that gave `chance`, if it has them all
+    site: Array | None = None  # codes from 0, in a sample that pools several
+    borrowed: tuple[Ranked, Ranked] | None = None  # the classes as all sites show them, in place of these rows' own
+    borrowed_risk: tuple[Ranked, Ranked] | None = None  # likewise, of `risk`
     copied: bool = False  # `subject` marks a resample's copies of a row, and not a person's visits
 
     def __len__(self) -> int:
         return int(self.marker.shape[0])
+
+    @classmethod
+    def joined(cls, samples: Sequence[Self]) -> Self:
+        """The rows of several sites, each marked with its sample's place."""
+        first = samples[0]
+        if any(one.weight is not None for one in samples):
+            samples = [replace(one, weight=np.ones(len(one))) if one.weight is None else one for one in samples]
+        names = (name for name in _COLUMNS if getattr(samples[0], name) is not None)
+        columns: dict[str, Array] = {name: np.concatenate([getattr(one, name) for one in samples]) for name in names}
+        columns["site"] = np.repeat(np.arange(len(samples)), [len(one) for one in samples])
+        confounders = tuple(map(np.concatenate, zip(*(one.confounders for one in samples), strict=True)))
+        return cls(**columns, confounders=confounders, categorical=first.categorical, copied=first.copied)
 
     def apply(self, function: Callable[[Array], Array]) -> Self:
         """The sample with `function` applied to each of its columns."""
@@ -49,6 +64,18 @@ class Sample:
         """The sample with a falling marker negated, so that it rises with disease."""
         return self if sign > 0 else replace(self, marker=-self.marker)
 
+    def of_risk(self) -> Self:
+        """The rows that have a risk, with that as their marker."""
+        assert self.risk is not None
+        unscored = np.isnan(self.risk)
+        scored = self.take(~unscored) if unscored.any() else self
+        return replace(scored, marker=scored.risk, borrowed=self.borrowed_risk)
+
+    @property
+    def trained(self) -> Array:
+        """Which rows are training rows with an outcome."""
+        return self.outcome >= 0 if self.train is None else self.train & (self.outcome >= 0)
+
     @cached_property
     def label_weight(self) -> Array | None:
         """How many people of the population a row with an outcome stands for."""
@@ -59,6 +86,8 @@ class Sample:
     @cached_property
     def classes(self) -> tuple[Ranked, Ranked]:
         """The markers of the training cases, and those of the training controls."""
+        if self.borrowed:
+            return self.borrowed
         outcome = self.outcome if self.train is None else np.where(self.train, self.outcome, np.int8(UNLABELLED))
         cases, controls = (Ranked.of(self.marker, self.label_weight, outcome == label) for label in (CASE, CONTROL))
         if self.chance is None or not len(cases) or not len(controls):
@@ -140,6 +169,8 @@ class Sample:
             parts.append(xp.unique(self.subject, return_inverse=True)[1])
         if self.weight is not None:
             parts.append(xp.unique(self.weight, return_inverse=True)[1])
+        if self.site is not None:
+            parts.append(self.site)
         return row_hash([self.outcome + 2, *parts])
 
 

@@ -30,6 +30,7 @@ def adjust(
     subject: str | None = None,
     weights: str | None = None,
     verification: Verification | None = None,
+    borrow: bool = False,
     k: int = 2,
     maxit: int = 1000,
     epsilon: float = 1e-8,
@@ -61,6 +62,7 @@ def adjust(
         subject: The column that identifies a person, whose rows then stay in one fold and split.
         weights: A column of sampling weights: how many people of the population each row stands for.
         verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        borrow: Fit one model for all sites of a biomarker, from which each departs as far as its own rows show.
         k: The number of mixture components.
         maxit: The most iterations of EM.
         epsilon: The gain in log likelihood at which EM stops.
@@ -96,7 +98,9 @@ def adjust(
         direction,
         confounders=confounders,
     )
-    options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
+    options = FitOptions(
+        k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device, borrow
+    )
     adjustment = plan_adjustment(frame, roles, options, Workers(executor, progress))
     return adjustment.apply(lambda fitting: fit_whole(fitting)[0])
 
@@ -116,6 +120,7 @@ def fit(
     subject: str | None = None,
     weights: str | None = None,
     verification: Verification | None = None,
+    borrow: bool = False,
     k: int = 2,
     maxit: int = 1000,
     epsilon: float = 1e-8,
@@ -144,6 +149,7 @@ def fit(
         subject: The column that identifies a person, whose rows then stay in one fold and split.
         weights: A column of sampling weights: how many people of the population each row stands for.
         verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        borrow: Fit one model for all sites of a biomarker, from which each departs as far as its own rows show.
         k: The number of mixture components.
         maxit: The most iterations of EM.
         epsilon: The gain in log likelihood at which EM stops.
@@ -178,7 +184,9 @@ def fit(
         direction,
         confounders=confounders,
     )
-    options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
+    options = FitOptions(
+        k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device, borrow
+    )
     adjustment = plan_adjustment(collected(frame), roles, options, Workers(executor, progress))
     kept: list[Stored] = []
 

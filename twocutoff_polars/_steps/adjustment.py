@@ -48,6 +48,8 @@ def plan_adjustment(
     call = prepare(frame, roles, anew=True)
     call.require("marker", "outcome")
     options.check_xgb_params_work()
+    if options.borrow:
+        call.require_sites()
     if (count := len(call.roles.confounders)) > MOST_CONFOUNDERS:
         raise OptionError(
             f"There are {count:,} confounders; the limit is {MOST_CONFOUNDERS}. Keep those that bear on the marker or "

@@ -14,6 +14,7 @@ from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.varying import Covariates
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, zoning_of
@@ -86,7 +87,8 @@ def classify(
         frozen = Frozen.pair(c_L, c_H, closed)
     else:
         frozen = read_cutoffs(cutoffs, call.frame, call.roles, zoning.on_risk, closed)
-    zoning = replace(zoning, rule=frozen.rule)
+    categorical = tuple(axis.levels is not None for axis in frozen.axes)
+    zoning = replace(zoning, rule=frozen.rule, vary_with=frozen.vary_with, categorical=categorical)
     one_assay = not zoning.on_risk and "biomarker" not in frozen.keys
     if one_assay and isinstance(biomarker, Sequence) and not isinstance(biomarker, str):
         _check_one_assay(biomarker)
@@ -123,8 +125,10 @@ def _look_up(table: Table, frozen: Frozen, values: np.ndarray, on_risk: bool) ->
     if table.roles.outcome and not on_risk:
         opposed = Evidence(table.samples(table.sample(values))).opposed(signs)
     cutoffs = []
-    for entry, sign, own, against in zip(entries, signs, data_flags(table, groups), opposed, strict=True):
+    for entry, sign, own, against in zip(entries, signs.tolist(), data_flags(table, groups), opposed, strict=True):
         own = [flag for flag in own if not (frozen.personal and flag in ("no_site", "similar_names"))]
         flags = (*entry.flags, *own, *_flags.raised(opposite_direction=against))
-        cutoffs.append(Cutoffs(entry.low, entry.high, flags) if sign > 0 else Cutoffs(-entry.high, -entry.low, flags))
-    return Found(cutoffs, signs, ~np.isnan(values), np.zeros(table.height, bool))
+        pair = (entry.low, entry.high) if sign > 0 else (-entry.high, -entry.low)
+        cutoffs.append(Cutoffs(*pair, flags, lookup=entry.lookup and entry.lookup.oriented(sign)))
+    covariates = Covariates.like(table, frozen.vary_with, frozen.axes) if frozen.vary_with else None
+    return Found(cutoffs, signs, ~np.isnan(values), np.zeros(table.height, bool), covariates)

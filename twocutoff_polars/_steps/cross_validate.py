@@ -25,7 +25,7 @@ from twocutoff_polars._model.holdout import assign
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import deal_folds
-from twocutoff_polars._steps.cutoff_step import cutoff_values, seal_schema, zone_schema
+from twocutoff_polars._steps.cutoff_step import cutoff_values, lookups_of, seal_schema, zone_schema
 from twocutoff_polars._steps.rederivation import Choice, Rederivation, refits_model
 
 _MOST_FOLDS = 1000
@@ -93,7 +93,7 @@ def cross_validate(
         _check_leave_out(call, leave_out)
     model_columns = call.model_columns if refits else ()
     call.require("marker", "outcome", "subject")
-    call.require_columns("c_L", "direction", "cutoff_flags", *model_columns)
+    call.require_columns("c_L", "direction", "cutoff_flags", *model_columns, *zoning.vary_with)
     how = {"folds": folds, "seed": seed} if leave_out is None else {"leave_out": leave_out}
     after = replace(call.history, roles=call.roles, zoning=replace(zoning, cross_validation=how))
     schema: dict[str, Any] = {"p_disease": pl.Float64, "adjusted_risk": pl.Float64} if refits else {}
@@ -125,8 +125,13 @@ def _check_leave_out(call: Call[Any], leave_out: str) -> None:
             f"{leave_out!r} is a key, so each of its groups has cutoffs of its own and cannot be left out. "
             "Derive pooled cutoffs first, with by=[]."
         )
-    if history.on_risk and history.scoring and history.fit_options and leave_out in history.scoring.roles.by:
-        raise OptionError(f"The risk comes from a model for each {leave_out!r}. Run adjust without that key first.")
+    apart = (
+        history.scoring.roles.by if history.scoring and history.fit_options and not history.fit_options.borrow else ()
+    )
+    if history.on_risk and leave_out in apart:
+        raise OptionError(
+            f"The risk comes from a model for each {leave_out!r}. Run adjust without that key, or with borrow=True."
+        )
 
 
 def _check_rows(table: Table) -> None:
@@ -168,8 +173,13 @@ def _held_out(again: Rederivation, fold: Array) -> dict[str, pl.Series]:
         for number, rerun in enumerate(again.run(map(without, range(count)), advance)):
             rows = np.flatnonzero((fold == number) & had)
             own = groups.ids[rows]
-            for name, of_groups in cutoff_values(rule, rerun.cutoffs, again.signs).items():
-                values[name][rows] = of_groups[own]
+            of_groups = cutoff_values(rule, rerun.cutoffs, again.signs)
+            for name in of_groups:
+                values[name][rows] = of_groups[name][own]
+            if covariates := again.solver.covariates:
+                plain = np.column_stack([of_groups["c_L"], of_groups["c_H"]])
+                pairs = covariates.pairs(groups, lookups_of(rerun.cutoffs, again.signs), plain, fold == number)
+                values["c_L"][rows], values["c_H"][rows] = pairs[rows].T
             values["p_disease"][rows], values["adjusted_risk"][rows] = rerun.p_disease[rows], rerun.risk[rows]
             texts += [_flags.joined({*own.flags, *kept}) for own, kept in zip(rerun.cutoffs, doubts, strict=True)]
             for group in np.flatnonzero(np.bincount(own)).tolist():

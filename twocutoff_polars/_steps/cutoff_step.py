@@ -12,15 +12,17 @@ from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_for_step
 from twocutoff_polars._frame.direction import direction_column, model_signs
-from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, Zoning
+from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, TABLE_COLUMN, Zoning
 from twocutoff_polars._frame.lazy import FrameT
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.selection import check_verification
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.varying import TABLE_DTYPE, Covariates, table_column
 from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_rule
 from twocutoff_polars._rules.base import Cutoffs, Rule
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.metrics import GRAY, NEGATIVE, POSITIVE
+from twocutoff_polars._stats.varying.lookup import Lookup
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Found:
     signs: Array
     used: Array  # the rows that gave the cutoffs
     barred: Array  # the rows that get none
+    covariates: Covariates | None = None  # by which the cutoffs are looked up
 
 
 def zoning_of(call: Call[Any], rule: Rule) -> Zoning:
@@ -68,6 +71,11 @@ def cutoff_values(rule: Rule, cutoffs: Sequence[Cutoffs], signs: Array) -> dict[
     return {"c_L": low, "c_H": high, **extras}
 
 
+def lookups_of(cutoffs: Sequence[Cutoffs], signs: Array) -> list[Lookup | None]:
+    """On the marker's own scale."""
+    return [own.lookup and own.lookup.oriented(sign) for own, sign in zip(cutoffs, signs, strict=True)]
+
+
 @dataclass(frozen=True)
 class CutoffStep(Generic[FrameT]):
     call: Call[FrameT]
@@ -88,6 +96,7 @@ class CutoffStep(Generic[FrameT]):
         schema: dict[str, Any] = {"fit_direction": DIRECTIONS.dtype} if self._may_leave_model() else {}
         schema |= {"direction": DIRECTIONS.dtype, **zone_schema(zoning.rule)}
         schema |= {"cutoff_rows": pl.UInt32} if zoning.rule.from_data else {}
+        schema |= {TABLE_COLUMN: TABLE_DTYPE} if zoning.vary_with else {}
         schema |= seal_schema(call)
 
         def compute(table: Table) -> dict[str, pl.Series]:
@@ -103,7 +112,8 @@ class CutoffStep(Generic[FrameT]):
                 columns[SEAL_COLUMN] = table.seal.column(after, found.signs, table.train)
             return columns
 
-        return call.step(compute, schema, after, CUTOFF_COLUMNS, *(call.model_columns if zoning.uses_risk else ()))
+        model_columns = call.model_columns if zoning.uses_risk else ()
+        return call.step(compute, schema, after, CUTOFF_COLUMNS, *model_columns, *zoning.vary_with)
 
     def _may_leave_model(self) -> bool:
         """Whether `direction` may come to differ from the model's, which later steps still need."""
@@ -117,15 +127,25 @@ class CutoffStep(Generic[FrameT]):
         groups, rule, barred = table.groups, self.zoning.rule, found.barred
         values = cutoff_values(rule, found.cutoffs, found.signs)
         low, high = (groups.on_rows(values[name], np.nan) for name in ("c_L", "c_H"))
-        zone = zone_rule(self.values(table), low, high, groups.on_rows(found.signs, 0) * ~barred, rule.boundary)
         columns = {name: groups.broadcast(_or_none(own), pl.Float64) for name, own in values.items()}
+        uncovered = np.zeros(0, bool)
+        if found.covariates:
+            lookups = lookups_of(found.cutoffs, found.signs)
+            low, high = found.covariates.pairs(groups, lookups, np.column_stack([values["c_L"], values["c_H"]])).T
+            columns |= {"c_L": pl.Series(low, nan_to_null=True), "c_H": pl.Series(high, nan_to_null=True)}
+            uncovered = np.isnan(low) & groups.on_rows(np.array([own is not None for own in lookups]), False)
+        zone = zone_rule(self.values(table), low, high, groups.on_rows(found.signs, 0) * ~barred, rule.boundary)
         if barred.any():
             columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
         if self.checks_selection and table.roles.verification is None:
             check_verification(table, "zones", zone, rule.promises)
         flags = self._flags(table, found, (zone + 1) * found.used - 1)
         columns["direction"], columns["zone"] = direction_column(groups, found.signs), ZONES.column(zone)
-        columns["cutoff_flags"] = groups.flag_column(flags, opposite_direction=barred)
+        columns["cutoff_flags"] = groups.flag_column(flags, opposite_direction=barred, no_cutoffs=uncovered)
+        for group in np.flatnonzero(groups.count(uncovered)).tolist() if uncovered.any() else ():
+            flags[group].append("no_cutoffs")
+        if self.zoning.vary_with:
+            columns[TABLE_COLUMN] = table_column(groups, lookups_of(found.cutoffs, found.signs))
         return columns, flags
 
     def _flags(self, table: Table, found: Found, zone: Array) -> list[list[str]]:

@@ -137,6 +137,8 @@ def cutoffs_empirical(
     ppv_target: float | None = None,
     prevalence: float | None = None,
     confidence: float | None = None,
+    borrow: bool | None = None,
+    vary_with: Names | None = None,
     seed: int = 123,
     biomarker_name: str | None = None,
     positive: Labels | None = None,
@@ -163,6 +165,8 @@ def cutoffs_empirical(
         ppv_target: For the rule-in side: the share of Positive results that must be right.
         prevalence: The prevalence at which predictive values must hold. By default, that of the rows.
         confidence: The probability with which a sensitivity or specificity must hold in the population.
+        borrow: Let each site take from the others, as far as they resemble it. By default, as `adjust` did.
+        vary_with: Up to three columns, such as eGFR. The cutoffs become a table that holds the targets in each band.
         seed: With `confidence` and `subject`, seeds the choice of one row for each person.
         biomarker_name: For long data, the column that names each row's biomarker.
         positive: The outcome label or labels that mean disease.
@@ -186,4 +190,4 @@ def cutoffs_empirical(
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
     )
-    return derive_cutoffs(prepare(frame, roles), rule)
+    return derive_cutoffs(prepare(frame, roles), rule, borrow=borrow, vary_with=vary_with)

@@ -3,13 +3,16 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
+from twocutoff_polars._frame.bands import BandColumns, bands_from_json
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.groups import Groups
@@ -21,6 +24,7 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.zones import check_cutoffs
 from twocutoff_polars._rules.base import TARGETS
 from twocutoff_polars._rules.fixed import Fixed
+from twocutoff_polars._stats.varying.lookup import Axis, Lookup
 
 _OF_THE_RULE = ("method", "direction", "c_L", "c_H", *RULE_COLUMNS, "closed", "applies_to", *TARGETS, "flags")
 _ROW_NUMBERS = re.compile(
@@ -39,6 +43,7 @@ class Entry:
     high: float = math.nan
     sign: int = 0
     flags: tuple[str, ...] = ("no_cutoffs",)
+    lookup: Lookup | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Frozen:
     keys: Mapping[str, pl.Series]  # under the names that the frame has for them
     entries: Sequence[Entry]
     personal: bool = False  # from `cutoffs_for`, so the keys describe patients and not sites
+    vary_with: tuple[str, ...] = ()  # under the frame's names too
+    axes: tuple[Axis, ...] = ()  # those of any one of the groups
 
     @classmethod
     def pair(cls, low: object, high: object, closed: str | None) -> "Frozen":
@@ -69,7 +76,9 @@ def read_cutoffs(source: FrameLike, frame: Frame, roles: Roles, on_risk: bool, c
         return tidy_text(columns[name]).str.to_lowercase().to_list() if name in columns else [None] * table.height
 
     _check_whole(columns, frame)
-    keys = _keys(columns, frame)
+    columns |= bands_from_json(columns.pop("bands")) if "bands" in columns and "group_keys" in columns else {}
+    bands = BandColumns(columns)
+    keys, members = _keys({name: own for name, own in columns.items() if name not in bands.columns}, frame, bands)
     _check_scale(texts("applies_to"), texts("method"), on_risk)
     if "biomarker" in keys and roles.biomarker_name is None:
         _check_markers(roles.markers, key_text(keys["biomarker"]))
@@ -82,7 +91,22 @@ def read_cutoffs(source: FrameLike, frame: Frame, roles: Roles, on_risk: bool, c
     entries = list(map(_entry, lows, highs, texts("direction"), texts("flags")))
     targets = {name: _only_value(columns[name]) for name in TARGETS if name in columns}
     personal = {"biomarker", "flags"} <= columns.keys() and not {"method", "group_keys"} & columns.keys()
-    return Frozen(Fixed(_boundary(texts("closed"), closed), **targets), keys, entries, personal)
+    rule = Fixed(_boundary(texts("closed"), closed), **targets)
+    if not bands.names:
+        return Frozen(rule, keys, entries, personal)
+    pairs = np.array([(entry.low, entry.high) for entry in entries])
+    lookups = [bands.lookup(rows, pairs) for rows in members]
+    entries = [_with_lookup([entries[row] for row in rows], own) for rows, own in zip(members, lookups, strict=True)]
+    keys = {name: key.gather([rows[0] for rows in members]) for name, key in keys.items()}
+    return Frozen(rule, keys, entries, False, find_columns("The cutoffs table", bands.names, frame), lookups[0].axes)
+
+
+def _with_lookup(of_bands: Sequence[Entry], lookup: Lookup) -> Entry:
+    if len({entry.sign for entry in of_bands}) > 1:
+        raise DataError("The bands of one group have different directions in the cutoffs table.")
+    flags = set.intersection(*(set(entry.flags) for entry in of_bands))
+    low, high = lookup.plain.tolist()
+    return Entry(low, high, of_bands[0].sign, tuple(flags), lookup)
 
 
 def _check_whole(columns: Mapping[str, pl.Series], frame: Frame) -> None:
@@ -103,8 +127,10 @@ def _entry(low: float, high: float, direction: str | None, flags: str | None) ->
     return Entry(*check_cutoffs(low, high), sign, tuple(carried))
 
 
-def _keys(columns: Mapping[str, pl.Series], frame: Frame) -> dict[str, pl.Series]:
-    """The keys that `cutoffs()` or the mirror wrote, and any other column that the frame has too."""
+def _keys(
+    columns: Mapping[str, pl.Series], frame: Frame, bands: BandColumns
+) -> tuple[dict[str, pl.Series], list[list[int]]]:
+    """The keys that `cutoffs()` or the mirror wrote and any other column that the frame has, and each group's rows."""
     names, others = list(columns), {name: own for name, own in columns.items() if name not in _OF_THE_RULE}
     keys = {"biomarker": others.pop("biomarker")} if "biomarker" in others else {}
     written: dict[str, pl.Series] = {}
@@ -120,11 +146,14 @@ def _keys(columns: Mapping[str, pl.Series], frame: Frame) -> dict[str, pl.Series
     shared = dict(zip(map(str, same_names(list(extra), names_of(frame))), extra.values(), strict=True))
     keys |= {name: own for name, own in shared.items() if name in names_of(frame)}
     rows = len(next(iter(columns.values())))
-    if max(len(set(zip(*map(key_text, keys.values()), strict=True))), 1) < rows:
+    members = defaultdict(list)
+    for row, label in enumerate(zip([None] * rows, *map(key_text, keys.values()), strict=True)):
+        members[label].append(row)
+    if len(members) < rows and not bands.names:
         lacking = [repr(name) for name in shared if name not in keys]
         hint = f" If {listing(lacking)} tells them apart, the frame needs that column too." if lacking else ""
         raise DataError(f"The cutoffs table has more than one row for a group. Filter it to one run and method.{hint}")
-    return keys
+    return keys, list(members.values())
 
 
 def _from_mirror(group_keys: pl.Series) -> dict[str, pl.Series]:

@@ -16,8 +16,10 @@ from twocutoff_polars._model.fitting import Fitting, gathered
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import Workers
+from twocutoff_polars._stats.network.classes import Network
 from twocutoff_polars._stats.resampling import resample_counts
 from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._steps.solving import Solver, lending, opposed_in
 
 _ROWS_AT_ONCE = 1_000_000
 
@@ -53,6 +55,19 @@ class Rederivation:
         self.usable = ~np.isnan(table.marker) & table.train & table.counted & ~barred_rows(table)
 
     @cached_property
+    def solver(self) -> Solver:
+        return Solver(self.table, self.zoning)
+
+    @cached_property
+    def lending(self) -> Array:
+        return lending(self.table, opposed_in(self.table, "cutoff_flags"))
+
+    def networks(self) -> Iterator[tuple[list[int], Network]]:
+        """Those that gave the frame's cutoffs, if these are still the same rows."""
+        samples = self.table.samples(self.solver.sample(self.table.score), self.usable)
+        return self.solver.networks(list(map(Sample.oriented, samples, self.signs)), self.lending)
+
+    @cached_property
     def fitting(self) -> Fitting | None:
         table, scoring = self.table, self.table.history.scoring
         if not (scoring and scoring.options and self.zoning.uses_risk):
@@ -83,6 +98,12 @@ class Rederivation:
                 copies[rows] = next(stream)
             yield Choice(copies, table.train, resampled=True)
 
+    def as_derived(self) -> list[Cutoffs]:
+        """From all rows, with the risk that they have."""
+        table = self.table
+        risk = table.risk if self.zoning.uses_risk else np.full(table.height, np.nan)
+        return self._derive(Choice(np.ones(table.height, np.intp), table.train), risk)
+
     def run(self, choices: Iterator[Choice], advance: Callable[[int], object]) -> Iterator[Rerun]:
         while batch := list(islice(choices, max(1, _ROWS_AT_ONCE // max(self.table.height, 1)))):
             for choice, (p_disease, risk) in zip(batch, self._scores(batch), strict=True):
@@ -94,17 +115,18 @@ class Rederivation:
         table, rule = self.table, self.zoning.rule
         sample = table.sample(risk if self.zoning.on_risk else table.marker, "subject")
         sample = replace(sample, risk=risk) if "risk" in rule.needs else sample
+        if covariates := self.solver.covariates:
+            sample = replace(sample, confounders=covariates.values)
         if choice.resampled and "outcome" in rule.needs and table.corrects and table.own_correction.scores is not None:
             again = estimate(table, choice.copies + ~table.train)
             sample = replace(sample, chance=for_groups(again, table).chance)
         sample = replace(sample, chance_scores=None)
         copies = choice.copies * (choice.train & self.usable & ~np.isnan(sample.marker))
 
-        def of_group(group: int) -> Cutoffs:
-            rows = table.groups.row_numbers(group)
-            return rule.derive(sample.take(np.repeat(rows, copies[rows])).oriented(self.signs[group]))
-
-        return table.groups.each(of_group)
+        picks = (np.repeat(rows, copies[rows]) for rows in map(table.groups.row_numbers, range(len(table.groups))))
+        samples = [sample.take(rows).oriented(sign) for rows, sign in zip(picks, self.signs, strict=True)]
+        everyone = np.ones(len(samples), bool)
+        return self.solver.solve(samples, everyone, self.lending if self.zoning.borrow else everyone)
 
     def _scores(self, choices: Sequence[Choice]) -> list[tuple[Array, Array]]:
         fitting, height = self.fitting, self.table.height
@@ -122,7 +144,7 @@ class Rederivation:
                 picks = np.repeat(np.arange(len(own)), choice.copies[own])
                 samples.append(fitting.restricted(sample.take(picks), choice.train[own[picks]]))
                 places.append(own[picks])
-        fits, scores = fitting.fit(samples, lambda done: None), []
+        fits, scores = fitting.fit(samples, opposed_in(fitting.table, "fit_flags"), lambda done: None), []
         for number in range(len(choices)):
             own_groups = slice(number * len(originals), (number + 1) * len(originals))
             p_disease, risk = gathered(fits[own_groups], places[own_groups], height)

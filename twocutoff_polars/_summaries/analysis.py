@@ -20,8 +20,15 @@ from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._summaries.audit import audit_table
 from twocutoff_polars._summaries.common import ZONE_COLUMNS, check_results, classified, numbered
 from twocutoff_polars._summaries.curves import dca_table
+from twocutoff_polars._summaries.heterogeneity import can_be_pooled, heterogeneity_table
 from twocutoff_polars._summaries.intervals import intervals_table
-from twocutoff_polars._summaries.performance import confusion_table, cutoffs_table, evaluate_table, printable_cutoffs
+from twocutoff_polars._summaries.performance import (
+    confusion_table,
+    cutoffs_table,
+    evaluate_table,
+    printable_cutoffs,
+    rule_table,
+)
 
 
 class Summary(NamedTuple):
@@ -29,14 +36,17 @@ class Summary(NamedTuple):
     needs: tuple[str, ...] = ()  # roles without which there is no such table
     apart: bool = True  # whether train and test rows are separate groups
     mirrored: bool = True
+    suits: Callable[[Table], bool] = lambda _: True
 
 
 SUMMARIES = {
-    "cutoffs": Summary(cutoffs_table, apart=False),
+    "cutoffs": Summary(cutoffs_table, apart=False, mirrored=False),
+    "rule": Summary(rule_table, apart=False),
     "performance": Summary(evaluate_table, ("outcome",)),
     "confusion": Summary(confusion_table, ("outcome",)),
     "intervals": Summary(intervals_table, ("outcome",)),
     "decision_curve": Summary(dca_table, ("outcome", "risk")),
+    "heterogeneity": Summary(heterogeneity_table, ("outcome",), suits=can_be_pooled),
     "audit": Summary(audit_table, ("marker",), apart=False, mirrored=False),
 }
 
@@ -52,7 +62,8 @@ class Analysis:
         self._given_limits: Array | None = None
 
     def offers(self, name: str) -> bool:
-        return all(getattr(self.table.roles, role) for role in SUMMARIES[name].needs)
+        summary = SUMMARIES[name]
+        return all(getattr(self.table.roles, role) for role in summary.needs) and summary.suits(self.table)
 
     def summary(self, name: str) -> pl.DataFrame:
         if name not in self._made:

@@ -103,3 +103,11 @@ def numbered(methods: Iterable[str]) -> list[str]:
 
 def checked_prevalence(prevalence: float | None) -> float | None:
     return None if prevalence is None else check_proportion("prevalence", prevalence)
+
+
+def pools_sites(table: Table) -> bool:
+    """Whether a group holds the rows of several sites, which this call or an earlier step has named."""
+    keys = dict.fromkeys((*table.roles.by, *table.history.sites))
+    if len(keys) == len(table.roles.by):
+        return False
+    return not all(map(table.has, keys)) or len(table.grouped(keys)) > len(table.together.groups)

@@ -19,6 +19,7 @@ from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.inference import percentile_limits
 from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._steps.rederivation import Rederivation, refits_model
+from twocutoff_polars._summaries.borrowing import borrowed_limits
 from twocutoff_polars._summaries.common import (
     SMALL_SAMPLE,
     checked_prevalence,
@@ -26,6 +27,7 @@ from twocutoff_polars._summaries.common import (
     counts_of,
     flags_column,
     method_column,
+    pools_sites,
     summarise,
     texts,
 )
@@ -128,8 +130,16 @@ def intervals_table(
     of_cutoffs = np.column_stack([small_for_cutoffs.any(axis=1), (failed > 0).any(axis=1)])
     _flags.announce([_flags.raised(small_sample=a, failed_resamples=b) for a, b in of_cutoffs], groups.name)
     failed = np.hstack([np.full((len(groups), len(METRICS)), np.nan), failed])
+    pooled = _flags.raised(these_sites_only=pools_sites(table))
     kinds = flags_column(
-        [[], ["small_sample"], ["failed_resamples"], ["small_sample", "failed_resamples"], ["unverified_range"]]
+        [*own, *pooled]
+        for own in (
+            [],
+            ["small_sample"],
+            ["failed_resamples"],
+            ["small_sample", "failed_resamples"],
+            ["unverified_range"],
+        )
     )
     kind = np.hstack([small_for_metrics, small_for_cutoffs]) + 2 * (failed > 0)
     kind[table.uncorrectable] = 4
@@ -166,9 +176,15 @@ def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap)
     intact = (groups.count(used) == table.common("cutoff_rows")) & ~np.isnan(table.common("c_L"))
     limits, failed = np.full((len(groups), 2, 2), np.nan), np.full((len(groups), 2), np.nan)
     samples = table.samples(table.sample(table.score, "subject"), used)
-    for group in np.flatnonzero(intact).tolist():
+    intact &= not again.zoning.vary_with
+    alone = intact.copy()
+    if again.zoning.borrow:
+        borrowed = borrowed_limits(again, level)
+        intact &= borrowed.unchanged
+        limits[intact], alone = borrowed.limits[intact], intact & ~borrowed.members
+    for group in np.flatnonzero(alone).tolist():
         limits[group] = rule.exact_limits(samples[group].oriented(again.signs[group]), level, bootstrap.seed)
-    if bootstrap.resamples and rule.bootstrapped and intact.any():
+    if bootstrap.resamples and rule.bootstrapped and np.isnan(limits[intact]).any():
         with bootstrap.workers.bar(bootstrap.resamples, "resample") as advance:
             reruns = again.run(islice(again.resamples(bootstrap.seed), bootstrap.resamples), advance)
             draws = np.array([[(c.rule_out, c.rule_in) for c in rerun.cutoffs] for rerun in reruns])

@@ -7,12 +7,14 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import check_keywords, check_proportion
+from twocutoff_polars._frame.bands import band_schema, rows_of
 from twocutoff_polars._frame.codec import history_of
 from twocutoff_polars._frame.direction import WORDS
-from twocutoff_polars._frame.history import RULE_COLUMNS
+from twocutoff_polars._frame.history import RULE_COLUMNS, TABLE_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, as_frame, like, names_of, only
 from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.varying import stored_lookups
 from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._rules.base import TARGETS
 from twocutoff_polars._runtime.arrays import Array
@@ -65,7 +67,8 @@ def cutoffs(
 
     Returns:
         A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H`, the boundary rule
-        `closed`, what the cutoffs `applies_to`, the rule's targets, and `flags`.
+        `closed`, what the cutoffs `applies_to`, the rule's targets, and `flags`. Cutoffs that vary with the
+        patient have a row for each band, and one with no band for patients who lack a value.
 
     Examples:
         >>> zones = tc.classify(pl.DataFrame({"ptau217": [0.1, 0.5]}), "ptau217", 0.223, 0.378)
@@ -75,10 +78,11 @@ def cutoffs(
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
     )
-    return summarise(classified(frame, roles), cutoffs_table, about=None, apart=False)
+    return summarise(classified(frame, roles), rule_table, about=None, apart=False)
 
 
 def cutoffs_table(table: Table) -> pl.DataFrame:
+    """A row for each group, with the cutoffs that all of its rows share."""
     history, count = table.history, len(table.groups)
     targets = history.zoning.rule.targets if history.zoning else dict.fromkeys(TARGETS)
     return table.groups.table(
@@ -92,6 +96,24 @@ def cutoffs_table(table: Table) -> pl.DataFrame:
             "flags": flags_column(table.flags()),
         }
     )
+
+
+def rule_table(table: Table) -> pl.DataFrame:
+    """`cutoffs_table`, with a row for each band where the cutoffs vary with the patient."""
+    summary, names = cutoffs_table(table), table.history.vary_with
+    if table.history.zoning is None or not table.ours(TABLE_COLUMN):
+        return summary
+    groups, bands, pairs = [], [], [np.empty((0, 2))]
+    for group, lookup in enumerate(stored_lookups(table)):
+        own, cutoffs = rows_of(names, lookup) if lookup else ([{}], summary[group]["c_L", "c_H"].to_numpy())
+        groups += [group] * len(own)
+        bands += own
+        pairs.append(cutoffs)
+    schema = band_schema(names, table.history.zoning.categorical)
+    low, high = (pl.Series(own, nan_to_null=True) for own in np.vstack(pairs).T)
+    summary = summary[groups].with_columns(c_L=low, c_H=high) if groups else summary
+    place = summary.columns.index("c_L")
+    return pl.DataFrame([*summary[:, :place], *pl.DataFrame(bands, schema), *summary[:, place:]])
 
 
 def printable_cutoffs(table: Table) -> Array:

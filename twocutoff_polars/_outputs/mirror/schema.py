@@ -87,6 +87,7 @@ def _from_format_1(connection: Connection) -> None:
                 connection.execute(update, [*values, run, method])
                 if zoning.in_sample:
                     connection.execute(apparent, [run, method])
+    connection.execute("ALTER TABLE tc_stored_cutoffs ADD COLUMN bands JSON")
     connection.execute("UPDATE tc_format SET version = 2")
 
 

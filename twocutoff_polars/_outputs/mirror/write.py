@@ -9,18 +9,18 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_keywords
+from twocutoff_polars._frame.bands import bands_as_json
 from twocutoff_polars._frame.codec import encode_history
 from twocutoff_polars._frame.labels import as_text, key_text
 from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
-from twocutoff_polars._frame.table import Table
 from twocutoff_polars._outputs.mirror.database import Connection, Target, incoming, transaction
 from twocutoff_polars._outputs.mirror.rows import RowWriter
 from twocutoff_polars._outputs.mirror.schema import define_views, prepare_schema
 from twocutoff_polars._summaries.analysis import SUMMARIES, Analysis, analyses
 from twocutoff_polars._version import __version__
 
-_MIRRORED = [name for name, summary in SUMMARIES.items() if summary.mirrored]
+_TABLES = {name: "cutoffs" if name == "rule" else name for name, summary in SUMMARIES.items() if summary.mirrored}
 
 
 @check_keywords
@@ -85,8 +85,10 @@ def check_run(run: object) -> None:
         raise OptionError(f"run must be a name, got {run!r}.")
 
 
-def write_mirror(target: Target, run: str, parts: Iterable[Sequence[Analysis]], keep: Sequence[str]) -> None:
-    """Write a run from parts that hold different groups, one part at a time."""
+def write_mirror(
+    target: Target, run: str, parts: Iterable[Sequence[Analysis]], keep: Sequence[str], whole: bool = True
+) -> None:
+    """Write a run from parts that hold different groups, one at a time. `whole` says that one part holds all."""
     with transaction(target) as connection:
         prepare_schema(connection)
         run_id = _clear(connection, run)
@@ -96,12 +98,14 @@ def write_mirror(target: Target, run: str, parts: Iterable[Sequence[Analysis]], 
             for analysis in part:
                 table, method = analysis.table, analysis.method
                 options[method] = encode_history(replace(table.history, roles=table.roles))
-                for name, summary in _summaries(analysis, first_group).items():
+                for name, summary in _summaries(analysis, first_group, whole).items():
                     if name == "decision_curve":  # methods that share a model share its curve
                         if any(summary.equals(curve) for curve in curves):
                             continue
                         curves.append(summary)
-                    stored = _labelled(summary, table).with_columns(run=pl.lit(run), method=pl.lit(method))
+                    stored = _labelled(summary, () if name == "heterogeneity" else table.roles.by).with_columns(
+                        run=pl.lit(run), method=pl.lit(method)
+                    )
                     with incoming(connection, stored) as source:
                         connection.execute(f"INSERT INTO tc_stored_{name} BY NAME FROM {source}")
                 rows.write(table, first_group)
@@ -115,27 +119,28 @@ def write_mirror(target: Target, run: str, parts: Iterable[Sequence[Analysis]], 
 def _clear(connection: Connection, run: str) -> int:
     """Remove the run, and give the number for its new rows."""
     runs = dict(connection.execute("SELECT run, run_id FROM tc_stored_runs").fetchall())
-    for name in (*_MIRRORED, "groups", "runs"):
+    for name in (*_TABLES.values(), "groups", "runs"):
         connection.execute(f"DELETE FROM tc_stored_{name} WHERE run = ?", [run])
     if run in runs:
         connection.execute(f"DROP TABLE tc_stored_rows_{int(runs[run])}")
     return int(runs.get(run, max(runs.values(), default=0) + 1))
 
 
-def _summaries(analysis: Analysis, first_group: int) -> dict[str, pl.DataFrame]:
+def _summaries(analysis: Analysis, first_group: int, whole: bool) -> dict[str, pl.DataFrame]:
     table = analysis.table
     closed = pl.Series([table.history.boundary] * len(table.groups), dtype=pl.String)
     groups = table.groups.table({"group_id": first_group + np.arange(len(table.groups)), "closed": closed})
-    summaries = {name: analysis.summary(name) for name in _MIRRORED if analysis.offers(name)}
+    wanted = (name for name in _TABLES if whole or name != "heterogeneity")
+    summaries = {_TABLES[name]: analysis.summary(name) for name in wanted if analysis.offers(name)}
+    summaries["cutoffs"] = bands_as_json(summaries["cutoffs"])
     if "intervals" in summaries:
         is_cutoff = pl.col("metric").is_in(["c_L", "c_H"])
         summaries["intervals"] = summaries["intervals"].filter(~is_cutoff | pl.col("lower").is_not_null())
     return {"groups": groups.drop({"split"} - set(table.roles.by), strict=False), **summaries}
 
 
-def _labelled(summary: pl.DataFrame, table: Table) -> pl.DataFrame:
+def _labelled(summary: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """The summary with `group_label` and `group_keys` in place of its keys."""
-    by = table.roles.by
     keys = [summary.get_column(name) for name in by]
     rest = pl.DataFrame([column for column in summary if column.name not in by])
     if not by:

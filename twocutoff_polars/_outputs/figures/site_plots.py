@@ -1,0 +1,87 @@
+"""The public figures of how sites and patients differ. The drawing is imported on first use."""
+
+from typing import TYPE_CHECKING
+
+from twocutoff_polars._errors import OptionError, check_choice, check_keywords
+from twocutoff_polars._frame.history import TABLE_COLUMN
+from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._summaries.analysis import analyses
+from twocutoff_polars._summaries.heterogeneity import MEASURES, require_sites
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@check_keywords
+def plot_forest(
+    frame: FrameLike,
+    metric: str = "rule_out_sensitivity",
+    *,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
+    risk: str | None = None,
+) -> "Figure":
+    """One metric at every site, with the typical site's and what a new site should expect.
+
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones and an outcome.
+        metric: A metric of `evaluate`, or "auc".
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: The column or columns that name the sites.
+        subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A Matplotlib figure with a panel for each biomarker, up to six.
+
+    Examples:
+        >>> pooled = tc.cutoffs_empirical(tc.datasets.registry(5, 300), "ptau217", "amyloid")
+        >>> tc.plot_forest(pooled, "rule_in_specificity", by="site").savefig("forest.png")
+    """
+    from twocutoff_polars._outputs.figures.forest import draw_forest
+
+    check_choice("metric", metric, MEASURES)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
+    table = analyses([frame], roles, "outcome", "subject")[0].table
+    require_sites(table.roles, table.history)
+    return draw_forest(table, metric)
+
+
+@check_keywords
+def plot_cutoffs(frame: FrameLike) -> "Figure":
+    """The cutoffs against each column that they vary with.
+
+    Args:
+        frame: The result of `cutoffs_empirical` with `vary_with`, or of `classify` with such a table.
+
+    Returns:
+        A Matplotlib figure with a panel for each column and group, up to the four largest groups.
+
+    Examples:
+        >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 2000), "ptau217", "amyloid", vary_with="egfr")
+        >>> tc.plot_cutoffs(zones).savefig("cutoffs.png")
+    """
+    from twocutoff_polars._outputs.figures.lookups import draw_lookups
+
+    table = analyses([frame], Overrides(), about=None)[0].table.together
+    if not table.ours(TABLE_COLUMN):
+        raise OptionError("plot_cutoffs draws cutoffs that were derived with vary_with=. For sites, see plot_sites.")
+    return draw_lookups(table)

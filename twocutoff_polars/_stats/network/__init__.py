@@ -1,0 +1,1 @@
+"""Borrowing across the sites of one biomarker."""

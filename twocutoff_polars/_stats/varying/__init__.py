@@ -1,0 +1,1 @@
+"""Cutoffs that vary with the patient."""

@@ -1,0 +1,165 @@
+"""How performance varies between sites, and what a new site should expect."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
+from twocutoff_polars._frame.direction import signs_for_summary
+from twocutoff_polars._frame.history import History
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Roles, Verification
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.auc_sizes import sizes_of
+from twocutoff_polars._stats.metrics import METRICS, SCALE
+from twocutoff_polars._stats.random_effects import FEWEST_SITES, Pooled, pool
+from twocutoff_polars._stats.roc import auc_of
+from twocutoff_polars._summaries.common import classified, counts_of, summarise, texts
+
+MEASURES = [*METRICS, "auc"]
+_SCALE = np.append(SCALE, 1)
+
+
+@check_keywords
+def heterogeneity(
+    frame: FrameT | ArrowStream,
+    *,
+    level: float = 0.95,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
+    risk: str | None = None,
+) -> FrameT:
+    """Each metric and the AUC over the sites, by a binomial random-effects model. It takes three sites.
+
+    Cutoffs that were set at each site meet their target there by construction, so those are refused: run
+    `cross_validate` first. After `validate=True` only the test rows count.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with frozen, pooled or cross-validated zones, and an outcome.
+        level: The confidence level.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: The column or columns that name the sites.
+        subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each biomarker and `metric`: the number of `sites`, the typical site's `estimate` with `lower` and
+        `upper`, the SD between sites in log odds (`tau`), and `prediction_lower` and `prediction_upper`, between
+        which a new site's true value should lie.
+
+    Examples:
+        >>> zones = tc.classify(tc.datasets.registry(8, 500), "ptau217", 0.22, 0.38, outcome="amyloid")
+        >>> row = tc.heterogeneity(zones, by="site").filter(metric="rule_in_specificity").row(0, named=True)
+        >>> row["prediction_lower"] < row["lower"] < row["estimate"]
+        True
+    """
+    level = check_proportion("level", level)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
+    call = classified(frame, roles)
+    call = replace(call, roles=replace(call.roles, by=require_sites(call.roles, call.history)))
+    call.require("outcome", "subject")
+    if is_pinned(call.roles, call.history):
+        raise OptionError(
+            "Each site's cutoffs were set on these very rows, which pins it at the target and hides how sites differ. "
+            "Run cross_validate first, or use pooled or frozen cutoffs."
+        )
+    return summarise(call, partial(heterogeneity_table, level=level))
+
+
+def require_sites(roles: Roles, history: History) -> tuple[str, ...]:
+    if not (sites := roles.by or history.sites):
+        raise OptionError("This compares sites. Name their column with by=.")
+    return sites
+
+
+def is_pinned(roles: Roles, history: History) -> bool:
+    """Whether the rows of each site set that site's cutoffs, with none held out."""
+    own_cutoffs = bool(set(history.roles.by) & set(roles.by))
+    return bool(history.zoning and history.zoning.in_sample) and own_cutoffs and "split" not in history.columns
+
+
+def can_be_pooled(table: Table) -> bool:
+    sites = table.roles.by or table.history.sites
+    if not sites or not all(map(table.has, sites)) or is_pinned(replace(table.roles, by=sites), table.history):
+        return False
+    return len(table.grouped(sites, biomarker=False)) >= FEWEST_SITES
+
+
+@dataclass(frozen=True)
+class SiteMeasures:
+    """Arrays have a row for each of the table's groups, and a column for each of `MEASURES`."""
+
+    table: Table
+    members: list[list[int]]  # for each biomarker, the groups that are compared
+    shares: Array
+    sizes: Array  # the independent rows that each share is worth
+    limits: Array  # the lower and the upper ones, on the scale of the measures
+
+    @classmethod
+    def of(cls, table: Table, level: float) -> "SiteMeasures":
+        if not table.roles.by:
+            roles = replace(table.roles, by=table.history.sites)
+            table = Table(table.rows, roles, table.history, table.overrides, apart=True)
+        groups, counts = table.groups, counts_of(table, "subject")
+        compared = groups.count(~table.train) > 0 if table.ours("split") else np.ones(len(groups), bool)
+        members: dict[str | None, list[int]] = defaultdict(list)
+        for group, name in enumerate(groups.biomarkers):
+            members[name] += [group] if compared[group] else []
+
+        signs = np.ones(len(groups)) if table.history.on_risk else signs_for_summary(table)
+        samples = table.samples(table.sample(table.score, "subject"))
+        aucs = groups.each(lambda group: auc_of(samples[group].oriented(signs[group])))
+        sizes = np.zeros(len(groups))
+        for own in members.values():
+            sizes[own] = sizes_of([aucs[group] for group in own])
+        shares, worth = counts.proportions()
+        limits = np.array([auc.interval(level) for auc in aucs]).reshape(-1, 2).T
+        return cls(
+            table,
+            list(members.values()),
+            np.column_stack([shares, [auc.value for auc in aucs]]),
+            np.column_stack([worth, sizes]),
+            np.concatenate([counts.limits(level), limits[..., None]], axis=2),
+        )
+
+    def estimates(self, measure: int) -> Array:
+        return self.shares[:, measure] * _SCALE[measure]
+
+    def pooled(self, members: list[int], measure: int, level: float) -> Pooled:
+        found = pool(self.shares[members, measure], self.sizes[members, measure], level)
+        shares = {name: value for name, value in found._asdict().items() if name not in ("sites", "tau")}
+        return found._replace(**{name: value * _SCALE[measure] for name, value in shares.items()})
+
+
+def heterogeneity_table(table: Table, level: float = 0.95) -> pl.DataFrame:
+    measures, biomarkers = SiteMeasures.of(table, level), table.grouped(())
+    found = [measures.pooled(own, measure, level) for own in measures.members for measure in range(len(MEASURES))]
+    columns = dict(zip(Pooled._fields, np.array(found, float).reshape(-1, len(Pooled._fields)).T, strict=True))
+    return biomarkers.table(
+        {
+            "method": texts([table.history.method], len(found)),
+            "metric": texts(MEASURES, len(biomarkers)),
+            **columns | {"sites": columns["sites"].astype(np.int64)},
+        },
+        each=len(MEASURES),
+    )
