@@ -51,6 +51,7 @@ FLAGS = {
     "rests_on_others": Flag(
         "This site has under five people with the disease, or without it, so its results rest on the other sites."
     ),
+    "stands_alone": Flag("The model that the sites share did not suit this one, so it has a model of its own."),
     "not_varied": Flag(
         "Too few people here have the columns that the cutoffs should vary with, so one pair serves everyone.",
         "It takes ten with the disease and ten without; pool small sites with by=[].",

@@ -38,11 +38,11 @@ def pool(shares: Array, sizes: Array, level: float) -> Pooled:
     if not 1e-12 < overall < 1 - 1e-12:  # nothing shows how the sites differ
         return Pooled(sites, round(overall), *map(float, wilson(np.float64(round(overall)), sizes.sum(), level)))
     mean, tau, variance = _fit(shares * sizes, sizes, overall)
-    # Small sites often hide a real spread. So it counts as no less than they could have shown.
+    # Small sites often hide a real spread, so the limits allow for as much more as they could have hidden.
     hidden = 1 / math.sqrt(((sizes * overall * (1 - overall)) ** 2).sum())
-    variance += max(hidden - tau**2, 0) / sites
+    variance += hidden / sites
     reach = stdtrit(sites - 1, 0.5 + level / 2) * math.sqrt(variance)
-    new = stdtrit(sites - 2, 0.5 + level / 2) * math.sqrt(max(tau**2, hidden) + variance)
+    new = stdtrit(sites - 2, 0.5 + level / 2) * math.sqrt(tau**2 + hidden + variance)
     estimate, lower, upper, least, most = expit(mean + np.array([0, -reach, reach, -new, new])).tolist()
     return Pooled(sites, estimate, lower, upper, tau, least, most)
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, module_of, to_host
-from twocutoff_polars._stats.network.cells import sorted_into
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 
 _LONGEST_DEAL = 1 << 17  # a longer deal repeats itself, which costs less than shuffling millions of rows
@@ -28,29 +27,19 @@ def _units(sample: Sample) -> tuple[Array, Array]:
     return xp.asarray(unit), xp.asarray(stratum)
 
 
-def _first_site(site: Array, unit: Array) -> Array:
-    return site[module_of(unit).unique(unit, return_index=True)[1]]
-
-
 def deal_folds(sample: Sample, folds: int, seed: int) -> Array:
-    """A fold for each row, with cases, controls and unlabelled rows each spread evenly, at each site too."""
+    """A fold for each row, with cases, controls and unlabelled rows each spread evenly."""
     xp = module_of(sample.outcome)
     unit, stratum = _units(sample)
     fold = xp.empty(len(stratum), np.int16)
-    site = sample.site if sample.site is None or sample.subject is None else _first_site(sample.site, unit)
     dealt, rng = 0, np.random.default_rng([seed, 0])
     for label in (CASE, CONTROL, UNLABELLED):
         members = stratum == label
         if not (count := int(members.sum())):
             continue
         deck = ((dealt + np.arange(min(count, _LONGEST_DEAL))) % folds).astype(np.int16)
-        if site is None:
-            rng.shuffle(deck)
-            fold[members] = xp.asarray(deck if count == len(deck) else np.resize(deck, count))
-        else:
-            turns = rng.permutation(count)
-            turns = turns[sorted_into(to_host(site[members])[turns])]
-            fold[xp.flatnonzero(members)[xp.asarray(turns)]] = xp.asarray(np.resize(deck, count))
+        rng.shuffle(deck)
+        fold[members] = xp.asarray(deck if count == len(deck) else np.resize(deck, count))
         dealt += count
     return fold[unit]
 

@@ -56,7 +56,7 @@ def borrowing_table(table: Table) -> pl.DataFrame:
         unlike[members] = network.odd
         for label, target in ((CASE, targets["sens_target"]), (CONTROL, targets["spec_target"])):
             worth[members, label] = network.worth(label, target or 0.95)
-            shares[members, label] = 1 - network.sizes[:, label] / worth[members, label]
+            shares[members, label] = 1 - network.own_worth(label) / worth[members, label]
     return groups.table(
         {
             "cases": own[:, CASE],

@@ -1,7 +1,7 @@
 """What the moments of its two classes suggest for a site's intercept and slope, by Fisher's discriminant.
 
-In a small site that is more precise than a logistic regression. It holds only if the classes are near normal, so the
-mixed model takes it as a covariate, and learns how far to trust it.
+With a strong marker that is more precise than a small site's logistic regression; with a weak one it adds nothing, and
+fades. It holds only if the classes are near normal, so the mixed model learns how far to trust it, as a covariate.
 """
 
 import numpy as np
@@ -25,7 +25,9 @@ def hints_from(n: Array, sums: Array, squares: Array) -> Array:
     intercept = np.log(prevalence / (1 - prevalence)) - slope * middle
     factor = slope / np.maximum(np.median(slope, axis=0), 0.3 / np.sqrt(variance))
     hints = np.stack([intercept.clip(-20, 20), factor.clip(0, 3)], axis=-1)
-    return hints - hints.mean(axis=0)
+    between = np.median(distance, axis=0) ** 2 * overall * (1 - overall)
+    strength = np.minimum(2 * between / (between + variance), 1)
+    return (hints - hints.mean(axis=0)) * strength[:, None]
 
 
 def _shrunk(values: Array, noise: Array) -> Array:

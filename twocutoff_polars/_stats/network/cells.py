@@ -79,12 +79,3 @@ class Cells:
         mean, sd = self.moments(values)
         shown = (sd > 0) & (self.size >= min(8, self.size.max()))
         return (values - mean[self.cell]) / np.where(shown, sd, np.inf)[self.cell], self.weight * shown[self.cell]
-
-
-def shape_of(residuals: Array, weight: Array) -> tuple[float, float]:
-    """The skewness and the kurtosis."""
-    squares = residuals * residuals
-    if not (total := (weight * squares).sum()):
-        return 0.0, 3.0
-    variance, weighted = total / weight.sum(), weight * squares / total
-    return float((weighted * residuals).sum() / variance**0.5), float((weighted * squares).sum() / variance)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, thinned
-from twocutoff_polars._stats.network.cells import Cells, shape_of
+from twocutoff_polars._stats.network.cells import Cells
 from twocutoff_polars._stats.sample import LARGEST
 
 _KNEES = (1e-6, 0.1, 0.5, 2, 1e6)  # as multiples of the typical value
@@ -53,8 +53,17 @@ def choose_scale(values: Array, cells: Cells) -> Scale:
         total = -_FAVOUR * (knee == _KNEES[0])
         for label in (0, 1):
             own = weight * (cells.cell % 2 == label)
-            skewness, kurtosis = shape_of(residuals, own)
+            skewness, kurtosis = _shape_of(residuals, own)
             total += own.sum() / 6 * (skewness**2 + (kurtosis - 3) ** 2 / 4)
         return float(total)
 
     return Scale(typical * min(_KNEES if one_sign else _KNEES[1:], key=misfit))
+
+
+def _shape_of(residuals: Array, weight: Array) -> tuple[float, float]:
+    """The skewness and the kurtosis."""
+    squares = residuals * residuals
+    if not (total := (weight * squares).sum()):
+        return 0.0, 3.0
+    variance, weighted = total / weight.sum(), weight * squares / total
+    return float((weighted * residuals).sum() / variance**0.5), float((weighted * squares).sum() / variance)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.network.cells import Cells, shape_of, weighted_median
+from twocutoff_polars._stats.network.cells import Cells, weighted_median
 
 # From the traits to what is observed: the controls' and the cases' mean, then their log SDs.
 _OBSERVED = np.kron(np.eye(2), [[1.0, 0.0], [1.0, 1.0]])
@@ -41,21 +41,21 @@ class _Sites:
     seen: Array  # a row for each site, in the order of `_OBSERVED`
     size: Array  # of each class
     shows_sd: Array
-    shapes: Array  # each class's skewness and kurtosis
+    of_a_row: Array  # for each class, the covariance of one row's influence on the mean and the log SD
 
     def noise(self, sd: Array) -> Array:
         """The sampling covariance of what was seen, if the classes have these SDs."""
         noise = np.zeros((len(sd), 4, 4))
-        for label, (skewness, kurtosis) in enumerate(self.shapes):
+        for label, ((of_mean, of_both), (_, of_sd)) in enumerate(self.of_a_row):
             n, shown = np.maximum(self.size[:, label], 1 / _UNKNOWN), self.shows_sd[:, label]
             degrees = np.maximum(n - 1, 0.5)
-            noise[:, label, label] = sd[:, label] ** 2 / n
-            noise[:, label + 2, label + 2] = np.where(shown, (kurtosis - 1 + 2 / degrees) / (4 * degrees), _UNKNOWN)
-            noise[:, label, label + 2] = noise[:, label + 2, label] = shown * skewness * sd[:, label] / (2 * n)
+            noise[:, label, label] = of_mean * sd[:, label] ** 2 / n
+            noise[:, label + 2, label + 2] = np.where(shown, (of_sd + 0.5 / degrees) / degrees, _UNKNOWN)
+            noise[:, label, label + 2] = noise[:, label + 2, label] = shown * of_both * sd[:, label] / n
         return noise
 
     def take(self, sites: Array) -> "_Sites":
-        return _Sites(self.seen[sites], self.size[sites], self.shows_sd[sites], self.shapes)
+        return _Sites(self.seen[sites], self.size[sites], self.shows_sd[sites], self.of_a_row)
 
 
 class _Posterior:
@@ -83,7 +83,8 @@ class _Posterior:
         spread = self.spread[..., None] * np.eye(4)
         drawn = np.eye(4) - spread @ self.information
         gaps = self.traits - np.einsum("ks,ksi->si", self.chance, self.traits)
-        within = drawn @ spread + drawn @ of_centre @ drawn.mT + gaps[..., None] * gaps[..., None, :]
+        within = drawn @ spread + gaps[..., None] * gaps[..., None, :]
+        within[:_OTHER_TEST] += (drawn @ of_centre @ drawn.mT)[:_OTHER_TEST]
         return _OBSERVED @ np.einsum("ks,ksij->sij", self.chance, within) @ _OBSERVED.T
 
 
@@ -111,11 +112,10 @@ def shrink(values: Array, cells: Cells) -> Shrunk:
     mean, sd, size = (own.reshape(-1, 2) for own in (*cells.moments(values), cells.size))
     origin, unit = weighted_median(mean[:, 0], size[:, 0]), weighted_median(sd[sd > 0], size[sd > 0])
     residuals, weight = cells.standardised(values)
-    shapes = np.array([shape_of(residuals, weight * (cells.cell % 2 == label)) for label in (0, 1)])
-    shapes[:, 1] = np.maximum(shapes[:, 1], 2 + shapes[:, 0] ** 2)
+    of_a_row = np.array([_influence(residuals, weight * (cells.cell % 2 == label)) for label in (0, 1)])
     log_sd = np.log(np.where(sd > 0, sd, unit) / unit) + 0.55 / np.maximum(size - 1, 1)  # less its bias
     mean = np.where(size > 0, mean, mean[:, ::-1])
-    sites = _Sites(np.hstack([(mean - origin) / unit, log_sd]), size, sd > 0, shapes)
+    sites = _Sites(np.hstack([(mean - origin) / unit, log_sd]), size, sd > 0, of_a_row)
 
     largest = np.sort(np.argsort(-size.min(axis=1), kind="stable")[:_MOST_SITES])
     centre, variance, shares, of_centre = _distribution(sites.take(largest))
@@ -128,6 +128,13 @@ def shrink(values: Array, cells: Cells) -> Shrunk:
     covariance /= units[:, None] * units[..., None]
     of_classes = np.stack([covariance[:, label::2, label::2] for label in (0, 1)], axis=1)
     return Shrunk(origin + unit * found[:, :2], unit * sd, of_classes, posterior.chance[_OTHER_UNITS:].sum(axis=0))
+
+
+def _influence(residuals: Array, weight: Array) -> Array:
+    """Heavy rows count twice over, since they often lie in a tail. Twenty normal rows are mixed in."""
+    residuals = residuals / np.sqrt(max((weight * residuals**2).sum() / max(weight.sum(), 1e-9), 1e-9))
+    influence = weight * np.array([residuals, (residuals**2 - 1) / 2])
+    return (np.einsum("ir,jr->ij", influence, influence) + 20 * np.diag([1, 0.5])) / ((weight**2).sum() + 20)
 
 
 def _first_sd(sites: _Sites) -> Array:

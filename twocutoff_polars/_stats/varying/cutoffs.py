@@ -58,7 +58,7 @@ class _Fit:
         self._mean = self._effects.fit(values)
         fitted = self._mean[:, :1] + sum(self._parts(self._mean))
         distances = np.abs(values - np.where(sample.outcome == CASE, fitted[CASE], fitted[CONTROL]))
-        self._spread = self._effects.fit(distances, sceptical=True)
+        self._spread = self._effects.fit(distances, doubt=5)
         self._least = 0.2 * distances.mean() + 1e-6 * sd
         self.axes = tuple(self._banded(place, axis, sd, _MOST_BANDS[len(axes)]) for place, axis in enumerate(axes))
 

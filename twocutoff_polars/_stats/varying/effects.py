@@ -12,7 +12,6 @@ from twocutoff_polars._runtime.arrays import Array, thinned
 from twocutoff_polars._stats.varying.lookup import Axis
 
 _KNOTS = (0.002, 0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.998)  # quantiles; the outer two winsorise the column
-_DOUBT = 2  # multiplies a ridge, so that an effect must be about twice as clear to count
 _BLOCK = 1 << 16
 
 
@@ -24,8 +23,11 @@ class Effects:
         self._bends = [self._is_bend(place) for place in range(len(columns))]
         self._source = np.repeat(np.arange(len(columns)), list(map(len, self._bends)))
 
-    def fit(self, values: Array, sceptical: bool = False) -> Array:
-        """For each class: the intercept, and a coefficient for each term. Bends always need clear evidence."""
+    def fit(self, values: Array, doubt: float = 1) -> Array:
+        """For each class: the intercept, and a coefficient for each term.
+
+        An effect must be `doubt` times as clear as usual to count, and a bend at least twice.
+        """
         grams = np.zeros((2, len(self._source) + 2, len(self._source) + 2))
         for first in range(0, len(values), _BLOCK):
             rows = slice(first, first + _BLOCK)
@@ -34,7 +36,7 @@ class Effects:
             for label in (0, 1):
                 grams[label] += (block * (self._weight[rows] * (self._outcome[rows] == label))) @ block.T
         bends = np.concatenate(self._bends)
-        return _shrunk_fit(grams, 2 * self._source + bends, np.where(bends | sceptical, _DOUBT, 1))
+        return _shrunk_fit(grams, 2 * self._source + bends, np.maximum(doubt, 1 + bends))
 
     def of(self, place: int, coefficients: Array, values: Array) -> Array:
         """For each class, one column's part of the fit at these values."""
@@ -70,6 +72,8 @@ def _shrunk_fit(grams: Array, families: Array, doubt: Array) -> Array:
         found = covariance @ pull
         determined = 1 - ridge * covariance.diagonal()
         evidence = (found**2 @ kin + 1e-12 * noise.mean()) / (np.tile(doubt, 2) * (determined @ kin) + 1e-6)
+        shared, apart = np.split(evidence, 2)
+        np.maximum(apart, shared * (doubt == 1), out=apart)  # where there is a slope, the classes' may differ as much
         ridge = 1 / np.minimum(evidence, 100 * first_noise.mean())
         residual = np.hstack([-to_classes @ found, np.ones((2, 1))])
         noise = np.maximum(np.einsum("ci,cij,cj->c", residual, centred, residual) / size, 0.01 * first_noise)
