@@ -51,9 +51,15 @@ SPLITS = Words("train", "test")
 
 
 def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -> Array:
-    """Zones as 0, 1 or 2 in the order of ZONES, and -1 for none. `closed` names the ends that are in the gray zone."""
-    below = value < low if closed in ("both", "left") else value <= low
-    above = value > high if closed in ("both", "right") else value >= high
+    """Zones as 0, 1 or 2 in the order of ZONES, and -1 for none.
+
+    `closed` names the ends that are in the gray zone. With "positive", a value on a cutoff goes toward Positive.
+    """
+    if closed == "positive":
+        below, above = np.where(sign > 0, value < low, value <= low), np.where(sign > 0, value >= high, value > high)
+    else:
+        below = value < low if closed in ("both", "left") else value <= low
+        above = value > high if closed in ("both", "right") else value >= high
     # On a single cutoff with closed="none" a value is both below and above, and stays Indeterminate.
     side = (above.view(np.int8) - below.view(np.int8)) * sign.astype(np.int8, copy=False)
     known = np.isfinite(value) & (low <= high) & (sign != 0)

@@ -6,7 +6,7 @@ from twocutoff_polars._errors import check_choice
 from twocutoff_polars._rules.base import Cutoffs, Rule
 from twocutoff_polars._stats.sample import Sample
 
-CLOSED = ("both", "left", "right", "none")
+CLOSED = ("both", "left", "right", "none", "positive")
 
 
 @dataclass(frozen=True)

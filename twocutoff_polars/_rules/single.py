@@ -1,0 +1,105 @@
+"""One cutoff, which leaves nobody Indeterminate."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from twocutoff_polars._errors import OptionError, check_proportion
+from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.inversion import rate_limits
+from twocutoff_polars._stats.quantiles import highest_keeping, quantile_interval
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.resampling import one_row_per_subject
+from twocutoff_polars._stats.rounding import STORED_DIGITS
+from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.weights import Tails
+
+_TIE = 1e-12  # indices as close as this differ only by rounding
+_LAST_DIGITS = 2 * 10.0 ** (1 - STORED_DIGITS)  # storing a cutoff moves it by less than this share
+
+
+@dataclass(frozen=True)
+class Single(Rule):
+    name = "single"
+    title = "Single"
+
+    sens_target: float | None = None
+    spec_target: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.promises:
+            self._set(name, check_proportion(name, getattr(self, name), one=True))
+        if len(self.promises) > 1:
+            raise OptionError(
+                "One cutoff holds one target. For both sens_target and spec_target, use cutoffs_empirical."
+            )
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("outcome",)
+
+    @property
+    def boundary(self) -> str:
+        return "positive"
+
+    @property
+    def bootstrapped(self) -> bool:
+        return False
+
+    def describe(self, values: str) -> str:
+        if self.sens_target:
+            goal = f"gives at least {percent(self.sens_target)} sensitivity"
+        elif self.spec_target:
+            goal = f"gives at least {percent(self.spec_target)} specificity"
+        else:
+            goal = "has the highest sum of sensitivity and specificity (Youden's index)"
+        return f"The one cutoff is the observed value of the {values} that {goal}. A value on it is Positive."
+
+    def derive(self, sample: Sample) -> Cutoffs:
+        """Rounding moves the two ends apart. The lower one keeps a value that lay on the cutoff Positive."""
+        found = super().derive(sample)
+        return replace(found, rule_in=found.rule_out)
+
+    def solve(self, sample: Sample) -> Cutoffs:
+        cases, controls = sample.classes
+        if not len(cases) or not len(controls):
+            return Cutoffs(flags=("too_few",))
+        if self.sens_target:
+            cutoff = highest_keeping(cases, self.sens_target)
+        elif self.spec_target:
+            cutoff = _next_above(-highest_keeping(controls.mirrored(), self.spec_target), sample)
+        else:
+            cutoff = _youden(cases, controls)
+        cutoffs = Cutoffs(cutoff, cutoff, ("unreachable",) if math.isinf(cutoff) else ())
+        return cutoffs.flagged("small_sample") if min(len(cases), len(controls)) < FEWEST else cutoffs
+
+    def exact_limits(self, sample: Sample, level: float, seed: int) -> Array:
+        """Youden's cutoff gets none. It is the place of a flat maximum, for which the bootstrap does not hold."""
+        cases, controls = one_row_per_subject(sample, seed, weighted=True).classes
+        lower = upper = math.nan
+        if len(cases) and len(controls):
+            tails = Tails.of(cases, controls)
+            if self.sens_target:
+                lower, upper = _limits(tails, self.sens_target, level)
+            elif self.spec_target:
+                mirrored = _limits(tails.mirrored(), self.spec_target, level)
+                lower, upper = -mirrored[1], _next_above(-mirrored[0], sample)
+        return np.array([(lower, upper), (lower, upper)])
+
+
+def _youden(cases: Ranked, controls: Ranked) -> float:
+    """The best cutoff is always a case's value. Of equally good ones, this is the highest."""
+    index = controls.below(cases.values) / controls.total - cases.below(cases.values) / cases.total
+    return float(cases.values[index >= index.max() - _TIE][-1])
+
+
+def _next_above(value: float, sample: Sample) -> float:
+    """The lowest value of a case or a control that, as a stored cutoff, leaves `value` Negative; else infinity."""
+    clear = value + abs(value) * _LAST_DIGITS
+    return float(min(own.values.min(where=own.values > clear, initial=math.inf) for own in sample.classes))
+
+
+def _limits(tails: Tails, target: float, level: float) -> tuple[float, float]:
+    return quantile_interval(tails.cases, target, level) if tails.cases.is_even else rate_limits(tails, target, level)

@@ -1,0 +1,62 @@
+"""The public step that derives one cutoff."""
+
+from twocutoff_polars._errors import check_keywords
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.preparation import prepare
+from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._rules.single import Single
+from twocutoff_polars._steps.derivation import derive_cutoffs
+
+
+@check_keywords
+def cutoffs_single(
+    frame: FrameT | ArrowStream,
+    biomarker: Names | None = None,
+    outcome: str | None = None,
+    *,
+    sens_target: float | None = None,
+    spec_target: float | None = None,
+    biomarker_name: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
+    direction: Direction | None = None,
+    risk: str | None = None,
+) -> FrameT:
+    """One cutoff, to compare two with: by Youden's index, or at one target. Needs no model.
+
+    Nobody is Indeterminate, since a value on the cutoff is Positive.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A Polars frame, or anything that exports an Arrow stream.
+        biomarker: The marker's column, or a list of them. "adjusted_risk" classifies on risk.
+        outcome: The column that says who has the disease.
+        sens_target: In place of Youden's index, the share of cases that must be Positive.
+        spec_target: Or the share of controls that must be Negative.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        The frame with `direction`, the cutoff in both `c_L` and `c_H`, `zone`, `cutoff_flags` and `cutoff_rows`.
+
+    Examples:
+        >>> rows = pl.DataFrame({"x": [1, 2, 3, 4], "ill": [0, 0, 1, 1]})
+        >>> tc.cutoffs_single(rows, "x", "ill").select("c_L", "zone").rows()
+        [(3.0, 'Negative'), (3.0, 'Negative'), (3.0, 'Positive'), (3.0, 'Positive')]
+    """
+    rule = Single(sens_target, spec_target)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+    )
+    return derive_cutoffs(prepare(frame, roles), rule)
