@@ -21,6 +21,12 @@ def net_benefit(sample: Sample, thresholds: Array, prevalence: float | None = No
     return ratio(hits - alarms * odds, cases + controls), ratio(cases - controls * odds, cases + controls)
 
 
+def benefit_of_zones(sample: Sample, lowest: int, thresholds: Array, prevalence: float | None) -> tuple[Array, Array]:
+    """As `net_benefit`, where those in the zone `lowest` or above it are treated at every threshold."""
+    assert sample.zone is not None
+    return net_benefit(replace(sample, marker=np.where(sample.zone >= lowest, 1.0, -1.0)), thresholds, prevalence)
+
+
 def _at_or_above(sample: Sample, label: int, thresholds: Array) -> Array:
     own = sample.classes[label == CONTROL]
     return own.total - own.below(thresholds)

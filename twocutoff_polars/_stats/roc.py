@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.bins import distinct
 from twocutoff_polars._stats.inference import variance_of, wilson, z_score
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
@@ -88,10 +90,15 @@ def auc_of(sample: Sample) -> Auc:
         value, influence = auc_influence(sample)
         variance, people = variance_of(influence, sample), (sample.people(CASE), sample.people(CONTROL))
     m, n = (own.effective * min(count / len(own), 1) for own, count in zip((cases, controls), people, strict=True))
-    if cases.is_even and controls.is_even:
-        return Auc(value, variance, m, n)
-    tails = Tails.of(cases, controls)
-    return Auc(value, variance, m, n, _unseen(tails) + _unseen(tails.mirrored()))
+    return Auc(value, variance, m, n, unseen_variance(sample))
+
+
+def unseen_variance(sample: Sample) -> float:
+    """What rare, heavy rows may add to the AUC's variance, though none was drawn. Both classes must occur."""
+    if sample.label_weight is None or all(own.is_even for own in sample.classes):
+        return 0
+    tails = Tails.of(*sample.classes)
+    return _unseen(tails) + _unseen(tails.mirrored())
 
 
 def _unseen(tails: Tails) -> float:
@@ -111,9 +118,19 @@ def auc_influence(sample: Sample) -> tuple[float, Array]:
     return value, influence
 
 
-def roc_points(sample: Sample) -> tuple[Array, Array]:
-    """The shares of controls and of cases at or above each value, from the highest value down, starting at (0, 0)."""
+class Roc(NamedTuple):
+    """From infinity, where nobody is Positive, down through each value that a case or a control has."""
+
+    thresholds: Array
+    sensitivity: Array  # the share of the cases at or above the threshold
+    specificity: Array  # the share of the controls below it
+
+
+def roc_points(sample: Sample) -> Roc:
+    """Without cases or without controls there is one point, which is NaN."""
     cases, controls = sample.classes
-    values = np.append(np.unique(np.concatenate([cases.values, controls.values])), np.inf)
-    alarms, hits = (1 - own.below(values)[::-1] / own.total for own in (controls, cases))
-    return alarms, hits
+    if not len(cases) or not len(controls):
+        return Roc(*np.full((3, 1), np.nan))
+    values = distinct(np.concatenate([cases.values, controls.values, [np.inf]]))
+    missed, cleared = (own.below(values)[::-1] / own.total for own in (cases, controls))
+    return Roc(values[::-1], 1 - missed, cleared)

@@ -1,28 +1,31 @@
-"""Summaries over all thresholds: the ROC curve and its area, the decision curve, and calibration."""
+"""Summaries over all thresholds: the ROC curve and its area, and the decision curve."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
-from twocutoff_polars._frame.direction import Evidence, doubtful, signs_for_summary
-from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._errors import OptionError, check_keywords, check_proportion, check_switch
+from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.direction import WORDS, Evidence, doubtful, signs_for_summary
+from twocutoff_polars._frame.history import History
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.metrics import GRAY, POSITIVE
-from twocutoff_polars._stats.risks import CalibrationBins, calibration_bins, net_benefit
-from twocutoff_polars._stats.roc import area, auc_of, roc_points
+from twocutoff_polars._stats.risks import benefit_of_zones, net_benefit
+from twocutoff_polars._stats.roc import Roc, auc_of, roc_points
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._summaries.common import (
     SMALL_SAMPLE,
     checked_prevalence,
+    classified,
     counts_of,
     flags_column,
     summarise,
@@ -30,6 +33,7 @@ from twocutoff_polars._summaries.common import (
 )
 
 THRESHOLDS = tuple(percent / 100 for percent in range(1, 61))
+_STRATEGIES = {"treat_positive": POSITIVE, "treat_not_negative": GRAY}  # each with the lowest zone that it treats
 
 
 def _scores(table: Table, *uses: str) -> dict[str, list[Sample]]:
@@ -96,7 +100,7 @@ def auc(
         ),
     )
     call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome", "subject")
-    return summarise(call, partial(auc_table, level=level), about="auc")
+    return summarise(call, partial(auc_table, level=level), *_keys_of_models(call.history), about="auc")
 
 
 def auc_table(table: Table, level: float = 0.95) -> pl.DataFrame:
@@ -114,33 +118,107 @@ def auc_table(table: Table, level: float = 0.95) -> pl.DataFrame:
         "upper": limits[:, 1],
         "flags": flags_column(
             _flags.raised(
-                small_sample=0 < one.fewest < SMALL_SAMPLE, unverified_range=lacking, uncertain_direction=doubt
+                small_sample=0 < one.fewest < SMALL_SAMPLE,
+                unverified_range=lacking,
+                uncertain_direction=doubt,
+                includes_prevalence=pooled and score == "adjusted_risk",
             )
-            for own, lacking, doubt in zip(by_group, table.uncorrectable, doubts, strict=True)
-            for one in own
+            for own, lacking, doubt, pooled in zip(
+                by_group, table.uncorrectable, doubts, pools_models(table), strict=True
+            )
+            for score, one in zip(scores, own, strict=True)
         ),
     }
     return table.groups.table(columns, each=len(scores))
 
 
-@dataclass(frozen=True)
-class Roc:
-    alarms: Array  # one minus the specificity
-    hits: Array  # the sensitivity
-    area: float
+def _keys_of_models(history: History) -> tuple[str, ...]:
+    return history.scoring.roles.by if history.scoring else ()
 
 
-def roc_curves(table: Table, groups: Sequence[int]) -> list[dict[str, Roc]]:
-    """For each of these groups, the curve of each score that has both cases and controls."""
+def pools_models(table: Table) -> Array:
+    """Which groups hold the risks of several sites' models. Those tell the sites apart by their prevalence alone."""
+    pooled = [key for key in _keys_of_models(table.history) if key not in table.roles.by]
+    if not pooled or not all(map(table.has, pooled)):
+        return np.full(len(table.groups), bool(pooled))
+    sites, starts = table.groups.ordered(table.grouped(pooled, biomarker=False).ids)
+    return np.minimum.reduceat(sites, starts) != np.maximum.reduceat(sites, starts)
+
+
+@check_keywords
+def roc(
+    frame: FrameT | ArrowStream,
+    *,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
+    direction: Direction | None = None,
+    risk: str | None = None,
+) -> FrameT:
+    """The points of the ROC curve of the marker and of the adjusted risk.
+
+    A value is Positive on the threshold and beyond it, in the `direction` of disease.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each group, `score` and `threshold`, with `direction`, `sensitivity` and `specificity`. The first
+        threshold is infinite. A group without cases or without controls has one row of nulls.
+
+    Examples:
+        >>> rows = pl.DataFrame({"x": [1, 2, 2, 3], "ill": [0, 0, 1, 1]})
+        >>> tc.roc(rows, biomarker="x", outcome="ill").select("threshold", "sensitivity", "specificity").rows()
+        [(inf, 0.0, 1.0), (3.0, 0.5, 1.0), (2.0, 1.0, 0.5), (1.0, 1.0, 0.0)]
+    """
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
+    )
+    call = prepare(frame, roles)
+    call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome")
+    return summarise(call, roc_table, about="auc")
+
+
+def roc_table(table: Table) -> pl.DataFrame:
+    groups, scores = table.groups, _scores(table)
+    curves = [roc_points(samples[group]) for group in range(len(groups)) for samples in scores.values()]
+    signs = np.ones((len(groups), len(scores)), np.int8)
+    if "biomarker" in scores:
+        signs[:, 0] = signs_for_summary(table)
+    curve_of_row = np.repeat(np.arange(len(curves)), [len(curve.thresholds) for curve in curves])
+    thresholds, sensitivity, specificity = np.hstack([np.empty((3, 0)), *curves])
+    columns = {
+        "score": texts(scores, len(groups)).gather(curve_of_row),
+        "direction": texts(WORDS[sign] for sign in signs.ravel().tolist()).gather(curve_of_row),
+        "threshold": signs.ravel()[curve_of_row] * thresholds,
+        "sensitivity": sensitivity,
+        "specificity": specificity,
+    }
+    return groups.table(columns, each=curve_of_row // len(scores))
+
+
+def roc_curves(table: Table, groups: Sequence[int]) -> dict[int, dict[str, Roc]]:
+    """The points of `roc_table`, for just these groups."""
     scores = _scores(table)
-    return [
-        {
-            name: Roc(*roc_points(samples[group]), area(samples[group]))
-            for name, samples in scores.items()
-            if all(map(len, samples[group].classes))
-        }
-        for group in groups
-    ]
+    return {group: {name: roc_points(samples[group]) for name, samples in scores.items()} for group in groups}
 
 
 def cutoff_points(table: Table) -> Array:
@@ -150,17 +228,13 @@ def cutoff_points(table: Table) -> Array:
     return ratio(called, counts.sum(axis=1, keepdims=True))
 
 
-def calibration_curves(table: Table, groups: Sequence[int]) -> list[CalibrationBins]:
-    samples = table.samples(table.sample(table.risk, "subject"))
-    return [calibration_bins(samples[group], 0.95) for group in groups]
-
-
 @check_keywords
 def dca(
     frame: FrameT | ArrowStream,
     thresholds: Iterable[float] = THRESHOLDS,
     *,
     prevalence: float | None = None,
+    zones: bool | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -175,12 +249,14 @@ def dca(
 ) -> FrameT:
     """The decision curve: the net benefit of treating those whose risk is at or above each threshold.
 
+    Zones give two more strategies: treat the Positive, and treat all but the Negative.
     A role that is not given is taken from the earlier steps.
 
     Args:
-        frame: The result of `adjust`, or any frame with `risk=` and `outcome=`.
+        frame: A frame with an outcome, and with a risk or zones.
         thresholds: The risks at which to treat. By default, 0.01 to 0.60 in steps of 0.01.
         prevalence: Mix cases and controls in this proportion, in place of the rows' own. The risks stay as they are.
+        zones: Whether to give the zones' strategies. By default, only where there is no risk.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -195,31 +271,61 @@ def dca(
 
     Returns:
         A row for each group and `threshold`: the net benefit of the `model`, of `treat_all` and of `treat_none`.
+        Zones add `treat_positive` and `treat_not_negative`. Without a risk, `model` is null.
 
     Examples:
         >>> rows = pl.DataFrame({"p": [0.1, 0.3, 0.6, 0.9], "ill": [0, 0, 1, 1]})
         >>> tc.dca(rows, [0.5], risk="p", outcome="ill").select("model", "treat_all").row(0)
         (0.5, 0.0)
     """
-    grid = threshold_grid(thresholds)
-    call = prepare(
-        frame,
-        Overrides(
-            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-        ),
+    grid, prevalence = threshold_grid(thresholds), checked_prevalence(prevalence)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
     )
-    call.require("risk", "outcome")
-    return summarise(
-        call, partial(dca_table, thresholds=grid, prevalence=checked_prevalence(prevalence)), about="prevalence"
-    )
+    rows = as_frame(frame)
+    call: Call[Any] = prepare(rows, roles)
+    with_zones = weighs_zones(call, zones)
+    if with_zones:
+        call = classified(rows, roles)
+    call.require("outcome")
+    compute = partial(dca_table, thresholds=grid, prevalence=prevalence, zones=with_zones)
+    return cast(FrameT, summarise(call, compute, about="zones" if with_zones else "prevalence"))
 
 
-def dca_table(table: Table, thresholds: Sequence[float] = THRESHOLDS, prevalence: float | None = None) -> pl.DataFrame:
-    groups, grid = table.groups, np.array(thresholds)
-    curves = [net_benefit(sample, grid, prevalence) for sample in table.samples(table.sample(table.risk))]
-    model, everyone = np.array(curves, float).reshape(len(groups), 2, len(grid)).transpose(1, 0, 2)
-    nobody = np.where(np.isnan(model), np.nan, 0.0)
-    columns = {"threshold": np.tile(grid, len(groups)), "model": model, "treat_all": everyone, "treat_none": nobody}
+def weighs_zones(call: Call[Any], asked: bool | None) -> bool:
+    """Whether a decision curve has the zones' strategies. If it has not, it needs a risk."""
+    if asked is not None:
+        check_switch("zones", asked)
+    zones = call.roles.risk is None and call.has("zone") if asked is None else asked
+    if call.roles.risk or not zones:
+        call.require("risk")
+    return zones
+
+
+def dca_table(
+    table: Table, thresholds: Sequence[float] = THRESHOLDS, prevalence: float | None = None, zones: bool = False
+) -> pl.DataFrame:
+    """A table without a risk always has the zones' strategies. All strategies are weighed on the same rows."""
+    groups, grid, has_risk = table.groups, np.array(thresholds), table.roles.risk is not None
+    zones = zones or not has_risk
+    values = table.risk if has_risk else np.zeros(table.height)
+    samples = (
+        table.samples(table.sample(values, "zone"), table.zone >= 0) if zones else table.samples(table.sample(values))
+    )
+
+    def benefits(of_sample: Callable[[Sample], tuple[Array, Array]]) -> Array:
+        """Of a strategy, and of treating everyone."""
+        return np.array([of_sample(own) for own in samples], float).reshape(len(groups), 2, len(grid)).swapaxes(0, 1)
+
+    model, everyone = benefits(partial(net_benefit, thresholds=grid, prevalence=prevalence))
+    columns = {
+        "threshold": np.tile(grid, len(groups)),
+        "model": np.where(has_risk, model, np.nan),
+        "treat_all": everyone,
+        "treat_none": np.where(np.isnan(everyone), np.nan, 0.0),
+    }
+    for name, lowest in _STRATEGIES.items() if zones else ():
+        columns[name] = benefits(partial(benefit_of_zones, lowest=lowest, thresholds=grid, prevalence=prevalence))[0]
     return groups.table(columns, each=len(grid))
 
 

@@ -1,11 +1,11 @@
-"""Paired comparisons of biomarkers."""
+"""Paired comparisons of biomarkers, and the columns that every comparison has."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -20,8 +20,10 @@ from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, V
 from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.inference import holm, z_score
-from twocutoff_polars._stats.paired import Difference, auc_difference, metric_difference
+from twocutoff_polars._stats.inference import holm
+from twocutoff_polars._stats.metrics import METRICS
+from twocutoff_polars._stats.paired import Contrast, Difference
+from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._summaries.common import summarise, texts
 
 _ZONE_METRICS = ("accuracy", "pct_indeterminate")
@@ -110,32 +112,51 @@ def _pairs_table(table: Table, level: float, visit: str | None) -> pl.DataFrame:
     groups, on_risk = table.groups, table.history.on_risk
     signs = np.ones(len(groups)) if on_risk else signs_for_summary(table)
     metrics = _ZONE_METRICS if table.history.zoning else ()
-    sample = replace(table.sample(table.score, "subject", *(["zone"] if metrics else [])), chance_scores=None)
+    sample = sample_to_compare(table, table.score, zones=bool(metrics))
 
     def differences(pair: _Pair) -> list[Difference]:
         first = sample.take(pair.first_rows).oriented(signs[pair.first])
         second = sample.take(pair.second_rows).oriented(signs[pair.second])
-        return [auc_difference(first, second), *(metric_difference(first, second, metric) for metric in metrics)]
+        contrast = Contrast(first, second, paired=True)
+        of_zones = dict(zip(METRICS, contrast.metrics(level), strict=True)) if metrics else {}
+        return [contrast.auc(level), *(of_zones[metric] for metric in metrics)]
 
-    pairs, found, adjusted = [], [np.empty((0, 4))], [np.empty(0)]
-    for of_site in _pairs_by_site(table, visit):
-        site = np.array([differences(pair) for pair in of_site], float)
-        pairs += of_site
-        found.append(site.reshape(-1, 4))
-        adjusted.append(np.apply_along_axis(holm, 0, site[:, :, 3]).ravel())
-    n, difference, error, p_value = np.concatenate(found).T
+    pairs = sorted((pair for of_site in _pairs_by_site(table, visit) for pair in of_site), key=lambda pair: pair.first)
+    sites = [groups.labels[pair.first][1:] for pair in pairs]
     first, second = np.repeat(np.array([pair[:2] for pair in pairs], np.intp).reshape(-1, 2), 1 + len(metrics), 0).T
-    columns = {
-        "versus": groups.keys["biomarker"].gather(second),
-        "metric": texts(["auc", *metrics], len(pairs)),
+    columns = difference_columns(["auc", *metrics], list(map(differences, pairs)), sites)
+    return groups.table({"versus": groups.keys["biomarker"].gather(second), **columns}, each=first)
+
+
+def sample_to_compare(table: Table, values: Array, *, zones: bool) -> Sample:
+    return replace(table.sample(values, "subject", *(["zone"] if zones else [])), chance_scores=None)
+
+
+def difference_columns(
+    metrics: Sequence[str], found: Sequence[Sequence[Difference]], families: Sequence[Hashable]
+) -> dict[str, Any]:
+    """A row for each comparison and metric. Holm's adjustment runs over the comparisons of one family."""
+    shape = len(found), len(metrics), len(Difference._fields)
+    n, difference, lower, upper, p_value = np.moveaxis(np.array(found, float).reshape(shape), -1, 0)
+    members, adjusted = defaultdict(list), np.empty_like(p_value)
+    for place, family in enumerate(families):
+        members[family].append(place)
+    for places in members.values():
+        adjusted[places] = np.apply_along_axis(holm, 0, p_value[places])
+    return {
+        "metric": texts(metrics, len(found)),
         "n": n.astype(np.int64),
         "difference": difference,
-        "lower": difference - z_score(level) * error,
-        "upper": difference + z_score(level) * error,
+        "lower": lower,
+        "upper": upper,
         "p_value": p_value,
-        "p_adjusted": np.concatenate(adjusted),
+        "p_adjusted": adjusted,
     }
-    return groups.table(columns, each=first)[np.argsort(first, kind="stable")]
+
+
+def describes_everyone(table: Table) -> bool:
+    """Whether the gray zone's share is that of all rows, verified or not, as `evaluate` then gives it."""
+    return bool(table.correction and table.correction.whole and np.array_equal(table.verified, table.outcome >= 0))
 
 
 def _pairs_by_site(table: Table, visit: str | None) -> Iterator[list[_Pair]]:

@@ -1,0 +1,138 @@
+"""How true a risk is: the calibration intercept and slope, O/E, the Brier score and the ICI.
+
+The sample's marker is the risk. Chances of having an outcome are taken as known, which errs on the wide side.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array, expit
+from twocutoff_polars._stats.bins import tie_starts
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CASE, UNLABELLED, Sample
+from twocutoff_polars._stats.smoothing import by_marker, loess
+
+MEASURES = ("intercept", "slope", "observed_expected", "brier", "ici")
+_SURE = 1e-8  # a risk is held this far from 0 and 1, so that it has log odds
+_SLICES = 4000  # of equal weight, which stand in for the rows in the smoother
+_LOESS_TERMS = 5  # what a quadratic LOESS of span 0.75 is worth, in parameters
+_MOST_STEPS, _SETTLED = 100, 1e-7  # of Newton's method
+
+
+class Estimate(NamedTuple):
+    value: float = math.nan
+    lower: float = math.nan
+    upper: float = math.nan
+
+
+class Calibration:
+    """The measures of one group, from its rows that have an outcome."""
+
+    def __init__(self, sample: Sample, level: float) -> None:
+        if (sample.outcome == UNLABELLED).any():
+            sample = replace(sample, chance_scores=None).take(sample.outcome != UNLABELLED)
+        weight = np.ones(len(sample)) if sample.label_weight is None else sample.label_weight
+        self._sample, self._level = sample, level
+        self._risk, self._ill, self._share = sample.marker, sample.outcome == CASE, weight / weight.sum()
+        self._person = None if sample.subject is None else np.unique(sample.subject, return_inverse=True)[1]
+
+    @property
+    def fewest(self) -> int:
+        """The number of people in the smaller class."""
+        return min(int(np.count_nonzero(self._of_people(rows))) for rows in (self._ill, ~self._ill))
+
+    def measures(self) -> list[Estimate]:
+        """In the order of MEASURES. They need cases, controls and weights."""
+        if self._ill.all() or not self._ill.any() or np.isnan(self._share).any():
+            return [Estimate()] * len(MEASURES)
+        held = self._risk.clip(_SURE, 1 - _SURE)
+        log_odds = np.log(held / (1 - held))
+        return [self._intercept(log_odds), self._slope(log_odds), self._observed_expected(), self._brier(), self._ici()]
+
+    def _intercept(self, log_odds: Array) -> Estimate:
+        return self._last_coefficient(np.ones((1, len(log_odds))), log_odds)
+
+    def _slope(self, log_odds: Array) -> Estimate:
+        """There is none if the risk parts the cases from the controls, or is the same for all."""
+        cases, controls = log_odds[self._ill], log_odds[~self._ill]
+        if cases.min() >= controls.max() or controls.min() >= cases.max():
+            return Estimate()
+        terms = np.array([np.ones(len(log_odds)), log_odds - self._mean(log_odds)])
+        return Estimate(*(1 + beyond_one for beyond_one in self._last_coefficient(terms, log_odds)))
+
+    def _last_coefficient(self, terms: Array, offset: Array) -> Estimate:
+        """Of a logistic regression of the outcome. `terms` has a row for each term."""
+        coefficients, longest, last = np.zeros(len(terms)), 2.0, np.zeros(len(terms))
+        for _ in range(_MOST_STEPS):
+            fitted = expit(offset + coefficients @ terms)
+            residuals = self._share * (self._ill - fitted)
+            information = (terms * (self._share * fitted * (1 - fitted))) @ terms.T
+            inverse = np.linalg.pinv(information)
+            step = inverse @ (terms @ residuals)
+            if (length := np.abs(step).max()) < _SETTLED:
+                value, reach = coefficients[-1] + step[-1], self._reach(inverse[-1] @ terms * residuals)
+                return Estimate(value, value - reach, value + reach)
+            if step @ last < 0:  # far from the answer, Newton's steps overshoot
+                longest /= 2
+            last = step * min(1, longest / length)
+            coefficients += last
+        return Estimate()
+
+    def _observed_expected(self) -> Estimate:
+        observed, expected = self._mean(self._ill), self._mean(self._risk)
+        if not expected:
+            return Estimate(math.inf)
+        reach = self._reach(self._share * (self._ill / observed - self._risk / expected))
+        return Estimate(*(observed / expected * np.exp([0, -reach, reach])))
+
+    def _brier(self) -> Estimate:
+        squares = (self._ill - self._risk) ** 2
+        if not _SURE < (score := self._mean(squares)) < 1 - _SURE:
+            return Estimate(score)
+        reach = self._reach(self._share * (squares - score)) / (score * (1 - score))
+        return Estimate(score, *expit(math.log(score / (1 - score)) + np.array([-reach, reach])))
+
+    def _ici(self) -> Estimate:
+        """Noise in the curve only adds to its distance from the diagonal, on average, so the limits are uneven.
+
+        The upper one is that of a mean. The lower one allows for all the noise that a curve of so many terms may hold.
+        """
+        from scipy.special import chdtri
+
+        risk, observed = _smoothed(self._sample)
+        value, residuals = float(np.abs(observed - risk).mean()), self._share * (self._ill - self._risk)
+        noise = math.sqrt(np.square(self._of_people(residuals)).sum() * chdtri(_LOESS_TERMS, 1 - self._level))
+        return Estimate(value, max(value - noise, 0), min(value + self._reach(residuals), 1))
+
+    def _mean(self, values: Array) -> float:
+        return float((self._share * values).sum())
+
+    def _of_people(self, values: Array) -> Array:
+        return values if self._person is None else np.bincount(self._person, values)
+
+    def _reach(self, influence: Array) -> float:
+        """Half the width of an interval. Student's t has as many degrees of freedom as people decide the variance."""
+        from scipy.special import stdtrit
+
+        squares = np.square(self._of_people(influence))
+        variance, scatter = squares.sum(), np.square(squares).sum()
+        return float(stdtrit(variance**2 / scatter, 0.5 + self._level / 2) * variance**0.5) if scatter else math.nan
+
+
+def _smoothed(sample: Sample) -> tuple[Array, Array]:
+    """Evenly spaced quantiles of the risk, and the share with disease at each by LOESS.
+
+    The rows are first cut into slices of equal weight, so that the span is a share of the population.
+    """
+    everyone = Ranked.of(sample.marker, sample.label_weight, sample.outcome != UNLABELLED)
+    starts = tie_starts(everyone.values)
+    values, cases = everyone.values[starts], sample.classes[0]
+    all_below, cases_below = everyone.mass(np.append(starts, len(everyone))), cases.below(np.append(values, np.inf))
+    edges, width = np.linspace(0, everyone.total, _SLICES + 1, retstep=True)
+    risk = values[all_below.searchsorted(edges[1:] - width / 2) - 1]
+    share = (np.diff(np.interp(edges, all_below, cases_below)) / width).clip(0, 1)
+    grid, smooth = loess(*by_marker(Sample(risk, np.full(_SLICES, UNLABELLED), risk=share)))
+    return risk, np.interp(risk, grid, smooth.clip(0, 1))
