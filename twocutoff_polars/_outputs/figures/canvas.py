@@ -2,9 +2,10 @@
 
 import io
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import matplotlib as mpl
@@ -13,10 +14,12 @@ import seaborn as sns
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.colors import is_color_like, to_hex
 from matplotlib.figure import Figure
 
-from twocutoff_polars._errors import DataError
+from twocutoff_polars._errors import DataError, OptionError, listing, suggestion
 from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.table import Table
 from twocutoff_polars._outputs.printing import number
 from twocutoff_polars._runtime.arrays import Array, thinned
 from twocutoff_polars._stats.sample import LARGEST
@@ -24,6 +27,7 @@ from twocutoff_polars._stats.sample import LARGEST
 RED, GRAY, BLUE, GREEN, INK = "#d1332e", "#8c8c8c", "#2166ac", "#2a9248", "#222222"
 ZONE_COLOURS = {"Negative": RED, "Indeterminate": GRAY, "Positive": BLUE}
 MOST_PANELS = 12
+_LONGEST_LINE = 48  # characters of an axis label
 
 
 class NothingToDrawError(DataError):
@@ -80,6 +84,26 @@ def largest(sizes: Array, most: int = MOST_PANELS) -> tuple[list[int], str]:
     return chosen.tolist(), note if len(chosen) < len(filled) else ""
 
 
+def choose(sizes: Array, names: Sequence[str], lack: str, most: int = MOST_PANELS) -> tuple[list[int], str]:
+    """As `largest`, with a note that also names the groups of size 0, and says what they `lack`."""
+    chosen, note = largest(sizes, most)
+    return chosen, f"{note} {not_drawn(compress(names, sizes == 0), lack)}".strip()
+
+
+def not_drawn(names: Iterable[str], lack: str) -> str:
+    listed = listing(f"[{name}]" for name in names)
+    return f"Not drawn, for lack of {lack}: {listed}." if listed else ""
+
+
+def cutoff_colours(table: Table) -> dict[str, str]:
+    """The legend's entries for the cutoffs: one, if the rule leaves no gray zone."""
+    if table.history.boundary == "positive" and np.array_equal(
+        table.floats("c_L"), table.floats("c_H"), equal_nan=True
+    ):
+        return {"Cutoff": BLUE}
+    return {"Rule-out cutoff": RED, "Rule-in cutoff": BLUE}
+
+
 def footnote(figure: Figure, notes: Sequence[str]) -> None:
     if text := " ".join(note for note in dict.fromkeys(notes) if note):
         figure.supxlabel(textwrap.fill(text, int(figure.get_figwidth() * 14.5)), color="#555555")
@@ -95,6 +119,49 @@ def site_name(label: Sequence[str | None]) -> str:
 
 def title(groups: Groups, group: int, *, biomarker: bool = True) -> str:
     return short(site_name(groups.shown_labels[group][0 if biomarker else 1 :]))
+
+
+def titles(groups: Groups) -> list[str]:
+    return [title(groups, group) for group in range(len(groups))]
+
+
+@dataclass(frozen=True)
+class Look:
+    """The user's own labels and colours, which take the place of a figure's."""
+
+    label: str | Mapping[str, str] | None = None
+    colors: str | Sequence[Any] | Mapping[str, Any] | None = None
+
+    def labels(self, defaults: Mapping[str, str]) -> dict[str, str]:
+        """What to call each biomarker."""
+        label = {} if self.label is None else self.label
+        if isinstance(label, str):
+            if len(defaults) > 1:
+                raise OptionError(f"label needs a mapping, since the figure shows {listing(map(repr, defaults))}.")
+            label = dict.fromkeys(defaults, label)
+        if not isinstance(label, Mapping) or not all(isinstance(text, str) for text in label.values()):
+            raise OptionError(f"label takes a text, or a mapping from biomarker to text, got {label!r}.")
+        if defaults and label and defaults.keys().isdisjoint(label):
+            raise OptionError(f"label names no biomarker of this figure. {suggestion(next(iter(label)), defaults)}")
+        return {name: label.get(name, short(text)) for name, text in defaults.items()}
+
+    def palette(self, defaults: Mapping[str, str]) -> dict[str, str]:
+        """The colour of each entry of the legend."""
+        colors = [self.colors] if isinstance(self.colors, str) else {} if self.colors is None else self.colors
+        if not isinstance(colors, Mapping | Sequence):
+            raise OptionError(
+                f"colors takes a list of colours, or a mapping from the legend's entries, got {colors!r}."
+            )
+        given = colors if isinstance(colors, Mapping) else dict(zip(defaults, colors, strict=False))
+        for name, colour in given.items():
+            if name not in defaults:
+                raise OptionError(f"colors names {name!r}, which is not in the legend. {suggestion(name, defaults)}")
+            if not is_color_like(colour):
+                raise OptionError(f"colors has {colour!r}, which is not a colour. Try one such as 'navy' or '#0072b2'.")
+        return {**defaults, **{name: to_hex(colour) for name, colour in given.items()}}
+
+
+PLAIN = Look()
 
 
 @dataclass(frozen=True)
@@ -137,7 +204,7 @@ class Scale:
         axes.set(
             **{
                 f"{which}lim": (self.low, self.high),
-                f"{which}label": f"{short(label)} (log scale)" if self.log else short(label),
+                f"{which}label": textwrap.fill(f"{label} (log scale)" if self.log else label, _LONGEST_LINE),
             }
         )
 

@@ -9,14 +9,18 @@ from twocutoff_polars._frame.privacy import shown_labels
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.stored import Stored
 from twocutoff_polars._outputs.figures import canvas
-from twocutoff_polars._outputs.figures.canvas import BLUE, INK, RED, Scale
+from twocutoff_polars._outputs.figures.canvas import BLUE, INK, PLAIN, RED, Look, Scale
 from twocutoff_polars._runtime.arrays import expit, thinned
 
+_COLOURS = {"Data": "#dcdcdc", "Other component": RED, "Disease component": BLUE, "p_disease": INK}
 
-def draw_mixtures(model: Stored, table: Table | None) -> Figure:
+
+def draw_mixtures(model: Stored, table: Table | None, look: Look = PLAIN) -> Figure:
     fitted = np.array([scorer is not None for scorer in model.scorers])
-    chosen, note = canvas.largest(model.summary["n"].to_numpy() * fitted)
     labels = shown_labels({key.name: key for key in model.keys}, int(model.summary["n"].sum()))
+    titles = [canvas.short(canvas.site_name(label)) for label in labels]
+    chosen, note = canvas.choose(model.summary["n"].to_numpy() * fitted, titles, "a fit")
+    names, palette = look.labels({str(label[0]): str(label[0]) for label in labels}), look.palette(_COLOURS)
     with canvas.styled():
         figure, all_axes = canvas.panels(len(chosen), (3.9, 2.9))
         for axes, group in zip(all_axes, chosen, strict=True):
@@ -37,20 +41,19 @@ def draw_mixtures(model: Stored, table: Table | None) -> Figure:
             top = 0.0
             if table is not None:
                 shares = np.histogram(values, edges, weights=weights)[0] / weights.sum()
-                axes.stairs(shares, edges, fill=True, color="#dcdcdc", label="Data")
+                axes.stairs(shares, edges, fill=True, color=palette["Data"], label="Data")
                 top = shares.max()
             for j, curve in enumerate(width * mixture.densities(sign * grid)):
                 disease = j == len(mixture.means) - 1
-                label = "Disease component" if disease else "Other component" if j == 0 else None
-                sns.lineplot(
-                    x=grid, y=curve, ax=axes, color=BLUE if disease else RED, label=label, legend=False, estimator=None
-                )
+                kind = "Disease component" if disease else "Other component"
+                label = kind if disease or j == 0 else None
+                sns.lineplot(x=grid, y=curve, ax=axes, color=palette[kind], label=label, legend=False, estimator=None)
                 top = max(top, curve.max() if table is None else min(curve.max(), 1.5 * top))
             # p_disease shares the panel's height, from 0 at the foot to 1 near the top.
             axes.plot(
                 grid,
                 top * expit(mixture.held_log_odds(sign * grid)),
-                color=INK,
+                color=palette["p_disease"],
                 linestyle="--",
                 linewidth=1,
                 label="p_disease",
@@ -62,7 +65,7 @@ def draw_mixtures(model: Stored, table: Table | None) -> Figure:
                 ylabel="p_disease",
             )
             axes.set_yticks([0, top / 2, top], ["0", "0.5", "1"])
-            scale.apply(axes, "x", str(labels[group][0]))
+            scale.apply(axes, "x", names[str(labels[group][0])])
         across = 2 if len(chosen) == 1 else 4
         figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=across)
         canvas.footnote(figure, ["The data and the components are densities, scaled alike to fit the panel.", note])

@@ -1,17 +1,21 @@
 """The public figure functions. The drawing, and with it Matplotlib, is imported on first use."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 from twocutoff_polars._errors import check_keywords, check_switch
-from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.lazy import FrameLike, as_frame
+from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
 from twocutoff_polars._summaries.analysis import analyses, share_intervals
 from twocutoff_polars._summaries.common import checked_prevalence
-from twocutoff_polars._summaries.curves import THRESHOLDS, threshold_grid
+from twocutoff_polars._summaries.curves import THRESHOLDS, threshold_grid, weighs_zones
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Color: TypeAlias = str | tuple[float, float, float]  # as Matplotlib takes one
+Colors: TypeAlias = str | Sequence[Color] | Mapping[str, Color]
 
 
 @check_keywords
@@ -22,6 +26,8 @@ def plot(
     negative_label: str = "Control",
     positive_label: str = "Disease",
     add_table: bool | None = None,
+    label: str | Mapping[str, str] | None = None,
+    colors: Colors | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -44,6 +50,8 @@ def plot(
         negative_label: What to call those without the disease.
         positive_label: What to call those with it.
         add_table: Put the confusion table under each panel. By default only a single panel gets it.
+        label: What the axis calls the marker, with its units; or a mapping from biomarker to that.
+        colors: A list in the legend's order, or a mapping from its entries.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -62,6 +70,7 @@ def plot(
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 300), "ptau217", "amyloid")
         >>> tc.plot(zones, positive_label="PET+").savefig("zones.png")
     """
+    from twocutoff_polars._outputs.figures.canvas import Look
     from twocutoff_polars._outputs.figures.zones import draw_zones
 
     if add_table is not None:
@@ -71,7 +80,7 @@ def plot(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
     )
     found = analyses([frame, *others], roles, "marker", "outcome")
-    return draw_zones(found, titles, (negative_label, positive_label), add_table)
+    return draw_zones(found, titles, (negative_label, positive_label), add_table, Look(label, colors))
 
 
 @check_keywords
@@ -80,6 +89,9 @@ def plot_dca(
     thresholds: Iterable[float] = THRESHOLDS,
     *,
     prevalence: float | None = None,
+    zones: bool | None = None,
+    label: str | Mapping[str, str] | None = None,
+    colors: Colors | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -92,14 +104,17 @@ def plot_dca(
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> "Figure":
-    """The decision curve of the adjusted risk, against treating everyone and treating nobody.
+    """The decision curve of the adjusted risk or of the zones, against treating everyone and treating nobody.
 
     A role that is not given is taken from the earlier steps.
 
     Args:
-        frame: The result of `adjust`, or any frame with `risk=` and `outcome=`.
+        frame: A frame with an outcome, and with a risk or zones.
         thresholds: The risks at which to treat. By default, 0.01 to 0.60 in steps of 0.01.
         prevalence: Mix cases and controls in this proportion, in place of the rows' own. The risks stay as they are.
+        zones: Whether to draw the zones' strategies. By default, only where there is no risk.
+        label: What to call the marker; or a mapping from biomarker to that.
+        colors: A list in the legend's order, or a mapping from its entries.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -119,21 +134,26 @@ def plot_dca(
         >>> adjusted = tc.adjust(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"])
         >>> tc.plot_dca(adjusted).savefig("decision_curve.png")
     """
+    from twocutoff_polars._outputs.figures.canvas import Look
     from twocutoff_polars._outputs.figures.curves import draw_dca
 
     grid = threshold_grid(thresholds)
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
     )
-    return draw_dca(
-        analyses([frame], roles, "risk", "outcome", about="prevalence")[0], grid, checked_prevalence(prevalence)
-    )
+    frame = as_frame(frame)
+    zones = weighs_zones(prepare(frame, roles), zones)
+    [found] = analyses([frame], roles, "outcome", about="zones" if zones else "prevalence")
+    return draw_dca(found, grid, checked_prevalence(prevalence), zones, Look(label, colors))
 
 
 @check_keywords
 def plot_roc(
     frame: FrameLike,
     *,
+    overlay: bool = False,
+    label: str | Mapping[str, str] | None = None,
+    colors: Colors | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -146,12 +166,15 @@ def plot_roc(
     direction: Direction | None = None,
     risk: str | None = None,
 ) -> "Figure":
-    """The ROC curves of the marker and of the adjusted risk, with the two cutoffs marked.
+    """The ROC curves of the marker and of the adjusted risk, with their AUCs, and the cutoffs marked.
 
     A role that is not given is taken from the earlier steps.
 
     Args:
         frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
+        overlay: Draw the markers of a site in one panel, each in its own colour.
+        label: What to call the marker; or a mapping from biomarker to that.
+        colors: A list in the legend's order, or a mapping from its entries. An overlay's entries are the biomarkers.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -170,18 +193,23 @@ def plot_roc(
     Examples:
         >>> tc.plot_roc(tc.datasets.registry(1, 300), biomarker="gfap", outcome="amyloid").savefig("roc.png")
     """
+    from twocutoff_polars._outputs.figures.canvas import Look
     from twocutoff_polars._outputs.figures.curves import draw_roc
 
+    check_switch("overlay", overlay)
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
     )
-    return draw_roc(analyses([frame], roles, "outcome", about="auc")[0])
+    return draw_roc(analyses([frame], roles, "outcome", about="auc")[0], overlay, Look(label, colors))
 
 
 @check_keywords
 def plot_calibration(
     frame: FrameLike,
     *,
+    overlay: bool = False,
+    label: str | Mapping[str, str] | None = None,
+    colors: Colors | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -196,11 +224,15 @@ def plot_calibration(
 ) -> "Figure":
     """The observed share with disease against the adjusted risk, in up to ten bins of equal size.
 
-    The bars are Wilson intervals, widened for repeat visits where there is a `subject`.
+    The bars are Wilson intervals, widened for repeat visits where there is a `subject`. Each panel states the
+    intercept, the slope and the ICI of `calibration`, and the AUC.
     A role that is not given is taken from the earlier steps.
 
     Args:
         frame: The result of `adjust`, or any frame with `risk=` and `outcome=`.
+        overlay: Draw the markers of a site in one panel, each in its own colour.
+        label: What to call the marker; or a mapping from biomarker to that.
+        colors: A colour for the points, or one for each marker of an overlay: a list, or a mapping by biomarker.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -220,12 +252,16 @@ def plot_calibration(
         >>> adjusted = tc.adjust(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"])
         >>> tc.plot_calibration(adjusted).savefig("calibration.png")
     """
+    from twocutoff_polars._outputs.figures.canvas import Look
     from twocutoff_polars._outputs.figures.curves import draw_calibration
 
+    check_switch("overlay", overlay)
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
     )
-    return draw_calibration(analyses([frame], roles, "risk", "outcome", about="prevalence")[0])
+    return draw_calibration(
+        analyses([frame], roles, "risk", "outcome", about="prevalence")[0], overlay, Look(label, colors)
+    )
 
 
 @check_keywords
@@ -233,6 +269,8 @@ def plot_sites(
     frame: FrameLike,
     *,
     intervals: FrameLike | None = None,
+    label: str | Mapping[str, str] | None = None,
+    colors: Colors | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -251,6 +289,8 @@ def plot_sites(
     Args:
         frame: A frame with zones.
         intervals: The result of `intervals` on it. Without it, only intervals that need no bootstrap are drawn.
+        label: What the axis calls the marker, with its units; or a mapping from biomarker to that.
+        colors: A list in the legend's order, or a mapping from its entries.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -269,6 +309,7 @@ def plot_sites(
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(3, 300), "ptau217", "amyloid", by="site")
         >>> tc.plot_sites(zones).savefig("sites.png")
     """
+    from twocutoff_polars._outputs.figures.canvas import Look
     from twocutoff_polars._outputs.figures.sites import draw_sites
 
     found = analyses(
@@ -278,4 +319,4 @@ def plot_sites(
         ),
     )
     share_intervals(found, intervals)
-    return draw_sites(found[0])
+    return draw_sites(found[0], Look(label, colors))

@@ -1,6 +1,6 @@
 """The two-cutoff figure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from matplotlib.transforms import Bbox
 
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._outputs.figures import canvas
-from twocutoff_polars._outputs.figures.canvas import INK, ZONE_COLOURS, Scale
+from twocutoff_polars._outputs.figures.canvas import GRAY, INK, PLAIN, ZONE_COLOURS, Look, Scale
 from twocutoff_polars._outputs.printing import in_full, method_name
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.sample import Sample
@@ -20,6 +20,7 @@ from twocutoff_polars._summaries.analysis import Analysis
 from twocutoff_polars._summaries.common import counts_of
 
 _MOST_POINTS = 1500  # of each outcome, in a panel
+_RISK = "adjusted_risk"
 _RIGHT = 1.8  # the edge of the axis, which leaves room for the cutoffs' values
 
 
@@ -27,17 +28,21 @@ class _Panel(NamedTuple):
     frame: int  # the place of its analysis among those drawn
     method: str
     site: str
-    axis: str
+    axis: str  # the biomarker, or "adjusted_risk"
     sample: Sample
     cutoffs: Array
     counts: Array  # a row for each outcome, and a column for each zone
 
 
 def draw_zones(
-    analyses: Sequence[Analysis], titles: Sequence[str] | None, labels: tuple[str, str], add_table: bool | None
+    analyses: Sequence[Analysis],
+    titles: Sequence[str] | None,
+    labels: tuple[str, str],
+    add_table: bool | None,
+    look: Look = PLAIN,
 ) -> Figure:
     most = max(1, canvas.MOST_PANELS // len(analyses))
-    by_frame, left_out = zip(*(_panels_of(one, place, most) for place, one in enumerate(analyses)), strict=True)
+    by_frame, left_out = zip(*(_panels_of(analyses, place, most) for place in range(len(analyses))), strict=True)
     panels, notes = [panel for own in by_frame for panel in own], list(left_out)
     if titles is not None and len(titles) not in (len(analyses), len(panels)):
         raise OptionError(f"panel_title needs {len(analyses)} title(s), one for each frame, but has {len(titles)}.")
@@ -48,45 +53,52 @@ def draw_zones(
         own = [panel for panel in panels if panel.axis == axis]
         values = np.concatenate([panel.sample.marker for panel in own])
         scales[axis] = Scale.of(values, np.concatenate([panel.cutoffs for panel in own]))
+    names = look.labels({panel.axis: "Adjusted risk" if panel.axis == _RISK else panel.axis for panel in panels})
+    palette = look.palette(ZONE_COLOURS)
     each = {len(own) for own in by_frame}
     across = len(by_frame[0]) if len(by_frame) > 1 and each in ({2}, {3}, {4}) else None  # then a row for each frame
 
     with canvas.styled():
         figure, all_axes = canvas.panels(len(panels), (3.7, 3.2), across, strip=0.75 if with_table else 0)
         for index, (axes, panel) in enumerate(zip(all_axes, panels, strict=False)):
-            notes += _draw_points(axes, panel.sample, panel.cutoffs, scales[panel.axis], labels)
-            scales[panel.axis].apply(axes, "y", panel.axis)
+            notes += _draw_points(axes, panel.sample, panel.cutoffs, scales[panel.axis], labels, palette)
+            scales[panel.axis].apply(axes, "y", names[panel.axis])
             if titles is not None and len(titles) == len(panels):
                 axes.set_title(titles[index])
             else:
                 heading = method_name(panel.method) if titles is None else titles[panel.frame]
                 axes.set_title(f"{canvas.short(panel.site, 24)} · {heading}" if panel.site else heading)
             if with_table:
-                _draw_counts(all_axes[len(panels) + index], panel.counts, labels)
-        dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in ZONE_COLOURS.values()]
-        figure.legend(dots, list(ZONE_COLOURS), loc="outside upper center", ncols=3, handletextpad=0.1)
+                _draw_counts(all_axes[len(panels) + index], panel.counts, labels, palette)
+        dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in palette.values()]
+        figure.legend(dots, list(palette), loc="outside upper center", ncols=3, handletextpad=0.1)
         canvas.footnote(figure, notes)
     return figure
 
 
-def _panels_of(analysis: Analysis, place: int, most: int) -> tuple[list[_Panel], str]:
-    """Those of the largest groups, and a note if others are left out."""
+def _panels_of(analyses: Sequence[Analysis], place: int, most: int) -> tuple[list[_Panel], str]:
+    """Those of one frame's largest groups, and a note if others are left out."""
+    analysis = analyses[place]
     table, groups = analysis.table, analysis.table.groups
     counts = counts_of(table).rows.reshape(-1, 3, 2).mT
-    chosen, note = canvas.largest(counts.sum(axis=(1, 2)), most)
+    method = f" · {method_name(analysis.method)}" if len(analyses) > 1 else ""
+    names = [title + method for title in canvas.titles(groups)]
+    chosen, note = canvas.choose(counts.sum(axis=(1, 2)), names, "rows with a zone and an outcome", most)
     samples = table.samples(table.sample(table.score, "zone"), (table.zone >= 0) & (table.outcome >= 0))
     panels = []
     for group in chosen:
         cutoffs = analysis.printed_cutoffs[table.together.groups.ids[groups.row_numbers(group)[0]]]
         site = canvas.title(groups, group, biomarker=False)
-        axis = "Adjusted risk" if table.history.on_risk else str(groups.shown_labels[group][0])
+        axis = _RISK if table.history.on_risk else str(groups.shown_labels[group][0])
         panels.append(_Panel(place, analysis.method, site, axis, samples[group], cutoffs, counts[group]))
     if table.weight is not None or table.correction:
         note += " Points and counts are rows, without their weights."
     return panels, note.strip()
 
 
-def _draw_points(axes: Axes, sample: Sample, cutoffs: Array, scale: Scale, labels: tuple[str, str]) -> list[str]:
+def _draw_points(
+    axes: Axes, sample: Sample, cutoffs: Array, scale: Scale, labels: tuple[str, str], palette: Mapping[str, str]
+) -> list[str]:
     """Draw the points and the cutoffs, and say what the reader should be told."""
     assert sample.zone is not None
     rng, notes, ticks = np.random.default_rng(0), [], []
@@ -97,7 +109,7 @@ def _draw_points(axes: Axes, sample: Sample, cutoffs: Array, scale: Scale, label
             own = rng.choice(own, _MOST_POINTS, replace=False)
             notes.append(f"At most {_MOST_POINTS:,} points of each outcome are drawn; counts use all.")
         values, across = sample.marker[own], outcome + rng.uniform(-0.3, 0.3, len(own))
-        colours = np.array(sns.color_palette(list(ZONE_COLOURS.values())))[sample.zone[own]]
+        colours = np.array(sns.color_palette(list(palette.values())))[sample.zone[own]]
         size = 16 if len(sample) < 400 else 8
         for marker, part in (
             ("o", (values >= scale.low) & (values <= scale.high)),
@@ -124,12 +136,12 @@ def _draw_points(axes: Axes, sample: Sample, cutoffs: Array, scale: Scale, label
     return notes
 
 
-def _draw_counts(axes: Axes, counts: Array, labels: tuple[str, str]) -> None:
+def _draw_counts(axes: Axes, counts: Array, labels: tuple[str, str], palette: Mapping[str, str]) -> None:
     cells = [
         [canvas.short(label, 14), *(f"{count:,}" for count in row)] for label, row in zip(labels, counts, strict=True)
     ]
     table = axes.table(
-        [["", *ZONE_COLOURS], *cells],
+        [["", *palette], *cells],
         cellLoc="center",
         colWidths=[0.24, 0.23, 0.3, 0.23],
         bbox=Bbox.unit(),
@@ -138,7 +150,8 @@ def _draw_counts(axes: Axes, counts: Array, labels: tuple[str, str]) -> None:
     axes.set_axis_off()
     table.auto_set_font_size(False)
     table.set_fontsize(9)
+    headings = ["#666666" if colour == GRAY else colour for colour in palette.values()]  # text needs a darker gray
     for (row, column), cell in table.get_celld().items():
         cell.set_linewidth(0.5)
         if row == 0 and column:
-            cell.get_text().set_color([canvas.RED, "#666666", canvas.BLUE][column - 1])
+            cell.get_text().set_color(headings[column - 1])
