@@ -15,8 +15,10 @@ from twocutoff_polars._outputs.printing import number
 from twocutoff_polars._stats.metrics import METRICS, SCALE
 
 _ESTIMATES = ("estimate", "auc", "difference")  # the columns that `lower` and `upper` may belong to
+_OF_THE_METRIC = ("estimate", "difference", "prediction")  # the row's `metric` says what these measure
 _TO_PERCENT = {"probability": 100.0, **dict(zip(METRICS, (100 / SCALE).tolist(), strict=True))}
 _CUTOFFS = ("c_L", "c_H")
+_UNDER_ONE, _NEAR_ONE = ("auc", "brier", "ici"), ("slope", "observed_expected")
 _P_VALUES = ("p_value", "p_adjusted")
 _MOST_DECIMALS = 12
 
@@ -77,8 +79,7 @@ def _tabulated(summary: pl.DataFrame, intervals: Sequence[_Interval], style: "_S
     metrics = columns["metric"].to_list() if "metric" in columns else [None] * summary.height
     for estimate, lower, upper in intervals:
         values = columns[estimate].to_list() if estimate in columns else [None] * summary.height
-        named = estimate in (*_TO_PERCENT, *_CUTOFFS, "auc") or (estimate in columns and lower != "lower")
-        kinds = [estimate] * summary.height if named else metrics
+        kinds = metrics if estimate in _OF_THE_METRIC else [estimate] * summary.height
         cells = map(style.cell, kinds, values, columns[lower], columns.pop(upper))
         columns[estimate if estimate in columns else lower] = pl.Series(estimate, list(cells), pl.String)
         if estimate in columns:
@@ -112,8 +113,10 @@ class _Style:
             return [_typeset(value, number(value, self.digits + 1)) for value in values]
         if kind in _TO_PERCENT:
             values, decimals = [value * _TO_PERCENT[kind] for value in values], self.decimals
+        elif kind in _UNDER_ONE:
+            decimals = self.digits
         else:
-            decimals = self.digits if kind == "auc" else self._decimals_for(values)
+            decimals = self.digits - 1 if kind in _NEAR_ONE else self._decimals_for(values)
         return [_typeset(value, f"{value:.{decimals}f}") for value in values]
 
     def _decimals_for(self, values: Sequence[float]) -> int:

@@ -19,7 +19,7 @@ MEASURES = ("intercept", "slope", "observed_expected", "brier", "ici")
 _SURE = 1e-8  # a risk is held this far from 0 and 1, so that it has log odds
 _SLICES = 4000  # of equal weight, which stand in for the rows in the smoother
 _LOESS_TERMS = 5  # what a quadratic LOESS of span 0.75 is worth, in parameters
-_MOST_STEPS, _SETTLED = 100, 1e-7  # of Newton's method
+_MOST_STEPS, _SETTLED = 100, 1e-5  # of Newton's method, whose last step squares what error is left
 
 
 class Estimate(NamedTuple):
@@ -53,7 +53,10 @@ class Calibration:
         return [self._intercept(log_odds), self._slope(log_odds), self._observed_expected(), self._brier(), self._ici()]
 
     def _intercept(self, log_odds: Array) -> Estimate:
-        return self._last_coefficient(np.ones((1, len(log_odds))), log_odds)
+        """Of a logistic regression with the log odds as its offset."""
+        if (fit := _logistic(np.ones((1, len(log_odds))), log_odds, self._ill, self._share)) is None:
+            return Estimate()
+        return self._around(*fit)
 
     def _slope(self, log_odds: Array) -> Estimate:
         """There is none if the risk parts the cases from the controls, or is the same for all."""
@@ -61,39 +64,24 @@ class Calibration:
         if cases.min() >= controls.max() or controls.min() >= cases.max():
             return Estimate()
         terms = np.array([np.ones(len(log_odds)), log_odds - self._mean(log_odds)])
-        return Estimate(*(1 + beyond_one for beyond_one in self._last_coefficient(terms, log_odds)))
-
-    def _last_coefficient(self, terms: Array, offset: Array) -> Estimate:
-        """Of a logistic regression of the outcome. `terms` has a row for each term."""
-        coefficients, longest, last = np.zeros(len(terms)), 2.0, np.zeros(len(terms))
-        for _ in range(_MOST_STEPS):
-            fitted = expit(offset + coefficients @ terms)
-            residuals = self._share * (self._ill - fitted)
-            information = (terms * (self._share * fitted * (1 - fitted))) @ terms.T
-            inverse = np.linalg.pinv(information)
-            step = inverse @ (terms @ residuals)
-            if (length := np.abs(step).max()) < _SETTLED:
-                value, reach = coefficients[-1] + step[-1], self._reach(inverse[-1] @ terms * residuals)
-                return Estimate(value, value - reach, value + reach)
-            if step @ last < 0:  # far from the answer, Newton's steps overshoot
-                longest /= 2
-            last = step * min(1, longest / length)
-            coefficients += last
-        return Estimate()
+        if (fit := _logistic(terms, log_odds, self._ill, self._share)) is None:
+            return Estimate()
+        beyond_one, influence = fit
+        return self._around(1 + beyond_one, influence)
 
     def _observed_expected(self) -> Estimate:
         observed, expected = self._mean(self._ill), self._mean(self._risk)
         if not expected:
             return Estimate(math.inf)
-        reach = self._reach(self._share * (self._ill / observed - self._risk / expected))
-        return Estimate(*(observed / expected * np.exp([0, -reach, reach])))
+        influence = self._share * (self._ill / observed - self._risk / expected)
+        return Estimate(*np.exp(self._around(math.log(observed / expected), influence)))
 
     def _brier(self) -> Estimate:
         squares = (self._ill - self._risk) ** 2
         if not _SURE < (score := self._mean(squares)) < 1 - _SURE:
             return Estimate(score)
-        reach = self._reach(self._share * (squares - score)) / (score * (1 - score))
-        return Estimate(score, *expit(math.log(score / (1 - score)) + np.array([-reach, reach])))
+        influence = self._share * (squares - score) / (score * (1 - score))
+        return Estimate(score, *expit(np.array(self._around(math.log(score / (1 - score)), influence)[1:])))
 
     def _ici(self) -> Estimate:
         """Noise in the curve only adds to its distance from the diagonal, on average, so the limits are uneven.
@@ -105,7 +93,7 @@ class Calibration:
         risk, observed = _smoothed(self._sample)
         value, residuals = float(np.abs(observed - risk).mean()), self._share * (self._ill - self._risk)
         noise = math.sqrt(np.square(self._of_people(residuals)).sum() * chdtri(_LOESS_TERMS, 1 - self._level))
-        return Estimate(value, max(value - noise, 0), min(value + self._reach(residuals), 1))
+        return Estimate(value, max(value - noise, 0), min(self._around(value, residuals).upper, 1))
 
     def _mean(self, values: Array) -> float:
         return float((self._share * values).sum())
@@ -113,13 +101,35 @@ class Calibration:
     def _of_people(self, values: Array) -> Array:
         return values if self._person is None else np.bincount(self._person, values)
 
-    def _reach(self, influence: Array) -> float:
-        """Half the width of an interval. Student's t has as many degrees of freedom as people decide the variance."""
+    def _around(self, value: float, influence: Array) -> Estimate:
+        """With sandwich limits. Student's t has as many degrees of freedom as there are people who decide them."""
         from scipy.special import stdtrit
 
         squares = np.square(self._of_people(influence))
         variance, scatter = squares.sum(), np.square(squares).sum()
-        return float(stdtrit(variance**2 / scatter, 0.5 + self._level / 2) * variance**0.5) if scatter else math.nan
+        reach = stdtrit(variance**2 / scatter, 0.5 + self._level / 2) * variance**0.5 if scatter else math.nan
+        return Estimate(value, value - reach, value + reach)
+
+
+def _logistic(terms: Array, offset: Array, ill: Array, weight: Array) -> tuple[float, Array] | None:
+    """The last term's coefficient, and each row's share of its error. `terms` has a row for each term.
+
+    The sums avoid BLAS, whose threads would change the last digit, and get in the way of those that share the groups.
+    """
+    coefficients, last, longest = np.zeros(len(terms)), np.zeros(len(terms)), 2.0
+    weighted = terms * weight
+    for _ in range(_MOST_STEPS):
+        fitted = expit(offset + np.einsum("t,tr->r", coefficients, terms))
+        residuals = ill - fitted
+        inverse = np.linalg.pinv(np.einsum("sr,tr,r->st", weighted, terms, fitted * (1 - fitted)))
+        step = inverse @ np.einsum("tr,r->t", weighted, residuals)
+        if (length := np.abs(step).max()) < _SETTLED:
+            return coefficients[-1] + step[-1], np.einsum("t,tr,r->r", inverse[-1], weighted, residuals)
+        if step @ last < 0:  # far from the answer, Newton's steps overshoot
+            longest /= 2
+        last = step * min(1, longest / length)
+        coefficients += last
+    return None
 
 
 def _smoothed(sample: Sample) -> tuple[Array, Array]:

@@ -113,9 +113,13 @@ def auc_influence(sample: Sample) -> tuple[float, Array]:
     members = (np.flatnonzero((sample.outcome == label) & (weight is None or weight > 0)) for label in (CASE, CONTROL))
     cases, controls = (rows[np.argsort(sample.marker[rows])] for rows in members)
     ranked = (Ranked(sample.marker[rows], None if weight is None else weight[rows]) for rows in (cases, controls))
-    people = sample.people(CASE), sample.people(CONTROL)
+    people = _people(sample, cases), _people(sample, controls)
     value, influence[cases], influence[controls] = _influences(next(ranked), next(ranked), people)
     return value, influence
+
+
+def _people(sample: Sample, rows: Array) -> int:
+    return len(rows if sample.subject is None else distinct(sample.subject[rows]))
 
 
 class Roc(NamedTuple):

@@ -153,6 +153,8 @@ def _rules_table(tables: Sequence[Table], shared: Sequence[str], level: float) -
     # The groups are those of a frame that has train and test rows, if one has.
     leader = next((place for place, table in enumerate(tables) if table.ours("split")), 0)
     groups, orders = tables[leader].groups, _aligned(tables, shared, leader)
+    for table, order in zip(tables, orders, strict=True):
+        _check_same_people(tables[leader], table, order)
     samples = [sample_to_compare(table, np.zeros(table.height), zones=True) for table in tables]
     everyone, pairs = all(map(describes_everyone, tables)), list(combinations(range(len(tables)), 2))
     counted = np.broadcast_to(tables[leader].counted, groups.height)
@@ -186,17 +188,16 @@ def _aligned(tables: Sequence[Table], shared: Sequence[str], leader: int) -> lis
         heights = " and ".join(f"{table.height:,}" for table in tables)
         raise DataError(f"The frames have {heights} rows. {_SAME_ROWS} Filter all of them alike.")
     digests = [_digest(table, shared) for table in tables]
-    orders = [np.argsort(digest) for digest in digests]
-    ascending = digests[leader][orders[leader]]
-    if any((digest[order] != ascending).any() for digest, order in zip(digests, orders, strict=True)):
+    ascending = np.sort(digests[leader])
+    if any((np.sort(digest) != ascending).any() for digest in digests):
         raise _other_rows(tables, shared)
-    _check_twins(tables, orders, tie_starts(ascending))
-    places = np.empty_like(orders[leader])
-    places[orders[leader]] = np.arange(len(places))
-    orders = [order[places] for order in orders]
-    for table, order in zip(tables, orders, strict=True):
-        _check_same_people(tables[leader], table, order)
-    return orders
+    starts, rows = tie_starts(ascending), np.arange(len(ascending))
+    if len(starts) == len(rows) and all(np.array_equal(digest, digests[leader]) for digest in digests):
+        return [rows] * len(tables)
+    orders, places = [np.argsort(digest) for digest in digests], np.empty_like(rows)
+    _check_twins(tables, orders, starts)
+    places[orders[leader]] = rows
+    return [order[places] for order in orders]
 
 
 def _digest(table: Table, names: Sequence[str]) -> Array:
@@ -213,8 +214,6 @@ def _other_rows(tables: Sequence[Table], shared: Sequence[str]) -> DataError:
 
 def _check_twins(tables: Sequence[Table], orders: Sequence[Array], starts: Array) -> None:
     """Rows that look alike may be paired either way, as long as only one frame treats them differently."""
-    if len(starts) == tables[0].height:
-        return
     varying = np.zeros(len(starts), np.intp)
     for table, order in zip(tables, orders, strict=True):
         results = (2 * table.zone + table.train)[order]
