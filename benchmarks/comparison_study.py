@@ -137,7 +137,7 @@ PARTS = {
 
 def main():
     warnings.simplefilter("ignore", tc.TwoCutoffWarning)
-    studies = int(sys.argv[2]) if len(sys.argv) > 2 else 2000
+    studies = int(sys.argv[2]) if len(sys.argv) > 2 else 1000
     for part in sys.argv[1:2] or PARTS:
         rows = [
             {"design": name, "case": case} | {metric: 100 * share for metric, share in run(design, studies).items()}

@@ -60,7 +60,14 @@ def test_curves_show_the_summaries(adjusted):
     for colour, name in ((BLUE, "model"), (GREEN, "treat_all"), (RED, "treat_none")):
         np.testing.assert_allclose(lines[colour], tc.dca(zones)[name])
     roc = tc.plot_roc(zones)
-    assert {f"AUC {value:.3f}" for value in tc.auc(zones)["auc"]} <= set(texts(roc))
+    areas = [
+        f"AUC {auc:.3f} ({low:.3f}–{high:.3f})" for auc, low, high in tc.auc(zones)["auc", "lower", "upper"].rows()
+    ]
+    assert set(areas) <= set(texts(roc))
+    points = set(tc.roc(zones).filter(score="biomarker").select(1 - pl.col("specificity"), "sensitivity").rows())
+    assert set(map(tuple, roc.axes[0].lines[1].get_xydata())) <= points
+    slope = tc.tabulate(tc.calibration(zones)).filter(metric="slope")["estimate"].item()
+    assert {f"Slope {slope}", areas[1]} <= set(texts(tc.plot_calibration(zones)))
     assert roc.axes[0].lines[-2].get_ydata()[0] == tc.evaluate(zones)["rule_out_sensitivity"].item()
     x, y = tc.plot_calibration(zones).axes[0].lines[-1].get_data()
     assert np.abs(x - y).max() < 0.2
@@ -109,6 +116,78 @@ def test_200_sites():
     axes = tc.plot_sites(zones).axes[0]
     assert len(points(axes)[0]) == 400
     assert len(axes.get_yticklabels()) <= 45
+
+
+def test_the_decision_curve_of_zones(registry):
+    zones = tc.cutoffs_empirical(registry, "ptau217", "amyloid")
+    lines = {line.get_label(): line.get_ydata() for line in tc.plot_dca(zones).axes[0].lines}
+    assert "Model" not in lines
+    np.testing.assert_allclose(lines["Treat the Positive"], tc.dca(zones)["treat_positive"])
+    np.testing.assert_allclose(lines["Treat all but the Negative"], tc.dca(zones)["treat_not_negative"])
+
+
+@pytest.mark.parametrize(("draw", "score"), [(tc.plot_roc, "biomarker"), (tc.plot_calibration, "adjusted_risk")])
+def test_an_overlay_has_a_panel_for_each_site(registry, draw, score):
+    adjusted = adjust(registry, ["ab_ratio", "gfap"])
+    figure = draw(adjusted, overlay=True, label={"gfap": "GFAP"}, colors={"gfap": "black"})
+    assert [axes.get_title() for axes in figure.axes] == ["S1", "S2", "S3"]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["ab_ratio", "GFAP"]
+    assert [to_hex(line.get_color()) for line in figure.axes[1].lines[1:]] == [BLUE, "#000000"]
+    areas = tc.tabulate(tc.auc(adjusted)).filter(site="S2", score=score)["auc"]
+    written = {text.get_text(): text.get_color() for text in figure.axes[1].texts}
+    assert [written[f"AUC {area}"] for area in areas] == [BLUE, "#000000"]
+
+
+@pytest.mark.parametrize("draw", FIGURES)
+def test_a_figure_takes_a_label_and_colours(zones, draw):
+    def colours(figure):
+        dots = {to_hex(face) for axes in figure.axes for own in axes.collections for face in own.get_facecolors()}
+        return dots | {to_hex(line.get_color()) for axes in figure.axes for line in axes.lines}
+
+    label = "Plasma phosphorylated tau 217 by Lumipulse (pg/mL)"
+    for given in (label, {"ptau217": label, "gfap": "GFAP"}):
+        figure = draw(zones, label=given, colors=["#123456"])
+        assert any(label in text.replace("\n", " ") for text in texts(figure))
+        assert "#123456" in colours(figure)
+    for message, options in {
+        "Did you mean 'ptau217'": {"label": {"ptau": "x"}},
+        "label takes a text": {"label": 3},
+        "not in the legend": {"colors": {"Nothing": "red"}},
+        "not a colour": {"colors": "reddish"},
+    }.items():
+        with pytest.raises(tc.OptionError, match=message):
+            draw(zones, **options)
+
+
+def test_one_label_cannot_serve_two_markers(registry):
+    with pytest.raises(tc.OptionError, match="mapping"):
+        tc.plot(tc.cutoffs_empirical(registry, ["ptau217", "gfap"], "amyloid"), label="pg/mL")
+
+
+def test_every_figure_names_the_sites_that_it_lacks(registry):
+    rows = registry.with_columns(
+        amyloid=pl.when(site="S1").then(0).otherwise("amyloid"), ptau217=pl.when(pl.col("site") != "S2").then("ptau217")
+    )
+    model = tc.fit(rows, "ptau217", "amyloid", by="site")
+    zones = tc.cutoffs_empirical(model.data)
+    for figure in (*(draw(zones) for draw in FIGURES), tc.plot_roc(zones, overlay=True), model.plot_mixture()):
+        assert re.search(r"Not drawn.*\[ptau217, S1\], \[ptau217, S2\]", figure.get_supxlabel().replace("\n", " "))
+
+
+def test_a_single_cutoff_is_drawn_once(registry):
+    zones = tc.cutoffs_single(registry, "ab_ratio", "amyloid", by="site")
+    figure = tc.plot_sites(zones)
+    assert [text.get_text() for text in figure.legends[0].texts] == ["Cutoff"]
+    assert len(points(figure.axes[0])[0]) == 3
+    first = tc.evaluate(zones).row(0, named=True)
+    [dot] = tc.plot_roc(zones).axes[0].lines[-1].get_xydata()
+    assert dot == pytest.approx([1 - first["specificity"], first["sensitivity"]])
+
+
+def test_the_mixture_takes_a_label_and_colours(registry):
+    figure = tc.fit(registry, "ptau217", "amyloid").plot_mixture(label="pg/mL", colors={"p_disease": "#123456"})
+    assert figure.axes[0].get_xlabel().startswith("pg/mL")
+    assert figure.axes[0].lines[-1].get_color() == "#123456"
 
 
 class Page(HTMLParser):

@@ -16,7 +16,7 @@ from twocutoff_polars._stats.weights import case_weight, expected_weights
 
 # Unpaired DeLong holds unless one sample is this many times the other, and in the lesser, the smaller class times
 # the AUC's distance from 1 is under this number.
-_LOPSIDED, _DELONG_ERRORS = 1.5, 10
+_LOPSIDED, _DELONG_ERRORS = 1.5, 6
 _GRAY_SHARE = METRICS.index("pct_indeterminate")
 # Whatever the zones, these metrics count among the same rows, so McNemar's test applies.
 _OF_FIXED_ROWS = [*map(METRICS.index, ("rule_out_sensitivity", "rule_in_specificity")), _GRAY_SHARE]

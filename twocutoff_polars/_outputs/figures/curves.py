@@ -150,13 +150,14 @@ def draw_roc(analysis: Analysis, overlay: bool = False, look: Look = PLAIN) -> F
     """An overlay has one curve for each marker: that of the risk if the zones are on it, and else its own."""
     table = analysis.table
     scores = [name for name, role in zip(_SCORES, (table.roles.marker, table.roles.risk), strict=True) if role]
-    scores = ["adjusted_risk" if table.history.on_risk else scores[0]] if overlay else scores
+    if overlay:
+        scores = scores[-1:] if table.history.on_risk else scores[:1]
     layout = _Layout(table, ~np.isnan(table.marker if "biomarker" in scores else table.risk), look, overlay)
     curves, areas = roc_curves(table, layout.groups), _cells(auc_table(table), "score", "auc", len(table.groups))
     cutoffs = canvas.cutoff_colours(table) if table.history.zoning else {}
     points = cutoff_points(table) if cutoffs else np.empty((len(table.groups), 0, 2))
     palette = (
-        layout.colours_of_markers(look) if overlay else look.palette(dict(map(_SCORES.__getitem__, scores)) | cutoffs)
+        layout.colours_of_markers(look) if overlay else look.palette(dict(_SCORES[name] for name in scores) | cutoffs)
     )
     notes = [_INTERVALS, "Dots mark the cutoffs." if overlay and cutoffs else "", _pooled_note(table, scores)]
     legend = layout.legend_of_markers(palette) if overlay else []
