@@ -159,6 +159,10 @@ def test_a_figure_takes_a_label_and_colours(zones, draw):
             draw(zones, **options)
 
 
+def test_the_calibration_figure_needs_no_marker(adjusted):
+    assert texts(tc.plot_calibration(adjusted.drop("ptau217"))) == texts(tc.plot_calibration(adjusted))
+
+
 def test_one_label_cannot_serve_two_markers(registry):
     with pytest.raises(tc.OptionError, match="mapping"):
         tc.plot(tc.cutoffs_empirical(registry, ["ptau217", "gfap"], "amyloid"), label="pg/mL")

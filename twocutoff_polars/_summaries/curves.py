@@ -36,10 +36,10 @@ THRESHOLDS = tuple(percent / 100 for percent in range(1, 61))
 _STRATEGIES = {"treat_positive": POSITIVE, "treat_not_negative": GRAY}  # each with the lowest zone that it treats
 
 
-def _scores(table: Table, *uses: str) -> dict[str, list[Sample]]:
+def _scores(table: Table, *uses: str, only_risk: bool = False) -> dict[str, list[Sample]]:
     """Each group's observations of the marker and, if there is one, of the risk. Both rise with disease."""
     scores = {}
-    if table.roles.marker:
+    if table.roles.marker and not only_risk:
         samples = zip(table.samples(table.sample(table.marker, *uses)), signs_for_summary(table), strict=True)
         scores["biomarker"] = [sample.oriented(sign) for sample, sign in samples]
     if table.roles.risk:
@@ -103,8 +103,8 @@ def auc(
     return summarise(call, partial(auc_table, level=level), *_keys_of_models(call.history), about="auc")
 
 
-def auc_table(table: Table, level: float = 0.95) -> pl.DataFrame:
-    scores = _scores(table, "subject")
+def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> pl.DataFrame:
+    scores = _scores(table, "subject", only_risk=only_risk)
     by_group = table.groups.each(lambda group: [auc_of(samples[group]) for samples in scores.values()])
     doubts = [False] * len(table.groups)
     if "biomarker" in scores and not table.ours("direction"):

@@ -132,9 +132,9 @@ def draw_dca(
     shown = [name for name in _STRATEGIES if name in summary.columns and (name != "model" or table.roles.risk)]
     curves = {name: summary[name].to_numpy().reshape(len(table.groups), len(thresholds) + 1) for name in shown}
     palette = look.palette(dict(_STRATEGIES[name][:2] for name in shown))
-    usable = (~np.isnan(table.risk) if "model" in shown else True) & (
-        table.zone >= 0 if "treat_positive" in shown else True
-    )
+    usable = ~np.isnan(table.risk) if "model" in shown else np.ones(table.height, bool)
+    if "treat_positive" in shown:
+        usable &= table.zone >= 0
     with _Layout(table, usable, look).drawing(("Risk threshold", "Net benefit")) as (figure, panels):
         for axes, [group] in panels:
             for name in shown:
@@ -156,9 +156,8 @@ def draw_roc(analysis: Analysis, overlay: bool = False, look: Look = PLAIN) -> F
     curves, areas = roc_curves(table, layout.groups), _cells(auc_table(table), "score", "auc", len(table.groups))
     cutoffs = canvas.cutoff_colours(table) if table.history.zoning else {}
     points = cutoff_points(table) if cutoffs else np.empty((len(table.groups), 0, 2))
-    palette = (
-        layout.colours_of_markers(look) if overlay else look.palette(dict(_SCORES[name] for name in scores) | cutoffs)
-    )
+    entries = dict(_SCORES[name] for name in scores) | cutoffs
+    palette = layout.colours_of_markers(look) if overlay else look.palette(entries)
     notes = [_INTERVALS, "Dots mark the cutoffs." if overlay and cutoffs else "", _pooled_note(table, scores)]
     legend = layout.legend_of_markers(palette) if overlay else []
     with layout.drawing(("1 − specificity", "Sensitivity"), notes, legend) as (figure, panels):
@@ -194,7 +193,8 @@ def draw_calibration(analysis: Analysis, overlay: bool = False, look: Look = PLA
     layout = _Layout(table, ~np.isnan(table.risk), look, overlay)
     curves = calibration_curves(table, layout.groups)
     measures = _cells(calibration_table(table), "metric", "estimate", count)
-    areas = _cells(auc_table(table), "score", "auc", count)
+    stated = ["slope"] if overlay else list(_MEASURES)
+    areas = _cells(auc_table(table, only_risk=True), "score", "auc", count)
     palette = layout.colours_of_markers(look) if overlay else look.palette({"Adjusted risk": BLUE})
     notes = [
         "Bars and parentheses are 95% intervals. On the dotted line, risk is exact.",
@@ -210,10 +210,7 @@ def draw_calibration(analysis: Analysis, overlay: bool = False, look: Look = PLA
                 axes.vlines(bins.predicted, bins.lower, bins.upper, color=colour, linewidth=1)
                 _line(axes, bins.predicted, bins.observed, color=colour, marker="o", linewidth=1)
                 ink = colour if overlay else INK
-                above += [
-                    (f"{_MEASURES[name]} {measures[group][name]}", ink)
-                    for name in (["slope"] if overlay else _MEASURES)
-                ]
+                above += [(f"{_MEASURES[name]} {measures[group][name]}", ink) for name in stated]
                 below.append((f"AUC {areas[group]['adjusted_risk']}", ink))
             _write(axes, above, at_top=True)
             _write(axes, below)
