@@ -40,7 +40,7 @@ class ExprNamespace:
         c_H: float | str | pl.Expr,
         *,
         direction: Literal["higher", "lower"] | pl.Expr = "higher",
-        closed: Literal["both", "left", "right", "none"] = "both",
+        closed: Literal["both", "left", "right", "none", "positive"] = "both",
     ) -> pl.Expr:
         """Each value's zone. A null, NaN or infinite value has none.
 
@@ -49,6 +49,7 @@ class ExprNamespace:
             c_H: The upper cutoff, likewise.
             direction: Whether "higher" or "lower" values mean disease.
             closed: Which ends belong to the gray zone, as in `is_between`.
+                With "positive", a value on a cutoff goes toward Positive.
 
         Returns:
             An expression that gives Negative, Indeterminate or Positive.

@@ -1,5 +1,6 @@
 """A fitted model: its summary, its predictions and its personal cutoffs."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
@@ -195,8 +196,14 @@ class Model:
         return cast(FrameT, with_computed(frame, [*roles.keys, *roles.confounders], compute, schema))
 
     @check_keywords
-    def plot_mixture(self) -> "Figure":
+    def plot_mixture(
+        self, *, label: str | Mapping[str, str] | None = None, colors: Sequence[str] | Mapping[str, str] | None = None
+    ) -> "Figure":
         """Draw each group's fitted components over a histogram of its marker, with `p_disease`.
+
+        Args:
+            label: What the axis calls the marker, with its units; or a mapping from biomarker to that.
+            colors: A list in the legend's order, or a mapping from its entries.
 
         Returns:
             A Matplotlib figure. That of a loaded model has no histogram.
@@ -205,10 +212,11 @@ class Model:
             >>> model = tc.fit(tc.datasets.registry(1, 300), "ptau217", "amyloid")
             >>> model.plot_mixture().savefig("mixture.png")
         """
+        from twocutoff_polars._outputs.figures.canvas import Look
         from twocutoff_polars._outputs.figures.mixture import draw_mixtures
 
         table = None if self._data is None else Table(self._data, self._stored.roles, history_of(self._data))
-        return draw_mixtures(self._stored, table)
+        return draw_mixtures(self._stored, table, Look(label, colors))
 
     @cached_property
     def _predictor(self) -> Predictor:

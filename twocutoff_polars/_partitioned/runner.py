@@ -99,7 +99,7 @@ def run_partitioned(
     confounders: Names | None = None,
     *,
     by: Names = "site",
-    cutoffs: Literal["percentile", "sensspec", "empirical"] = "percentile",
+    cutoffs: Literal["percentile", "sensspec", "empirical", "single"] = "percentile",
     cutoff_options: Mapping[str, Any] | None = None,
     replace: bool = False,
     biomarker_name: str | None = None,

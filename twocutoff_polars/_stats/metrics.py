@@ -53,12 +53,3 @@ def estimates(tables: Array, prevalence: float | None = None) -> Array:
         mix = at_prevalence(tables, prevalence)
         values[:, MIXED] = ratio(mix @ HITS, mix @ TRIALS)[:, MIXED]
     return values * SCALE
-
-
-def metric_influence(sample: Sample, name: str) -> tuple[float, Array]:
-    """A metric, and each row's share of its error."""
-    cell, column = cell_of(sample), METRICS.index(name)
-    weight = 1 if sample.label_weight is None else sample.label_weight
-    hits, trials = HITS[cell, column] * weight, TRIALS[cell, column] * weight
-    share = ratio(hits.sum(), trials.sum())
-    return float(share * SCALE[column]), ratio(hits - share * trials, trials.sum()) * SCALE[column]

@@ -29,7 +29,7 @@ def classify(
     c_H: float | None = None,
     *,
     cutoffs: FrameLike | None = None,
-    closed: Literal["both", "left", "right", "none"] | None = None,
+    closed: Literal["both", "left", "right", "none", "positive"] | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
     positive: Labels | None = None,
@@ -53,6 +53,7 @@ def classify(
         c_H: The upper cutoff.
         cutoffs: In their place, a table from `cutoffs()` or `tc_cutoffs`. A group that it lacks gets no zones.
         closed: Which ends belong to the gray zone, as in `is_between`. By default the table's, or "both".
+            With "positive", a value on a cutoff goes toward Positive.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
         positive: The outcome label or labels that mean disease.

@@ -54,7 +54,7 @@ def cross_validate(
     `evaluate` then gives out-of-sample performance. A role that is not given is taken from the earlier steps.
 
     Args:
-        frame: The result of `cutoffs_percentile`, `cutoffs_sensspec` or `cutoffs_empirical`.
+        frame: The result of `cutoffs_percentile`, `cutoffs_sensspec`, `cutoffs_empirical` or `cutoffs_single`.
         folds: The number of stratified folds.
         leave_out: In place of folds, a column such as the site. It shows whether pooled cutoffs hold at a new one.
         seed: Seeds the folds.

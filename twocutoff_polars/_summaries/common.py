@@ -71,10 +71,13 @@ def zoned_sample(table: Table, *uses: str) -> Sample:
     return table.sample(table.score, "zone", *uses)
 
 
+def describes_everyone(table: Table) -> bool:
+    """Whether the gray zone's share is that of all rows, verified or not."""
+    return bool(table.correction and table.correction.whole and np.array_equal(table.verified, table.outcome >= 0))
+
+
 def counts_of(table: Table, *uses: str) -> Counts:
-    correction = table.correction
-    everyone = bool(correction and correction.whole and np.array_equal(table.verified, table.outcome >= 0))
-    return Counts(zoned_sample(table, *uses), table.groups.ids, len(table.groups), everyone)
+    return Counts(zoned_sample(table, *uses), table.groups.ids, len(table.groups), describes_everyone(table))
 
 
 def texts(values: Iterable[str | None], times: int = 1) -> pl.Series:

@@ -154,11 +154,6 @@ def difference_columns(
     }
 
 
-def describes_everyone(table: Table) -> bool:
-    """Whether the gray zone's share is that of all rows, verified or not, as `evaluate` then gives it."""
-    return bool(table.correction and table.correction.whole and np.array_equal(table.verified, table.outcome >= 0))
-
-
 def _pairs_by_site(table: Table, visit: str | None) -> Iterator[list[_Pair]]:
     groups = table.groups
     specimen = source_rows(table, exact=visit is None) if table.roles.stacked else table.subject

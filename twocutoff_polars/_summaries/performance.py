@@ -127,6 +127,8 @@ def printable_cutoffs(table: Table) -> Array:
         for group, sample in enumerate(table.samples(table.sample(table.score))):
             if len(sample) >= derived_from[group]:
                 cutoffs[group] = shortest(cutoffs[group, 0], cutoffs[group, 1], sample.marker)
+        if table.history.derived_rule.boundary == "positive":  # its one cutoff is shortened on the rule-out side
+            cutoffs[:] = np.where(table.signs() > 0, cutoffs[:, 0], cutoffs[:, 1])[:, None]
     return cutoffs
 
 

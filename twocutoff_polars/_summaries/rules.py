@@ -27,8 +27,15 @@ from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.bins import tie_starts
 from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._stats.paired import Contrast, Difference
-from twocutoff_polars._summaries.common import ZONE_COLUMNS, check_results, classified, numbered, texts
-from twocutoff_polars._summaries.pairs import describes_everyone, difference_columns, sample_to_compare
+from twocutoff_polars._summaries.common import (
+    ZONE_COLUMNS,
+    check_results,
+    classified,
+    describes_everyone,
+    numbered,
+    texts,
+)
+from twocutoff_polars._summaries.pairs import difference_columns, sample_to_compare
 
 _SAME_ROWS = "Rules are compared on the same rows, in any order."
 

@@ -20,8 +20,8 @@ from twocutoff_polars._frame.roles import Direction, Label, Labels, Names, Overr
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._stats.paired import Contrast, Difference
-from twocutoff_polars._summaries.common import SMALL_SAMPLE, classified, flags_column, summarise
-from twocutoff_polars._summaries.pairs import describes_everyone, difference_columns, sample_to_compare
+from twocutoff_polars._summaries.common import SMALL_SAMPLE, classified, describes_everyone, flags_column, summarise
+from twocutoff_polars._summaries.pairs import difference_columns, sample_to_compare
 
 
 @check_keywords

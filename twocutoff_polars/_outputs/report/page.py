@@ -125,8 +125,11 @@ def _sentence(biomarker: str, direction: str, low: float, high: float, *, histor
     if_low, if_high = "rules the disease out (Negative)", "rules the disease in (Positive)"
     if direction == "lower":
         if_low, if_high = if_high, if_low
-    below = "below" if history.boundary in ("both", "left") else "at or below"
-    above = "above" if history.boundary in ("both", "right") else "at or above"
+    closed = history.boundary
+    if closed == "positive":
+        closed = "right" if direction == "lower" else "left"
+    below = "below" if closed in ("both", "left") else "at or below"
+    above = "above" if closed in ("both", "right") else "at or above"
     first = f"{subject} {below} {cutoff_text(low)} {if_low}" if math.isfinite(low) else f"No value {if_low}"
     second = f"one {above} {cutoff_text(high)} {if_high}" if math.isfinite(high) else f"no value {if_high}"
     if low == high:
