@@ -1,0 +1,1 @@
+"""From the study to the laboratory: assay error, new reagent lots, and the size of the next study."""

@@ -1,0 +1,110 @@
+"""The size of the next study: one that validates a cutoff, or one that derives it."""
+
+import math
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.planning import (
+    cases_below_cutoff,
+    chance_of_at_most,
+    enough_to_stay,
+    enough_to_test,
+    first_for_good,
+    most_misses,
+)
+from twocutoff_polars._summaries.common import checked_prevalence
+
+_MOST_CASES = 200_000  # that are tried
+
+
+@check_keywords
+def sample_size(
+    expected: float, floor: float, *, power: float = 0.8, alpha: float = 0.025, prevalence: float | None = None
+) -> pl.DataFrame:
+    """The cases needed to show that a frozen cutoff's sensitivity is above a floor, by an exact binomial test.
+
+    Every larger study has the power too. For a specificity, read `cases` as controls.
+
+    Args:
+        expected: The sensitivity that the cutoff is believed to have.
+        floor: The sensitivity that the study must exclude.
+        power: The chance that it does.
+        alpha: The one-sided level of the test. 0.025 matches the lower end of an exact 95% interval.
+        prevalence: The share of recruits who have the disease.
+
+    Returns:
+        One row: `cases`, the `most_misses` with which the study succeeds, and its `power`. With a prevalence, `people`
+        yield that many cases on average, and `people_for_controls` that many controls.
+
+    Examples:
+        >>> tc.sample_size(0.95, 0.85, power=0.95, alpha=0.05, prevalence=0.3).select("cases", "people").row(0)
+        (102, 340)
+    """
+    expected, floor = _above_floor("expected", expected, floor)
+    power, alpha = check_proportion("power", power), check_proportion("alpha", alpha)
+    prevalence = checked_prevalence(prevalence)
+    cases = _sizes_up_to(enough_to_test(expected, floor, power, alpha), "expected")
+    misses = most_misses(cases, floor, alpha)
+    powers = chance_of_at_most(misses, cases, expected)
+    sizes = pl.DataFrame({"cases": cases, "most_misses": misses, "power": powers})
+    return _with_people(sizes[first_for_good(powers >= power)], prevalence)
+
+
+@check_keywords
+def derivation_size(
+    target: float, floor: float, *, probability: float = 0.95, prevalence: float | None = None
+) -> pl.DataFrame:
+    """The cases from which `cutoffs_empirical` derives a cutoff that keeps a floor of sensitivity in new patients.
+
+    Every larger study does so too, whatever the marker's distribution. For a specificity, read `cases` as controls.
+
+    Args:
+        target: The `sens_target` that the cutoff will be derived for.
+        floor: The least sensitivity that it must deliver.
+        probability: The chance that it does.
+        prevalence: The share of recruits who have the disease.
+
+    Returns:
+        One row: `cases`, their `probability`, and the `mean_delivered` sensitivity. With a prevalence, `people` yield
+        that many cases on average, and `people_for_controls` that many controls.
+
+    Examples:
+        >>> tc.derivation_size(0.95, 0.90, prevalence=0.3).select("cases", "people").row(0)
+        (103, 344)
+    """
+    target, floor = _above_floor("target", target, floor)
+    probability, prevalence = check_proportion("probability", probability), checked_prevalence(prevalence)
+    cases = _sizes_up_to(enough_to_stay(floor, target, 1 - probability), "target")
+    below = cases_below_cutoff(cases, target)
+    # The cutoff is too high if no more than `below` cases lie under the value whose sensitivity is the floor.
+    chances = 1 - chance_of_at_most(below, cases, floor)
+    sizes = pl.DataFrame({"cases": cases, "probability": chances, "mean_delivered": (cases - below) / (cases + 1)})
+    return _with_people(sizes[first_for_good(chances >= probability)], prevalence)
+
+
+def _above_floor(name: str, value: object, floor: object) -> tuple[float, float]:
+    share, least = check_proportion(name, value, one=True), check_proportion("floor", floor)
+    if share <= least:
+        raise OptionError(f"{name} ({value}) must be above floor ({floor}), or no study is large enough.")
+    return share, least
+
+
+def _sizes_up_to(enough: float, name: str) -> Array:
+    if enough > _MOST_CASES:
+        raise OptionError(
+            f"{name} is so close to floor that studies of over {_MOST_CASES:,} cases would have to be tried. "
+            "Lower the floor, or ask for less certainty."
+        )
+    return np.arange(1, math.ceil(enough) + 2)
+
+
+def _with_people(size: pl.DataFrame, prevalence: float | None) -> pl.DataFrame:
+    def recruits(share: float) -> pl.Expr:
+        return (pl.col("cases") / share).round(6).ceil().cast(pl.Int64)  # rounded, or 30 / (1 - 0.9) would give 301
+
+    if prevalence is None:
+        return size
+    return size.with_columns(people=recruits(prevalence), people_for_controls=recruits(1 - prevalence))
