@@ -1,0 +1,189 @@
+"""Passing–Bablok regression, and cutoffs carried over to a new lot."""
+
+import statistics
+import tracemalloc
+from fractions import Fraction
+from itertools import combinations
+
+import duckdb
+import numpy as np
+import polars as pl
+import pytest
+from laboratory_study import SCATTERS, bridged, coverage, flagged, measured
+from polars.testing import assert_frame_equal
+from scipy.stats import binomtest
+from support import needs_data, read
+
+import twocutoff_polars as tc
+
+LIMITS = ["estimate", "lower", "upper"]
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    return measured("constant CV", 90, seed=2).with_columns(site=pl.format("S{}", pl.int_range(pl.len()) % 3 + 1))
+
+
+@pytest.fixture(scope="module")
+def table(registry):
+    return tc.cutoffs(tc.cutoffs_empirical(registry, "gfap", "amyloid", by="site"))
+
+
+@needs_data
+def test_the_ferritin_lots_agree_with_mcr():
+    terms = tc.bridge(read("study/ferritin"), "old_lot", "new_lot", by="period")
+    slopes = [1.0405, 0.9995, 0.9273, 0.9440, 0.8992, 0.9874, 0.9659]
+    assert terms.filter(term="slope")["estimate"].to_list() == pytest.approx(slopes, abs=5e-5)
+    fifth = np.array([[0.38678, -0.81378, 1.23143], [0.89917, 0.87544, 0.93367]])
+    assert terms.filter(period=5)[LIMITS].to_numpy() == pytest.approx(fifth, abs=5e-6)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_line_is_that_of_exact_arithmetic_on_tied_decimals(seed):
+    tenths = (measured("constant SD", 40, seed) / 2).select(pl.all().round().cast(int))
+    slopes = [
+        Fraction(b[1] - a[1], b[0] - a[0]) if a[0] != b[0] else np.inf * (b[1] - a[1])
+        for a, b in combinations(tenths.rows(), 2)
+        if sum(a) != sum(b)
+    ]
+    slope = statistics.median(np.inf if own < -1 else own for own in slopes)
+    intercept = statistics.median(new - slope * old for old, new in tenths.rows()) / 10
+    assert tc.bridge(tenths / 10, "old", "new")["estimate"].to_list() == pytest.approx([intercept, slope], abs=1e-12)
+
+
+def test_neither_row_order_nor_laziness_nor_incomplete_rows_matter(pairs, table):
+    incomplete = pl.DataFrame(
+        {"old": [1, None, np.inf], "new": [np.nan, None, 3.0], "site": ["S1", None, "S2"]}, strict=False
+    )
+    other = pl.concat([pairs, incomplete]).sample(fraction=1, shuffle=True, seed=1).lazy()
+    for function in (tc.bridge, tc.transfer):
+        lazy, eager = (function(own, "old", "new", cutoffs=table, by="site") for own in (other, pairs))
+        assert_frame_equal(lazy.collect(), eager)
+
+
+@pytest.mark.parametrize("scatter", SCATTERS)
+def test_intervals_cover_and_straight_lines_are_seldom_flagged(scatter):
+    terms = bridged(scatter, 30, 300)
+    covered, error = coverage(terms, scatter), 3 * (0.05 * 0.95 / 300) ** 0.5
+    assert min(covered[term] for term in ("c_L", "c_H", "agreement", "agreement_unchanged")) > 0.95 - error
+    assert min(covered["intercept"], covered["slope"]) > 0.92 - error  # the classical limits, which cover less
+    assert flagged(terms) < 0.01 + 3 * (0.01 / 300) ** 0.5
+
+
+def test_a_bend_and_a_cutoff_out_of_range_are_flagged_and_reach_classify():
+    bent = measured("constant CV", 100, bent=True)
+    with pytest.warns(tc.TwoCutoffWarning, match=r"(?s)outside_range at \[all pairs\].*not_linear"):
+        moved = tc.transfer(bent, "old", "new", cutoffs=(10, 900))
+    assert tc.classify(bent, "new", cutoffs=moved)["cutoff_flags"][0] == "empty_zone,not_linear,outside_range"
+
+
+def test_a_lot_that_only_changes_the_unit_keeps_every_zone():
+    old = np.arange(1, 41) / 100
+    terms = tc.bridge(pl.DataFrame({"old": old, "new": (old * 1.1).round(3)}), "old", "new", cutoffs=(0.07, 0.29))
+    assert terms["estimate"][2:5].to_list() == [0.077, 0.319, 1]
+    assert set(terms["flags"]) == {""}
+
+
+@pytest.mark.parametrize("closed", ["both", "none"])
+def test_agreement_is_that_of_classify(closed):
+    rows = measured("whole numbers", 200)
+    before = pl.DataFrame({"c_L": [10], "c_H": [30], "direction": ["lower"], "closed": [closed]})
+    terms = tc.bridge(rows, "old", "new", cutoffs=before, level=0.9)
+    zone = tc.classify(rows, "old", cutoffs=before)["zone"]
+    for term, own in {
+        "agreement": tc.transfer(rows, "old", "new", cutoffs=before),
+        "agreement_unchanged": before,
+    }.items():
+        same = binomtest((tc.classify(rows, "new", cutoffs=own)["zone"] == zone).sum(), 200)
+        expected = (same.statistic, *same.proportion_ci(0.9, "wilson"))
+        assert terms.filter(term=term)[LIMITS].row(0) == pytest.approx(expected)
+
+
+def test_each_site_gets_its_own_line_and_the_rest_of_the_rule_stays(pairs, table):
+    moved = tc.transfer(pairs, "old", "new", cutoffs=table.reverse(), by="site")
+    assert_frame_equal(moved.drop("c_L", "c_H", "flags"), table.drop("c_L", "c_H", "flags"))
+    for site, low in table["site", "c_L"].rows():
+        intercept, slope = tc.bridge(pairs.filter(site=site), "old", "new")["estimate"]
+        assert moved.filter(site=site)["c_L"].item() == pytest.approx(intercept + slope * low)
+
+
+def test_a_key_that_the_table_lacks_becomes_one_for_classify(registry, pairs, table):
+    moved = tc.transfer(pairs.rename({"site": "lot"}), "old", "new", cutoffs=table, by="lot")
+    assert (moved.columns[:4], moved.height) == (["biomarker", "lot", "site", "method"], 9)
+    zones = tc.classify(registry.with_columns(lot=pl.lit("S2")), "gfap", cutoffs=moved)
+    assert tc.cutoffs(zones)["c_H"].to_list() == moved.filter(lot="S2")["c_H"].to_list()
+
+
+def test_bands_missing_and_infinite_cutoffs_are_carried_through(pairs):
+    bands = pl.DataFrame(
+        {"band": [1, 2, 3], "edge": [60, 70, None], "c_L": [10, -np.inf, None], "c_H": [20, 30, None]}, strict=False
+    )
+    bands = bands.with_columns(flags=pl.Series(["", "unreachable", "too_few"]))
+    moved, terms = (function(pairs, "old", "new", cutoffs=bands) for function in (tc.transfer, tc.bridge))
+    assert_frame_equal(moved.drop("c_L", "c_H"), bands.drop("c_L", "c_H"))
+    assert moved["c_L"].to_list()[1:] == [-np.inf, None]
+    assert terms.filter(term="c_H")["band", "edge", "estimate"].rows() == moved["band", "edge", "c_H"].rows()
+
+
+def test_the_mirrors_table_is_transferred_too(registry, pairs, table):
+    with duckdb.connect() as connection:
+        tc.to_duckdb(tc.cutoffs_empirical(registry, "gfap", "amyloid", by="site"), connection)
+        mirrored = connection.sql("FROM tc_cutoffs").pl()
+    moved = (tc.transfer(pairs, "old", "new", cutoffs=own, by="site") for own in (mirrored, table))
+    assert_frame_equal(*(tc.classify(registry, "gfap", cutoffs=own)["c_L", "zone"] for own in moved))
+
+
+def test_memory_at_the_limit_is_that_of_one_groups_slopes():
+    rows = measured("constant CV", 10_000).with_columns(half=pl.int_range(pl.len()) % 2)
+    tc.bridge(rows.head(10), "old", "new")  # loads SciPy
+    tracemalloc.start()
+    tc.bridge(rows, "old", "new", cutoffs=(10, 45), by="half")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 110e6
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda f: f.head(9), "9 sample.*from 10"),
+        (lambda f: f.with_columns(new=None), "0 sample"),
+        (lambda f: pl.concat([f] * 56), "to 5,000"),
+        (lambda f: f.with_columns(-pl.col("new")), "does not clearly rise"),
+        (lambda f: f.with_columns(pl.col("new").shuffle(1)), "does not clearly rise"),
+        (lambda f: f.with_columns(old=1), "does not clearly rise"),
+        (lambda f: f.with_columns(old=1, new=1), "does not clearly rise"),
+        (lambda f: f.with_columns(new=pl.lit("<5")), "parse"),
+    ],
+)
+def test_pairs_that_give_no_line(pairs, change, message):
+    with pytest.raises(tc.DataError, match=message):
+        tc.bridge(change(pairs), "old", "new")
+
+
+def test_every_site_needs_both_pairs_and_cutoffs(pairs, table):
+    with pytest.raises(tc.DataError, match=r"no row for the pairs at \[site='S3'\]"):
+        tc.transfer(pairs, "old", "new", cutoffs=table.head(2), by="site")
+    with pytest.raises(tc.DataError, match=r"no pairs for the cutoffs at \[site='S2'\]"):
+        tc.transfer(pairs.filter(site="S1"), "old", "new", cutoffs=table, by="site")
+
+
+@pytest.mark.parametrize(
+    ("cutoffs", "message"),
+    [
+        (lambda _: (20, 10), "always the lower"),
+        (lambda _: 10, r"takes \(c_L, c_H\)"),
+        (lambda _: None, r"takes \(c_L, c_H\)"),
+        (lambda table: table.with_columns(applies_to=pl.lit("risk")), "same scale on every lot"),
+        (lambda table: table.with_columns(biomarker="site"), "one assay"),
+    ],
+)
+def test_wrong_cutoffs_fail_at_the_call(pairs, table, cutoffs, message):
+    with pytest.raises(tc.OptionError, match=message):
+        tc.transfer(pairs.lazy(), "old", "new", cutoffs=cutoffs(table))
+
+
+def test_several_biomarkers_are_matched_by_name(pairs, table):
+    markers = table.drop("biomarker").rename({"site": "biomarker"})
+    moved = tc.transfer(pairs.rename({"site": "biomarker"}), "old", "new", cutoffs=markers, by="biomarker")
+    assert_frame_equal(moved["c_L", "c_H"], tc.transfer(pairs, "old", "new", cutoffs=table, by="site")["c_L", "c_H"])

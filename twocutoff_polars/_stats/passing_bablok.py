@@ -1,0 +1,123 @@
+"""Passing–Bablok regression: the line between two measurements that both have error."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.bins import distinct
+from twocutoff_polars._stats.inference import z_score
+
+_ROUNDING = 1e-9
+_CLEAR_RISE, _CLEAR_BEND = z_score(0.98), z_score(0.99)  # chance passes each once in a hundred times
+_FULL_TURN = np.linspace(0, 2 * np.pi, 48, endpoint=False)
+
+
+class Line:
+    """It holds a slope for every two samples, which takes 4n² bytes."""
+
+    def __init__(self, old: Array, new: Array) -> None:
+        self.old, self.new, self._n = old, new, len(old)
+        self._slopes = _pairwise_slopes(old, new)
+        self._kendall_sd = math.sqrt(self._n * (self._n - 1) * (2 * self._n + 5) / 18)
+
+    @cached_property
+    def slope(self) -> float:
+        return self._slope_at(0)
+
+    @cached_property
+    def intercept(self) -> float:
+        return self._intercept_for(self.slope)
+
+    def at(self, value: float) -> float:
+        return self.intercept + self.slope * value
+
+    def slope_limits(self, level: float) -> tuple[float, float]:
+        reach = round(z_score(level) * self._kendall_sd)
+        return self._slope_at(-reach), self._slope_at(reach)
+
+    def intercept_limits(self, level: float) -> tuple[float, float]:
+        slopes = self.slope_limits(level)
+        if not np.isfinite(slopes).all():
+            return -math.inf, math.inf
+        lower, upper = sorted(map(self._intercept_for, slopes))
+        return lower, upper
+
+    def limits_at(self, value: float, level: float) -> tuple[float, float]:
+        """The extremes of the lines that two tests together just allow: Kendall's of the slope, and the sign test."""
+        z, (spread, link) = z_score(level), self._joint_error
+        tilts = z * spread * np.cos(_FULL_TURN)
+        lifts = z * math.sqrt(self._n) * (link * np.cos(_FULL_TURN) + math.sqrt(1 - link**2) * np.sin(_FULL_TURN))
+        slopes, places = np.array([self._slope_at(tilt) for tilt in tilts]), (self._n - 1 + lifts) / 2
+        if not np.isfinite(slopes).all() or places.min() < 0:
+            return -math.inf, math.inf
+        values = [
+            np.quantile(self.new + slope * (value - self.old), place / (self._n - 1))
+            for slope, place in zip(slopes, places, strict=True)
+        ]
+        return float(min(values)), float(max(values))
+
+    def rises(self) -> bool:
+        """Whether the two clearly rise together, by Kendall's test. The method assumes that, and cannot show it."""
+        falling, not_rising, finite = self._slopes.searchsorted([0, math.ulp(0), math.inf])
+        return bool(finite - not_rising - falling > _CLEAR_RISE * self._kendall_sd and 0 < self.slope < math.inf)
+
+    def bends(self) -> bool:
+        """Whether the samples at both ends clearly lie to one side, and those between to the other, by signed ranks.
+
+        A residual within the rounding of the results is on neither side.
+        """
+        from scipy.stats import rankdata
+
+        step = max(np.diff(distinct(self.new)).min(), self.slope * np.diff(distinct(self.old)).min())
+        size = np.abs(self._residuals)
+        signed_ranks = np.sign(self._residuals) * rankdata(size) * (size > step / 2)
+        outward = (rankdata(self._along) - (self._n + 1) / 2) ** 2
+        terms = signed_ranks * (outward - outward.mean())
+        return bool(abs(terms.sum()) > _CLEAR_BEND * math.sqrt((terms**2).sum()))
+
+    @cached_property
+    def _along(self) -> Array:
+        """Each sample's position along the line."""
+        return self.new + self.slope * self.old
+
+    @cached_property
+    def _residuals(self) -> Array:
+        residuals = self.new - self.intercept - self.slope * self.old
+        return np.where(np.abs(residuals) > _ROUNDING * np.abs(self.new), residuals, 0)
+
+    @cached_property
+    def _joint_error(self) -> tuple[float, float]:
+        """The SD of Kendall's score, and its correlation with the sign test's. Uneven scatter raises both."""
+        along, residuals = self._along, self._residuals
+        shares = np.array([np.sign((along - a) * (residuals - r)).sum() for a, r in zip(along, residuals, strict=True)])
+        spread = max(math.sqrt(shares @ shares), self._kendall_sd)
+        return spread, float(shares @ np.sign(residuals)) / (spread * math.sqrt(self._n))
+
+    def _slope_at(self, score: float) -> float:
+        """The slope with `score` more slopes below it than above.
+
+        Those under -1 count as steeper than any other, which treats the two measurements alike.
+        """
+        place = (len(self._slopes) - 1 + score) / 2 + int(self._slopes.searchsorted(-1))
+        if not 0 <= place <= len(self._slopes) - 1:
+            return math.copysign(math.inf, place)
+        return float(self._slopes[math.floor(place)] + self._slopes[math.ceil(place)]) / 2
+
+    def _intercept_for(self, slope: float) -> float:
+        return float(np.median(self.new - slope * self.old))
+
+
+def _pairwise_slopes(old: Array, new: Array) -> Array:
+    """In order. Two samples that are the same have none, and a slope of -1 is left out."""
+    slopes, count = np.empty(len(old) * (len(old) - 1) // 2), 0
+    for first in range(len(old) - 1):
+        run, rise = old[first + 1 :] - old[first], new[first + 1 :] - new[first]
+        kept = np.abs(run + rise) > _ROUNDING * np.abs(run)
+        own = np.divide(rise, run, out=np.full(len(run), np.inf), where=run != 0)[kept]
+        slopes[count : count + len(own)] = own
+        count += len(own)
+    slopes = slopes[:count]
+    slopes.sort()
+    return slopes
