@@ -39,6 +39,7 @@ LAYERS = [
     "_summaries",
     "_outputs",
     "_partitioned",
+    "_laboratory",
 ]
 
 

@@ -2,9 +2,14 @@
 
 from twocutoff_polars import datasets
 from twocutoff_polars._errors import DataError, DeviceError, FormatError, OptionError, TwoCutoffError, TwoCutoffWarning
+from twocutoff_polars._laboratory.bridge import bridge, transfer
+from twocutoff_polars._laboratory.figure import plot_robustness
+from twocutoff_polars._laboratory.robustness import allowable_bias, robustness
+from twocutoff_polars._laboratory.sample_size import derivation_size, sample_size
 from twocutoff_polars._model.model import Model, load
 from twocutoff_polars._outputs.figures.plots import plot, plot_calibration, plot_dca, plot_roc, plot_sites
 from twocutoff_polars._outputs.figures.site_plots import plot_cutoffs, plot_forest
+from twocutoff_polars._outputs.manuscript import tabulate
 from twocutoff_polars._outputs.mirror.write import to_duckdb
 from twocutoff_polars._outputs.printing import show
 from twocutoff_polars._outputs.report.write import report
@@ -13,13 +18,17 @@ from twocutoff_polars._steps.adjust import adjust, fit
 from twocutoff_polars._steps.classify import classify
 from twocutoff_polars._steps.cross_validate import cross_validate
 from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec
+from twocutoff_polars._steps.single import cutoffs_single
 from twocutoff_polars._summaries.audit import audit
 from twocutoff_polars._summaries.borrowing import borrowing
-from twocutoff_polars._summaries.curves import auc, dca
+from twocutoff_polars._summaries.calibration import calibration
+from twocutoff_polars._summaries.curves import auc, dca, roc
 from twocutoff_polars._summaries.heterogeneity import heterogeneity
 from twocutoff_polars._summaries.intervals import intervals
 from twocutoff_polars._summaries.pairs import compare_biomarkers
 from twocutoff_polars._summaries.performance import compare, confusion, cutoffs, evaluate
+from twocutoff_polars._summaries.rules import compare_rules
+from twocutoff_polars._summaries.subgroups import compare_groups
 
 __all__ = [
     "DataError",
@@ -31,20 +40,27 @@ __all__ = [
     "TwoCutoffError",
     "TwoCutoffWarning",
     "adjust",
+    "allowable_bias",
     "auc",
     "audit",
     "borrowing",
+    "bridge",
+    "calibration",
     "classify",
     "compare",
     "compare_biomarkers",
+    "compare_groups",
+    "compare_rules",
     "confusion",
     "cross_validate",
     "cutoffs",
     "cutoffs_empirical",
     "cutoffs_percentile",
     "cutoffs_sensspec",
+    "cutoffs_single",
     "datasets",
     "dca",
+    "derivation_size",
     "evaluate",
     "fit",
     "heterogeneity",
@@ -55,10 +71,16 @@ __all__ = [
     "plot_cutoffs",
     "plot_dca",
     "plot_forest",
+    "plot_robustness",
     "plot_roc",
     "plot_sites",
     "report",
+    "robustness",
+    "roc",
     "run_partitioned",
+    "sample_size",
     "show",
+    "tabulate",
     "to_duckdb",
+    "transfer",
 ]

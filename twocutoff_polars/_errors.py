@@ -88,3 +88,11 @@ def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> 
 def check_switch(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise OptionError(f"{name} must be True or False, got {value!r}.")
+
+
+def check_grid(name: str, given: object, check: Callable[[object], float]) -> list[float]:
+    """One number or several, each checked, in order and without repeats."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not (grid := sorted(set(map(check, listed)))):
+        raise OptionError(f"{name} must hold at least one number.")
+    return grid

@@ -117,6 +117,14 @@ FLAGS = {
         "A confounder lies outside the values that the model saw, so the result is that of the nearest ones.",
         "Check its value and its unit.",
     ),
+    "outside_range": Flag(
+        "A cutoff lies outside the values that were measured on both lots, so its transfer is an extrapolation.",
+        "Measure samples on either side of it.",
+    ),
+    "not_linear": Flag(
+        "The two lots do not follow a straight line, so a transferred cutoff may be off.",
+        "Bridge with the samples near the cutoffs, or derive the cutoffs again.",
+    ),
     "incomplete": Flag("A confounder is missing, and the model takes only complete rows, so there is no result."),
     "no_site": Flag(
         "These rows have no site, and form a group of their own.", "Fill in their site, or filter them out."

@@ -20,7 +20,8 @@ class FrameNamespace:
 
     def __dir__(self) -> list[str]:
         names = import_module("twocutoff_polars._api").__all__
-        return [name for name in names if name.islower() and name not in ("datasets", "load", "run_partitioned")]
+        no_frame = ("datasets", "derivation_size", "load", "run_partitioned", "sample_size")
+        return [name for name in names if name.islower() and name not in no_frame]
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in (methods := self.__dir__()):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
-from matplotlib.colors import is_color_like
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -14,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._outputs.figures import canvas
-from twocutoff_polars._outputs.figures.canvas import INK, ZONE_COLOURS
+from twocutoff_polars._outputs.figures.canvas import INK, ZONE_COLOURS, Look
 from twocutoff_polars._rules.base import percent
 
 _CURVES = {  # in the order of the zones whose colours they take
@@ -26,8 +25,9 @@ _ERRORS = {"bias": "Bias", "cv": "Added CV"}
 _STYLES: list[tuple[Any, str]] = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ((0, (5, 1, 1, 1, 1, 1)), "v")]
 
 
-def draw_robustness(summary: pl.DataFrame, colours: Sequence[str] | None) -> Figure:
-    colour_of = dict(zip(_CURVES, _checked(colours), strict=True))
+def draw_robustness(summary: pl.DataFrame, look: Look) -> Figure:
+    palette = look.palette(dict(zip(_CURVES.values(), ZONE_COLOURS.values(), strict=True)))
+    colour_of = dict(zip(_CURVES, palette.values(), strict=True))
     along, across = ("cv", "bias") if summary["bias"].n_unique() == 1 < summary["cv"].n_unique() else ("bias", "cv")
     levels = summary[across].unique().sort().to_list()
     if len(levels) > len(_STYLES):
@@ -38,7 +38,9 @@ def draw_robustness(summary: pl.DataFrame, colours: Sequence[str] | None) -> Fig
     if any(part["cv", "bias"].is_duplicated().any() for part in parts):
         raise OptionError("The table has several results for one group, cv and bias. Draw one analysis at a time.")
     drawable = np.array([all(part[name].count() for name in _CURVES) for part in parts], bool)
-    chosen, left_out = canvas.largest(np.array([part["n"][0] for part in parts]) * drawable)
+    titles = [canvas.short(canvas.site_name(label)) for label in groups.labels]
+    sizes = np.array([part["n"][0] for part in parts]) * drawable
+    chosen, left_out = canvas.choose(sizes, titles, "cutoffs, cases or controls")
     with canvas.styled():
         figure, all_axes = canvas.panels(len(chosen), (3.9, 3.1), strip=1.0)
         for group, axes, strip in zip(chosen, all_axes, all_axes[len(chosen) :], strict=False):
@@ -47,20 +49,10 @@ def draw_robustness(summary: pl.DataFrame, colours: Sequence[str] | None) -> Fig
                 for name, colour in colour_of.items():
                     where = strip if name == "pct_reclassified" else axes
                     where.plot(own[along], own[name], color=colour, linestyle=dashes, marker=marker, markersize=3)
-            _label(axes, strip, canvas.short(canvas.site_name(groups.labels[group])), _ERRORS[along])
+            _label(axes, strip, titles[group], _ERRORS[along])
         _legend(figure, colour_of, [f"{_ERRORS[across]} {percent(level)}" for level in levels])
-        lacking = f"{(~drawable).sum():,} group(s) lack cutoffs, cases or controls, and are not drawn."
-        canvas.footnote(figure, [left_out, "" if drawable.all() else lacking])
+        canvas.footnote(figure, [left_out])
     return figure
-
-
-def _checked(colours: Sequence[str] | None) -> Sequence[str]:
-    if colours is None:
-        return list(ZONE_COLOURS.values())
-    listed = isinstance(colours, Sequence) and not isinstance(colours, str)
-    if not listed or len(colours) != len(ZONE_COLOURS) or not all(map(is_color_like, colours)):
-        raise OptionError(f"colors takes three colours, for Negative, Indeterminate and Positive, got {colours!r}.")
-    return colours
 
 
 def _label(axes: Axes, strip: Axes, title: str, error: str) -> None:

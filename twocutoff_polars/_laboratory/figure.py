@@ -1,6 +1,6 @@
 """The public figure of `robustness`. The drawing, and with it Matplotlib, is imported on first use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from twocutoff_polars._errors import OptionError, check_keywords
@@ -12,15 +12,14 @@ if TYPE_CHECKING:
 
 
 @check_keywords
-def plot_robustness(summary: FrameLike, *, colors: Sequence[str] | None = None) -> "Figure":
+def plot_robustness(summary: FrameLike, *, colors: Sequence[str] | Mapping[str, str] | None = None) -> "Figure":
     """The promised metrics and the share reclassified against the bias, with a line for each CV.
 
     With one bias and several CVs, the CV is on the axis.
 
     Args:
         summary: The result of `robustness`.
-        colors: The colours of the Negative, Indeterminate and Positive zones. They go to the rule-out sensitivity,
-            the share reclassified and the rule-in specificity.
+        colors: A list in the legend's order, or a mapping from its entries.
 
     Returns:
         A Matplotlib figure with a panel for each group, up to the twelve largest.
@@ -30,8 +29,9 @@ def plot_robustness(summary: FrameLike, *, colors: Sequence[str] | None = None) 
         >>> tc.plot_robustness(tc.robustness(zones)).savefig("robustness.png")
     """
     from twocutoff_polars._laboratory.drawing import draw_robustness
+    from twocutoff_polars._outputs.figures.canvas import Look
 
     table = collected(summary)
     if not {"biomarker", "method", "cv", "bias", "n", *EXPECTED} <= set(table.columns):
         raise OptionError("plot_robustness draws the result of robustness(), with all of its columns.")
-    return draw_robustness(table, colors)
+    return draw_robustness(table, Look(colors=colors))

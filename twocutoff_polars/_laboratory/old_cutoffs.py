@@ -31,7 +31,7 @@ class OldCutoffs:
         # No patients are at hand, so every column that could tell their cutoffs apart counts as a key.
         names = [*table.columns, *map(str, same_names(by, table.columns))]
         patients = pl.DataFrame(schema=list(dict.fromkeys(names)))
-        frozen = read_cutoffs(table, patients, Roles(), on_risk=False, closed=None)
+        frozen = read_cutoffs(table, patients, Roles(), on_risk=False, closed=None, by_row=True)
         assays = dict.fromkeys(key_text(frozen.keys["biomarker"]) if "biomarker" in frozen.keys else ())
         if len(assays) > 1 and "biomarker" not in by:
             raise OptionError(

@@ -8,7 +8,7 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
+from twocutoff_polars._errors import OptionError, check_grid, check_keywords, check_proportion
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
@@ -19,6 +19,7 @@ from twocutoff_polars._stats.assay_error import EXPECTED, expected_metrics, turn
 from twocutoff_polars._summaries.common import (
     classified,
     counts_of,
+    describes_everyone,
     flags_column,
     method_column,
     summarise,
@@ -77,7 +78,7 @@ def robustness(
         >>> tc.robustness(zones, cv=0, bias=[0, 0.2]).select("bias", "pct_indeterminate", "pct_reclassified").rows()
         [(0.0, 20.0, 0.0), (0.2, 0.0, 20.0)]
     """
-    errors = list(product(_grid("cv", cv, _check_cv), _grid("bias", bias, _check_bias)))
+    errors = list(product(check_grid("cv", cv, _check_cv), check_grid("bias", bias, _check_bias)))
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
     )
@@ -139,7 +140,7 @@ def allowable_bias(
     limits = {metric: check_proportion(name, limit, one=True) for metric, name, limit in given if limit is not None}
     if not limits:
         raise OptionError("Say what must hold: pass min_sensitivity=, min_specificity= or both.")
-    cvs = _grid("cv", cv, _check_cv)
+    cvs = check_grid("cv", cv, _check_cv)
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
     )
@@ -151,10 +152,10 @@ class _Assay:
 
     def __init__(self, table: Table, model: Model | None) -> None:
         self.table, self.groups = table, len(table.groups)
-        zoned, correction = table.zone >= 0, table.correction
+        zoned = table.zone >= 0
         self._margins = margins_of(table, model)
         self._sample, self._group = zoned_sample(table).take(zoned), table.groups.ids[zoned]
-        self._everyone = bool(correction and correction.whole and np.array_equal(table.verified, table.outcome >= 0))
+        self._everyone = describes_everyone(table)
 
     def metrics(self, cv: float, bias: float | Array) -> dict[str, Array]:
         """Each group's, under one bias or one for each group."""
@@ -208,13 +209,6 @@ def _allowable(assay: _Assay, cv: float, limits: dict[str, float]) -> dict[str, 
 
     unbiased = assay.metrics(cv, 0.0)
     return {**{name: unbiased[name] for name in _PROMISED}, "lowest_bias": farthest(-1), "highest_bias": farthest(1)}
-
-
-def _grid(name: str, given: object, check: Callable[[object], float]) -> list[float]:
-    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not (grid := sorted(set(map(check, listed)))):
-        raise OptionError(f"{name} must hold at least one number.")
-    return grid
 
 
 def _check_cv(value: object) -> float:

@@ -141,6 +141,7 @@ def _encode_scorer(scorer: Scorer, boosters: int) -> Json:
         "mixture": _encode_mixture(scorer.mixture),
         "levels": scorer.levels,
         "ranges": scorer.ranges,
+        "marginals": [[None if math.isnan(value) else value for value in own.tolist()] for own in scorer.marginals],
         "start": _encode_start(scorer.start),
         "rounds": scorer.forest.rounds,
         "boosters": boosters,
@@ -152,7 +153,10 @@ def _decode_scorer(stored: Json) -> Scorer:
     levels = tuple(None if codes is None else np.array(codes) for codes in stored["levels"])
     ranges = tuple(ends and (ends[0], ends[1]) for ends in stored["ranges"])
     forest = Forest(rounds=stored["rounds"])
-    scorer = Scorer(_decode_mixture(stored["mixture"]), levels, _decode_start(stored["start"]), forest, ranges)
+    marginals = tuple(np.array(own, float) for own in stored["marginals"])
+    scorer = Scorer(
+        _decode_mixture(stored["mixture"]), levels, _decode_start(stored["start"]), forest, ranges, marginals
+    )
     return _calibrated(scorer, stored)
 
 
@@ -225,7 +229,8 @@ def _from_format_1(group: Json) -> Json:
     start = _start_from_format_1(group["start"])
     spans = {line["confounder"]: line["range"] for line in start.get("lines", []) if not line["bend"]}
     widened = {place: [low - (high - low) / 2, high + (high - low) / 2] for place, (low, high) in spans.items()}
-    return {**group, "start": start, "ranges": [widened.get(place) for place in range(len(group["levels"]))]}
+    ranges = [widened.get(place) for place in range(len(group["levels"]))]
+    return {**group, "start": start, "ranges": ranges, "marginals": []}
 
 
 def _start_from_format_1(stored: Json | float) -> Json:

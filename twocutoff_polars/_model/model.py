@@ -23,6 +23,7 @@ from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.stacking import stacked_markers
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
+from twocutoff_polars._model.effects import effects_table
 from twocutoff_polars._model.file import read_model, write_model
 from twocutoff_polars._model.fitting import score_schema
 from twocutoff_polars._model.prediction import Predictor
@@ -145,6 +146,54 @@ class Model:
         )
 
     @check_keywords
+    def explain(self, frame: FrameT | ArrowStream) -> FrameT:
+        """Score rows as `predict` does, and say how much each column adds to the log odds of each row's risk.
+
+        Args:
+            frame: Rows with the model's biomarkers, confounders and keys.
+
+        Returns:
+            What `predict` gives, with `contribution_baseline` for the group's typical patient, and
+            `contribution_<column>` for the marker and each confounder. They add up to the logit of `adjusted_risk`.
+
+        Examples:
+            >>> model = tc.fit(tc.datasets.registry(1, 1000), "ptau217", "amyloid", ["age"])
+            >>> older = model.explain(pl.DataFrame({"ptau217": [0.1], "age": [88]})).row(0, named=True)
+            >>> older["contribution_ptau217"] < 0 < older["contribution_age"]
+            True
+        """
+        scored = as_frame(self.predict(frame))
+        roles = history_of(scored).roles
+        columns = (str(roles.marker), *roles.confounders)
+        if "baseline" in columns:
+            raise OptionError("The model has a column named 'baseline', as the baseline's contribution is. Rename it.")
+        names = [f"contribution_{name}" for name in ("baseline", *columns)]
+        refuse_overwrite(scored, History(), names)
+
+        def compute(rows: pl.DataFrame) -> dict[str, pl.Series]:
+            parts = self._predictor.contributions(Table(rows, replace(roles, outcome=None, subject=None)))
+            return {name: pl.Series(own, nan_to_null=True) for name, own in zip(names, parts.T, strict=True)}
+
+        reads = [*roles.keys, *columns, "adjusted_risk"]
+        return cast(FrameT, with_computed(scored, reads, compute, dict.fromkeys(names, pl.Float64)))
+
+    @check_keywords
+    def effects(self) -> pl.DataFrame:
+        """What each group's model has learned of the marker and of each confounder.
+
+        Returns:
+            For each group and `column`, rows across its range (`value`) or its categories (`level`). `odds_ratio` is
+            against the median or the commonest level, with the other columns held fixed. `importance` is the column's
+            mean absolute contribution, in log odds.
+
+        Examples:
+            >>> model = tc.fit(tc.datasets.registry(1, 2000), "ptau217", "amyloid", ["age", "sex"])
+            >>> model.effects().sort("importance")["column"].unique(maintain_order=True).to_list()
+            ['sex', 'age', 'ptau217']
+        """
+        return effects_table(self._stored, self._predictor)
+
+    @check_keywords
     def cutoffs_for(
         self, profiles: FrameT | ArrowStream, *, low_thresh: float = 0.05, high_thresh: float = 0.70
     ) -> FrameT:
@@ -217,6 +266,28 @@ class Model:
 
         table = None if self._data is None else Table(self._data, self._stored.roles, history_of(self._data))
         return draw_mixtures(self._stored, table, Look(label, colors))
+
+    @check_keywords
+    def plot_effects(
+        self, *, label: str | Mapping[str, str] | None = None, colors: Sequence[str] | Mapping[str, str] | None = None
+    ) -> "Figure":
+        """Draw `effects`, with a panel for each column, the most important first, and a line for each site.
+
+        Args:
+            label: What the axis calls the marker, with its units; or a mapping from biomarker to that.
+            colors: A list in the legend's order, or a mapping from its entries.
+
+        Returns:
+            A Matplotlib figure with up to twelve panels.
+
+        Examples:
+            >>> model = tc.fit(tc.datasets.registry(2, 300), "ptau217", "amyloid", ["age", "sex"], by="site")
+            >>> model.plot_effects(label="p-tau217, pg/mL").savefig("effects.png")
+        """
+        from twocutoff_polars._outputs.figures.canvas import Look
+        from twocutoff_polars._outputs.figures.effects import draw_effects
+
+        return draw_effects(self._stored, self.effects(), Look(label, colors))
 
     @cached_property
     def _predictor(self) -> Predictor:

@@ -15,6 +15,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import Scores, with_confounders
 from twocutoff_polars._model.stored import Stored
 from twocutoff_polars._risk.boosting.forest import Forest
+from twocutoff_polars._risk.explanation import contributions
 from twocutoff_polars._risk.scorer import Scorer
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.processor import Processor
@@ -69,6 +70,18 @@ class Predictor:
             risk[~sample.complete()] = np.nan
         return Scores(p_disease, risk, self.signs(table), flags)
 
+    def contributions(self, table: Table) -> Array:
+        """For each row that has a risk: the baseline, the marker's contribution, and each confounder's."""
+        sample = _without_outcome(table, self._confounders(table))
+        parts = np.full((table.height, len(sample.confounders) + 2), np.nan)
+
+        def explain(job: _Job) -> None:
+            parts[job.rows] = contributions(job.scorer, sample.take(job.rows).oriented(job.sign), Processor())
+
+        with serial_blas():
+            map_on_threads(explain, list(self._jobs(table, ~np.isnan(table.risk))), cores() // self._threads)
+        return parts
+
     def crossings(self, table: Table, low_risk: float, high_risk: float) -> Crossings:
         """The marker values between which each profile's risk passes the thresholds."""
         confounders = self._confounders(table)
@@ -113,7 +126,7 @@ class Predictor:
         """One for each of the table's groups that has a model."""
         groups = zip(self._places(table), self._names(table), self.signs(table).tolist(), strict=True)
         for group, (place, name, sign) in enumerate(groups):
-            if scorer := self._scorer(place, name):
+            if scorer := self.scorer(place, name):
                 yield _Job(scorer, sign, table.groups.rows(group, wanted))
 
     def _places(self, table: Table) -> list[int | None]:
@@ -122,7 +135,8 @@ class Predictor:
     def _names(self, table: Table) -> list[str | None]:
         return same_names(table.groups.biomarkers, self._stored.summary["biomarker"].unique())
 
-    def _scorer(self, place: int | None, biomarker: str | None) -> Scorer | None:
+    def scorer(self, place: int | None, biomarker: str | None) -> Scorer | None:
+        """With its trees: that of one of the model's groups, or else the biomarker's for unseen sites."""
         if place is not None:
             scorer = self._stored.scorers[place]
         elif (place := self._newcomers.get(biomarker)) is not None:

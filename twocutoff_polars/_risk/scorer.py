@@ -24,6 +24,7 @@ class Scorer:
     start: Start
     forest: Forest
     ranges: tuple[tuple[float, float] | None, ...]  # for each numeric confounder, the values that the group had
+    marginals: tuple[Array, ...] = ()  # quantiles of the marker and of each confounder, as the model sees them
     alignment: Alignment | None = None  # from the site's marker to that of a model that sites share
     spread: float = 0  # for a site that the model has not seen, the SD of the sites' log odds
 
@@ -46,10 +47,12 @@ class Scorer:
                 outside |= ~np.isin(column, codes) & ~np.isnan(column)
         return outside
 
+    def aligned(self, sample: Sample) -> Sample:
+        return sample if self.alignment is None else replace(sample, marker=self.alignment.forth(sample.marker))
+
     def score(self, sample: Sample, processor: Processor) -> tuple[Array, Array]:
         """`p_disease` and `adjusted_risk`."""
-        if self.alignment:
-            sample = replace(sample, marker=self.alignment.forth(sample.marker))
+        sample = self.aligned(sample)
         p_disease = posterior(self.mixture, sample.marker, processor)
         return p_disease, self.risk(sample, p_disease, processor)
 

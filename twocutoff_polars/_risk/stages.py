@@ -112,8 +112,13 @@ def _start(
         options.seed,
         processor,
     )
-    ranges = labelled.ranges() if keep else ()
-    return group.sample, rows.astype(np.uint32), Scorer(mixture, group.levels, start, Forest(), ranges), trainer
+    ranges, marginals = (labelled.ranges(), labelled.marginals()) if keep else ((), ())
+    return (
+        group.sample,
+        rows.astype(np.uint32),
+        Scorer(mixture, group.levels, start, Forest(), ranges, marginals),
+        trainer,
+    )
 
 
 def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, options: FitOptions, keep: bool) -> GroupFit:

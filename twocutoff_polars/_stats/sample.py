@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, module_of, to_host
+from twocutoff_polars._runtime.arrays import Array, module_of, thinned, to_host
 from twocutoff_polars._stats.ranked import Ranked
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
@@ -139,6 +139,17 @@ class Sample:
         return tuple(
             None if categorical or not len(values) else (float(values.min()), float(values.max()))
             for values, categorical in zip(present, self.categorical, strict=True)
+        )
+
+    def marginals(self) -> tuple[Array, ...]:
+        """Evenly spaced quantiles of the marker and of each confounder, one for every ten rows at most."""
+        count = min(50, max(3, len(self) // 10))
+        columns = [thinned(column, 20_000).astype(float) for column in (self.marker, *self.confounders)]
+        weight = np.ones(len(columns[0])) if self.weight is None else thinned(self.weight, 20_000)
+        places = (np.arange(count) + 0.5) / count * weight.sum()
+        orders = map(np.argsort, columns)
+        return tuple(
+            own[order[weight[order].cumsum().searchsorted(places)]] for own, order in zip(columns, orders, strict=True)
         )
 
     def recoded(self, levels: tuple[Array | None, ...]) -> Self:

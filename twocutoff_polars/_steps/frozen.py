@@ -63,8 +63,10 @@ class Frozen:
         return [Entry() if place is None else self.entries[place] for place in groups.places_among(self.keys)]
 
 
-def read_cutoffs(source: FrameLike, frame: Frame, roles: Roles, on_risk: bool, closed: str | None) -> Frozen:
-    """The table's cutoffs, for classifying `frame`."""
+def read_cutoffs(
+    source: FrameLike, frame: Frame, roles: Roles, on_risk: bool, closed: str | None, by_row: bool = False
+) -> Frozen:
+    """The table's cutoffs, for classifying `frame`. `by_row` gives each band its own entry, as if it were a group."""
     table = collected(source)
     find_columns("cutoffs=", ("c_L", "c_H"), table)
     if not table.height:
@@ -76,8 +78,9 @@ def read_cutoffs(source: FrameLike, frame: Frame, roles: Roles, on_risk: bool, c
         return tidy_text(columns[name]).str.to_lowercase().to_list() if name in columns else [None] * table.height
 
     _check_whole(columns, frame)
-    columns |= bands_from_json(columns.pop("bands")) if "bands" in columns and "group_keys" in columns else {}
-    bands = BandColumns(columns)
+    if "bands" in columns and "group_keys" in columns and not by_row:
+        columns |= bands_from_json(columns.pop("bands"))
+    bands = BandColumns({} if by_row else columns)
     keys, members = _keys({name: own for name, own in columns.items() if name not in bands.columns}, frame, bands)
     _check_scale(texts("applies_to"), texts("method"), on_risk)
     if "biomarker" in keys and roles.biomarker_name is None:

@@ -16,6 +16,7 @@ def cutoffs_single(
     *,
     sens_target: float | None = None,
     spec_target: float | None = None,
+    borrow: bool | None = None,
     biomarker_name: str | None = None,
     positive: Labels | None = None,
     negative: Labels | None = None,
@@ -37,6 +38,7 @@ def cutoffs_single(
         outcome: The column that says who has the disease.
         sens_target: In place of Youden's index, the share of cases that must be Positive.
         spec_target: Or the share of controls that must be Negative.
+        borrow: Let each site take from the others, as far as they resemble it. By default, as `adjust` did.
         biomarker_name: For long data, the column that names each row's biomarker.
         positive: The outcome label or labels that mean disease.
         negative: Those that mean its absence.
@@ -59,4 +61,4 @@ def cutoffs_single(
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
     )
-    return derive_cutoffs(prepare(frame, roles), rule)
+    return derive_cutoffs(prepare(frame, roles), rule, borrow=borrow)

@@ -86,6 +86,8 @@ def borrowed_limits(again: Rederivation, level: float) -> BorrowedLimits:
         for side, (label, target) in enumerate(((CASE, targets["sens_target"]), (CONTROL, targets["spec_target"]))):
             if target and target < 1:
                 limits[members, side] = network.limits(label, target, level)
+    if again.zoning.rule.boundary == "positive":  # one cutoff, in both places
+        limits[:] = np.fmin(limits[:, :1], limits[:, 1:])
     crossed = limits[:, :1] > limits[:, 1:]  # the limits of crossed cutoffs merge, as the cutoffs do
     return BorrowedLimits(np.where(crossed, limits.mean(axis=1, keepdims=True), limits), borrowed, _unchanged(again))
 

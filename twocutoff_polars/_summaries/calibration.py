@@ -14,7 +14,7 @@ from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, V
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._stats.calibration import MEASURES, Calibration, Estimate
 from twocutoff_polars._stats.risks import CalibrationBins, calibration_bins
-from twocutoff_polars._summaries.common import SMALL_SAMPLE, flags_column, summarise, texts
+from twocutoff_polars._summaries.common import SMALL_SAMPLE, flags_column, pools_sites, summarise, texts
 
 
 @check_keywords
@@ -77,10 +77,14 @@ def calibration_table(table: Table, level: float = 0.95) -> pl.DataFrame:
     groups, samples = table.groups, table.samples(table.sample(table.risk, "subject"))
     uncorrectable = table.uncorrectable
 
+    pooled = pools_sites(table)
+
     def of_group(group: int) -> tuple[list[Estimate], list[str]]:
         own = Calibration(samples[group], level)
         return own.measures(), _flags.raised(
-            small_sample=0 < own.fewest < SMALL_SAMPLE, unverified_range=uncorrectable[group]
+            these_sites_only=pooled[group],
+            small_sample=0 < own.fewest < SMALL_SAMPLE,
+            unverified_range=uncorrectable[group],
         )
 
     found = groups.each(of_group)

@@ -1,7 +1,8 @@
 """What the summaries share."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.selection import About, check_verification
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.counts import Counts
 from twocutoff_polars._stats.sample import Sample
 
@@ -94,6 +96,15 @@ def flags_column(flags: Iterable[Iterable[str]]) -> pl.Series:
     return texts(map(_flags.joined, flags))
 
 
+def flags_where(conditions: Mapping[str, Array]) -> pl.Series:
+    """A column of flags, given where each holds. The arrays broadcast to a row for each group."""
+    kinds = flags_column(compress(conditions, holds) for holds in product((False, True), repeat=len(conditions)))
+    kind: Array = 0
+    for holds in conditions.values():
+        kind = 2 * kind + holds
+    return kinds.gather(kind.ravel())
+
+
 def numbered(methods: Iterable[str]) -> list[str]:
     """The methods, each numbered from its second use: empirical, empirical_2."""
     seen: Counter[str] = Counter()
@@ -108,9 +119,10 @@ def checked_prevalence(prevalence: float | None) -> float | None:
     return None if prevalence is None else check_proportion("prevalence", prevalence)
 
 
-def pools_sites(table: Table) -> bool:
-    """Whether a group holds the rows of several sites, which this call or an earlier step has named."""
-    keys = dict.fromkeys((*table.roles.by, *table.history.sites))
-    if len(keys) == len(table.roles.by):
-        return False
-    return not all(map(table.has, keys)) or len(table.grouped(keys)) > len(table.together.groups)
+def pools_sites(table: Table, keys: Iterable[str] | None = None) -> Array:
+    """Which groups hold several values of these keys. By default they are all that an earlier step has used."""
+    pooled = [key for key in (table.history.sites if keys is None else keys) if key not in table.roles.by]
+    if not pooled or not all(map(table.has, pooled)):
+        return np.full(len(table.groups), bool(pooled))
+    sites, starts = table.groups.ordered(table.grouped(pooled, biomarker=False).ids)
+    return np.minimum.reduceat(sites, starts) != np.maximum.reduceat(sites, starts)

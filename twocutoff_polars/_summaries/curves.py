@@ -8,10 +8,9 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import OptionError, check_keywords, check_proportion, check_switch
+from twocutoff_polars._errors import check_grid, check_keywords, check_proportion, check_switch
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.direction import WORDS, Evidence, doubtful, signs_for_summary
-from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
@@ -28,6 +27,7 @@ from twocutoff_polars._summaries.common import (
     classified,
     counts_of,
     flags_column,
+    pools_sites,
     summarise,
     texts,
 )
@@ -100,7 +100,7 @@ def auc(
         ),
     )
     call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome", "subject")
-    return summarise(call, partial(auc_table, level=level), *_keys_of_models(call.history), about="auc")
+    return summarise(call, partial(auc_table, level=level), about="auc")
 
 
 def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> pl.DataFrame:
@@ -121,10 +121,11 @@ def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> 
                 small_sample=0 < one.fewest < SMALL_SAMPLE,
                 unverified_range=lacking,
                 uncertain_direction=doubt,
-                includes_prevalence=pooled and score == "adjusted_risk",
+                includes_prevalence=models and score == "adjusted_risk",
+                these_sites_only=sites,
             )
-            for own, lacking, doubt, pooled in zip(
-                by_group, table.uncorrectable, doubts, pools_models(table), strict=True
+            for own, lacking, doubt, models, sites in zip(
+                by_group, table.uncorrectable, doubts, pools_models(table), pools_sites(table), strict=True
             )
             for score, one in zip(scores, own, strict=True)
         ),
@@ -132,17 +133,9 @@ def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> 
     return table.groups.table(columns, each=len(scores))
 
 
-def _keys_of_models(history: History) -> tuple[str, ...]:
-    return history.scoring.roles.by if history.scoring else ()
-
-
 def pools_models(table: Table) -> Array:
     """Which groups hold the risks of several sites' models. Those tell the sites apart by their prevalence alone."""
-    pooled = [key for key in _keys_of_models(table.history) if key not in table.roles.by]
-    if not pooled or not all(map(table.has, pooled)):
-        return np.full(len(table.groups), bool(pooled))
-    sites, starts = table.groups.ordered(table.grouped(pooled, biomarker=False).ids)
-    return np.minimum.reduceat(sites, starts) != np.maximum.reduceat(sites, starts)
+    return pools_sites(table, table.history.scoring.roles.by if table.history.scoring else ())
 
 
 @check_keywords
@@ -330,8 +323,4 @@ def dca_table(
 
 
 def threshold_grid(thresholds: Iterable[float] | float) -> list[float]:
-    listed = thresholds if isinstance(thresholds, Iterable) else [thresholds]
-    grid = sorted({check_proportion("Each threshold", value, zero=True) for value in listed})
-    if not grid:
-        raise OptionError("thresholds must hold at least one number.")
-    return grid
+    return check_grid("thresholds", thresholds, partial(check_proportion, "Each threshold", zero=True))

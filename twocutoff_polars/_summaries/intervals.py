@@ -25,7 +25,7 @@ from twocutoff_polars._summaries.common import (
     checked_prevalence,
     classified,
     counts_of,
-    flags_column,
+    flags_where,
     method_column,
     pools_sites,
     summarise,
@@ -130,19 +130,12 @@ def intervals_table(
     of_cutoffs = np.column_stack([small_for_cutoffs.any(axis=1), (failed > 0).any(axis=1)])
     _flags.announce([_flags.raised(small_sample=a, failed_resamples=b) for a, b in of_cutoffs], groups.name)
     failed = np.hstack([np.full((len(groups), len(METRICS)), np.nan), failed])
-    pooled = _flags.raised(these_sites_only=pools_sites(table))
-    kinds = flags_column(
-        [*own, *pooled]
-        for own in (
-            [],
-            ["small_sample"],
-            ["failed_resamples"],
-            ["small_sample", "failed_resamples"],
-            ["unverified_range"],
-        )
-    )
-    kind = np.hstack([small_for_metrics, small_for_cutoffs]) + 2 * (failed > 0)
-    kind[table.uncorrectable] = 4
+    conditions = {
+        "small_sample": np.hstack([small_for_metrics, small_for_cutoffs]),
+        "failed_resamples": failed > 0,
+        "unverified_range": table.uncorrectable[:, None],
+        "these_sites_only": pools_sites(table)[:, None],
+    }
     lower, upper = counts.limits(level, prevalence)
     columns = {
         "method": method_column(table, len(ITEMS)),
@@ -151,7 +144,7 @@ def intervals_table(
         "lower": np.hstack([lower, limits[:, :, 0]]),
         "upper": np.hstack([upper, limits[:, :, 1]]),
         "n_failed": pl.Series(failed.ravel(), nan_to_null=True).cast(pl.Int64),
-        "flags": kinds.gather(kind.ravel()),
+        "flags": flags_where(conditions),
     }
     return groups.table(columns, each=len(ITEMS))
 

@@ -9,39 +9,37 @@ from matplotlib.figure import Figure
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates, stored_lookups
 from twocutoff_polars._outputs.figures import canvas
-from twocutoff_polars._outputs.figures.canvas import BLUE, RED, Scale
+from twocutoff_polars._outputs.figures.canvas import BLUE, PLAIN, RED, Look, Scale
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.varying.lookup import Axis, Lookup
 
 _MOST_GROUPS = 4
 
 
-def draw_lookups(table: Table, label: str | None = None, colours: Sequence[str] = (RED, BLUE)) -> Figure:
+def draw_lookups(table: Table, look: Look = PLAIN) -> Figure:
     groups, names, lookups, signs = table.groups, table.history.vary_with, stored_lookups(table), table.signs()
-    chosen, note = canvas.largest(groups.sizes * [lookup is not None for lookup in lookups], _MOST_GROUPS)
+    sizes = groups.sizes * [lookup is not None for lookup in lookups]
+    chosen, note = canvas.choose(sizes, canvas.titles(groups), "a table", _MOST_GROUPS)
     notes = ["Dotted lines are the cutoffs for a patient who lacks a value.", note]
-    notes += ["The other columns are held at their commonest band."] if len(names) > 1 else []
-    notes += [f"{lookups.count(None):,} group(s) have no table."] if None in lookups else []
+    notes += ["The other columns are held at their commonest band."] * (len(names) > 1)
+    markers = [str(label[0]) for label in groups.shown_labels]
+    labels = look.labels({name: "Adjusted risk" if table.history.on_risk else name for name in markers})
+    palette = list(look.palette({"Rule-out cutoff": RED, "Rule-in cutoff": BLUE}).items())
     with canvas.styled():
-        figure, all_axes = canvas.panels(
-            len(chosen) * len(names), (3.7, 3.0), across=max(len(names), min(len(chosen), 2) // len(names))
-        )
+        figure, all_axes = canvas.panels(len(chosen) * len(names), (3.7, 3.0), len(names) if len(names) > 1 else None)
         panels = iter(all_axes)
         for group in chosen:
             lookup = lookups[group]
             assert lookup is not None
             columns = [values[groups.rows(group)] for values in Covariates.like(table, names, lookup.axes).values]
             slices = _slices(lookup, columns)
-            cutoffs = np.concatenate([*slices, lookup.plain[None]]).ravel()
-            axis_label = label or ("Adjusted risk" if table.history.on_risk else str(groups.shown_labels[group][0]))
+            cutoffs = np.vstack([*slices, lookup.plain]).ravel()
             for name, axis, pairs, values in zip(names, lookup.axes, slices, columns, strict=True):
                 axes = next(panels)
-                for side, (colour, what) in enumerate(
-                    list(zip(colours, ("Rule-out", "Rule-in"), strict=True))[:: signs[group]]
-                ):
-                    _draw_steps(axes, axis, pairs[:, side], values, colour, f"{what} cutoff")
+                for side, (entry, colour) in enumerate(palette[:: signs[group] or 1]):
+                    _draw_steps(axes, axis, pairs[:, side], values, colour, entry)
                     axes.axhline(lookup.plain[side], color=colour, linestyle=":", linewidth=0.9)
-                Scale.of(cutoffs, cutoffs).apply(axes, "y", axis_label)
+                Scale.of(cutoffs, cutoffs).apply(axes, "y", labels[markers[group]])
                 axes.set(xlabel=canvas.short(name), title=canvas.title(groups, group, biomarker=False))
         figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
         canvas.footnote(figure, notes)

@@ -27,8 +27,13 @@ def draw_mixtures(model: Stored, table: Table | None, look: Look = PLAIN) -> Fig
             scorer, sign = model.scorers[group], SIGNS[model.summary["direction"][group]]
             assert scorer is not None
             mixture = scorer.mixture
+            to_model, from_model = (
+                (scorer.alignment.forth, scorer.alignment.back) if scorer.alignment else (np.asarray,) * 2
+            )
             main = mixture.weights >= min(0.02, mixture.weights.max())
-            values = sign * np.concatenate([(mixture.means + reach * mixture.sds)[main] for reach in (-3, 3)] * 2)
+            values = sign * from_model(
+                np.concatenate([(mixture.means + reach * mixture.sds)[main] for reach in (-3, 3)] * 2)
+            )
             if table is not None:
                 rows = thinned(table.groups.row_numbers(group, ~np.isnan(table.marker)), 200_000)
                 values, weights = table.marker[rows], np.ones(len(rows)) if table.weight is None else table.weight[rows]
@@ -37,13 +42,14 @@ def draw_mixtures(model: Stored, table: Table | None, look: Look = PLAIN) -> Fig
             edges = back(np.linspace(forth(scale.low), forth(scale.high), 41))
             grid = back(np.linspace(forth(scale.low), forth(scale.high), 400))
             # Heights are shares of the rows per bar, so the bars and the curves agree on either scale.
-            width = np.diff(forth(edges))[0] * (grid if scale.log else 1)
+            seen = to_model(sign * grid)
+            width = np.diff(forth(edges))[0] * np.abs(np.gradient(seen, forth(grid)))
             top = 0.0
             if table is not None:
                 shares = np.histogram(values, edges, weights=weights)[0] / weights.sum()
                 axes.stairs(shares, edges, fill=True, color=palette["Data"], label="Data")
                 top = shares.max()
-            for j, curve in enumerate(width * mixture.densities(sign * grid)):
+            for j, curve in enumerate(width * mixture.densities(seen)):
                 disease = j == len(mixture.means) - 1
                 kind = "Disease component" if disease else "Other component"
                 label = kind if disease or j == 0 else None
@@ -52,7 +58,7 @@ def draw_mixtures(model: Stored, table: Table | None, look: Look = PLAIN) -> Fig
             # p_disease shares the panel's height, from 0 at the foot to 1 near the top.
             axes.plot(
                 grid,
-                top * expit(mixture.held_log_odds(sign * grid)),
+                top * expit(mixture.held_log_odds(seen)),
                 color=palette["p_disease"],
                 linestyle="--",
                 linewidth=1,

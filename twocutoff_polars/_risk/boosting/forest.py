@@ -23,6 +23,16 @@ class Forest:
                 total = total + column.astype(np.float64)
         return total
 
+    def contributions(self, features: Array) -> Array:
+        """Each feature's SHAP value, and then the bias. They add up to `total_margin`."""
+        import xgboost
+
+        matrix, total = xgboost.DMatrix(features), np.zeros((len(features), features.shape[1] + 1))
+        for booster, iterations in self.boosters:
+            options = {"iteration_range": (0, iterations), "validate_features": False, "strict_shape": True}
+            total += booster.predict(matrix, pred_contribs=True, **options).sum(axis=1, dtype=np.float64)
+        return total
+
     def dump(self) -> list[bytes]:
         return [bytes(booster[:iterations].save_raw("ubj")) for booster, iterations in self.boosters]
 

@@ -1,0 +1,119 @@
+"""What one group's model has learned: each column's part in a row's log odds, and its effect over its range.
+
+Columns come in one order: the marker, then the confounders. Both parts of the model count: the logistic start's terms,
+and the trees' SHAP values.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from twocutoff_polars._risk.linear.design import SCALES
+from twocutoff_polars._risk.linear.terms import Product
+from twocutoff_polars._risk.scorer import Scorer, features, posterior
+from twocutoff_polars._risk.start import LogisticStart
+from twocutoff_polars._runtime.arrays import Array, expit
+from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._stats.sample import Sample
+
+_AT_ONCE = 1 << 15  # rows
+_INVENTED_ROWS = 200
+_POINTS = 11  # at which a numeric column's effect is given
+
+
+class Effect(NamedTuple):
+    importance: float  # the mean absolute contribution
+    values: Array  # on the group's own scale; for categories, the group's codes
+    log_odds: Array  # against the median, or the commonest category
+
+
+def contributions(scorer: Scorer, sample: Sample, processor: Processor) -> Array:
+    """For each row: the baseline, and then each column's contribution. They add up to the log odds of its risk."""
+    sample = scorer.aligned(sample).recoded(scorer.levels)
+    blocks = (sample.take(slice(first, first + _AT_ONCE)) for first in range(0, max(len(sample), 1), _AT_ONCE))
+    parts = np.vstack([_parts(scorer, block, processor) for block in blocks])
+    if scorer.marginals:
+        means = _parts(scorer, _invented(scorer), processor)[:, 1:].mean(axis=0)
+        parts += np.append(means.sum(), -means)
+    return _averaged_over_sites(scorer, parts) if scorer.spread else parts
+
+
+def effects(scorer: Scorer) -> list[Effect]:
+    """For each column, the mean log odds of invented patients who all have one value of it."""
+    invented, processor, found = _invented(scorer), Processor(), []
+    parts = _parts(scorer, invented, processor)[:, 1:]
+    for place, (quantiles, levels) in enumerate(zip(scorer.marginals, (None, *scorer.levels), strict=True)):
+        values, reference = _points(quantiles, levels)
+        rows = invented.take(np.tile(np.arange(len(invented)), len(values) + 1))
+        columns = [rows.marker, *rows.confounders]
+        columns[place] = np.append(values, reference).repeat(len(invented)).astype(columns[place].dtype)
+        rows = replace(rows, marker=columns[0], confounders=tuple(columns[1:]))
+        margins = scorer.margin(rows, posterior(scorer.mixture, rows.marker, processor), processor)
+        margins = margins.reshape(-1, len(invented)).mean(axis=1)
+        if place == 0 and scorer.alignment:
+            values = scorer.alignment.back(values)
+        importance = float(np.abs(parts[:, place] - parts[:, place].mean()).mean())
+        found.append(Effect(importance, values, margins[:-1] - margins[-1]))
+    return found
+
+
+def _points(quantiles: Array, levels: Array | None) -> tuple[Array, float]:
+    """The values to try, and the one to compare them with."""
+    present = np.sort(quantiles[~np.isnan(quantiles)])
+    if not len(present):
+        return np.array([np.nan]), np.nan
+    if levels is not None:
+        return np.arange(len(levels), dtype=float), float(np.bincount(present.astype(np.intp)).argmax())
+    middle, different = present[len(present) // 2], np.unique(present)
+    some = different[np.linspace(0, len(different) - 1, _POINTS).round().astype(np.intp)]
+    return np.unique([*some, middle]), float(middle)
+
+
+def _invented(scorer: Scorer) -> Sample:
+    """Patients who have each column's distribution, with the columns shuffled apart."""
+    rng = np.random.default_rng(0)
+    copies = -(-_INVENTED_ROWS // len(scorer.marginals[0]))
+    marker, *confounders = (rng.permutation(own.repeat(copies)) for own in scorer.marginals)
+    return Sample(marker, np.zeros(len(marker), np.int8), tuple(own.astype(np.float32) for own in confounders))
+
+
+def _parts(scorer: Scorer, sample: Sample, processor: Processor) -> Array:
+    start, count = scorer.start, len(sample.confounders)
+    if isinstance(start, LogisticStart):
+        parts = start.design.matrix(sample).T @ (start.coefficients.mean(axis=0)[:, None] * _shares(start, count))
+    else:
+        parts = np.outer(start.mean_margin(sample, processor), np.eye(count + 2)[0])
+    if scorer.forest.rounds and len(sample):
+        seen = features(start, sample, posterior(scorer.mixture, sample.marker, processor), processor)
+        of_trees = scorer.forest.contributions(seen) / start.models
+        of_marker = seen.shape[1] - count  # the posterior counts with the marker
+        parts += np.column_stack([of_trees[:, -1], of_trees[:, :of_marker].sum(axis=1), of_trees[:, of_marker:-1]])
+    return parts
+
+
+def _shares(start: LogisticStart, confounders: int) -> Array:
+    """For each term, the shares that go to the baseline and to each column. A product's two columns get half each."""
+    terms, shares = start.design.terms, np.zeros((start.design.size, confounders + 2))
+    shares[0, 0] = shares[SCALES, 1] = 1
+    for place, term in enumerate(terms, SCALES.stop):
+        if isinstance(term, Product):
+            shares[place] = (shares[SCALES.stop + term.first] + shares[SCALES.stop + term.second]) / 2
+        else:
+            shares[place, 2 + term.confounder] = 1
+    return shares
+
+
+def _averaged_over_sites(scorer: Scorer, parts: Array) -> Array:
+    """Averaging a risk draws it towards the middle, and all contributions shrink alike."""
+
+    def averaged(margin: Array) -> Array:
+        ill, well = (
+            sum(weight * expit(way * (margin + shift)) for shift, weight in scorer.site_shifts) for way in (1, -1)
+        )
+        return np.log(ill / well)
+
+    baseline, change = parts[:, 0], parts[:, 1:].sum(axis=1)
+    change[np.abs(change) < 1e-7] = 1e-7
+    factor = (averaged(baseline + change) - averaged(baseline)) / change
+    return np.column_stack([averaged(baseline), parts[:, 1:] * factor[:, None]])
