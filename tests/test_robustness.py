@@ -221,4 +221,4 @@ def test_the_figure_says_which_groups_it_leaves_out():
     rows = tc.datasets.registry(14, 100).filter((pl.col("site") != "S01") | (pl.col("amyloid") == 0))
     note = tc.plot_robustness(tc.robustness(empirical(rows, by="site"), cv=0)).get_supxlabel()
     assert "12 largest of 13" in note
-    assert "1 group(s) lack" in note
+    assert "[ptau217, S01]" in note

@@ -142,15 +142,19 @@ class Sample:
         )
 
     def marginals(self) -> tuple[Array, ...]:
-        """Evenly spaced quantiles of the marker and of each confounder, one for every ten rows at most."""
-        count = min(50, max(3, len(self) // 10))
-        columns = [thinned(column, 20_000).astype(float) for column in (self.marker, *self.confounders)]
-        weight = np.ones(len(columns[0])) if self.weight is None else thinned(self.weight, 20_000)
-        places = (np.arange(count) + 0.5) / count * weight.sum()
-        orders = map(np.argsort, columns)
-        return tuple(
-            own[order[weight[order].cumsum().searchsorted(places)]] for own, order in zip(columns, orders, strict=True)
-        )
+        """Evenly spaced quantiles of the marker and of each confounder, one for every ten rows at most.
+
+        Unless a column holds whole numbers, each is the mean of two, so that it is nobody's own value.
+        """
+        count, marginals = min(50, max(3, len(self) // 10)), []
+        for column in (self.marker, *self.confounders):
+            values = thinned(column, 20_000).astype(float)
+            order = np.argsort(values)
+            running = np.cumsum(np.ones(len(order)) if self.weight is None else thinned(self.weight, 20_000)[order])
+            places = (np.arange(count) + np.array([[0.25], [0.5], [0.75]])) / count * running[-1]
+            low, middle, high = values[order[running.searchsorted(places)]]
+            marginals.append(middle if np.array_equal(middle, middle.round(), equal_nan=True) else (low + high) / 2)
+        return tuple(marginals)
 
     def recoded(self, levels: tuple[Array | None, ...]) -> Self:
         """Number each confounder's categories by their place in `levels`; other categories become missing."""
