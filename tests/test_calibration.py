@@ -132,7 +132,7 @@ def test_a_pooled_auc_of_each_sites_own_risk_is_flagged():
     adjusted = tc.adjust(rows, "noise", "disease", by="site", direction="higher")
     marker, risk = tc.auc(adjusted, by=[]).iter_rows(named=True)
     assert marker["lower"] < 0.5 < 0.65 < risk["lower"]
-    assert (marker["flags"], risk["flags"]) == ("", "includes_prevalence")
+    assert (marker["flags"], risk["flags"]) == ("these_sites_only", "includes_prevalence,these_sites_only")
 
 
 def test_only_groups_that_pool_several_models_are_flagged(registry, adjusted):

@@ -178,7 +178,7 @@ def test_a_limit_that_never_fails_and_one_that_fails_at_once(registry):
         (tc.allowable_bias, "min_sensitivity="),
         (lambda f: tc.robustness(f.drop("twocutoff"), biomarker="ptau217", outcome="amyloid"), "with classify"),
         (tc.plot_robustness, "result of robustness"),
-        (lambda f: tc.plot_robustness(tc.robustness(f), colors=["red"]), "three colours"),
+        (lambda f: tc.plot_robustness(tc.robustness(f), colors=["rde"]), "not a colour"),
         (lambda f: tc.plot_robustness(tc.robustness(f, cv=np.arange(6) / 50)), "room for 5"),
         (lambda f: tc.plot_robustness(pl.concat([tc.robustness(f)] * 2)), "one analysis at a time"),
     ],
