@@ -98,3 +98,11 @@ def test_a_model_from_the_gpu_loads_without_one(tmp_path):
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     risks = python(code, tmp_path / "model.zip", tmp_path / "new.parquet", env=hidden).split()
     np.testing.assert_allclose(np.array(risks, float), model.data["adjusted_risk"].head(500), atol=1e-5)
+
+
+def test_weights_and_borrowing():
+    data = cohort("nonlinear", 40, 800, 3).with_columns(w=pl.col("c4") + 1)
+    cuda, cpu = (fit(data, device=where, borrow=True, weights="w") for where in ("cuda", "cpu"))
+    assert set(cuda.summary()["xgb_device"]) == {"cuda"}
+    errors = [rmse(model.data["adjusted_risk"], data["true_risk"]) for model in (cuda, cpu)]
+    assert errors[0] < 1.1 * errors[1]

@@ -126,9 +126,18 @@ def cohort_with_gaps(sites, rows):
 
 
 @pytest.mark.parametrize(("sites", "rows"), [(3, 400), (1, 21_000)])
-@pytest.mark.parametrize("options", [{}, {"validate": True, "subject": "person"}, {"recipe": "original"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"validate": True, "subject": "person"},
+        {"recipe": "original"},
+        {"weights": "w"},
+        {"borrow": True, "weights": "w", "subject": "person"},
+    ],
+)
 def test_it_gives_the_cpus_risks(sites, rows, options, monkeypatch):
-    data = cohort_with_gaps(sites, rows).with_columns(person=pl.int_range(pl.len()) // 2)
+    data = cohort_with_gaps(sites, rows).with_columns(person=pl.int_range(pl.len()) // 2, w=pl.col("c4") + 1)
     options = {**options, "xgb_params": {"eta": 0.3, "scale_pos_weight": 1.1 if "recipe" in options else 1}}
     boost_as_a_gpu_does(monkeypatch)  # or, over many rounds, a last bit would tip some split
     cpu = tc.fit(data, "marker", "disease", NOISE, by="site", device="cpu", executor=InlineExecutor(), **options)
