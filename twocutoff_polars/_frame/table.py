@@ -50,6 +50,7 @@ class Table:
         self.height, self._names = rows.height, set(rows.columns)
         self._apart = apart and self.ours("split") and "split" not in roles.by
         self._groupings: dict[tuple[object, ...], Groups] = {}
+        self._columns: dict[str, pl.Series] = {}
         self._read: dict[str, Array] = {}
 
     @cached_property
@@ -65,10 +66,13 @@ class Table:
         return name in self.history.columns
 
     def named(self, name: str) -> pl.Series:
-        if not self.has(name):
-            raise column_gone(name)
-        column = self.rows.get_column(name)
-        return as_text(column).alias(name) if isinstance(column.dtype, pl.Binary) else column
+        if name not in self._columns:
+            if not self.has(name):
+                raise column_gone(name)
+            column = self.rows.get_column(name)
+            in_bytes = not self.ours(name) and isinstance(column.dtype, pl.Binary)
+            self._columns[name] = as_text(column).alias(name) if in_bytes else column
+        return self._columns[name]
 
     def column(self, name: str) -> pl.Series:
         """The column under a name that Polars cannot take for a pattern."""

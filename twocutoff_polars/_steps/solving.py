@@ -1,7 +1,9 @@
 """Every group's cutoffs from its sample: by the rule alone, borrowing from other sites, or varying with the patient."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.threads import serial_blas
 from twocutoff_polars._stats.network.classes import Network
 from twocutoff_polars._stats.network.members import networks_among, rests_on_others
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.varying.cutoffs import varying_cutoffs
 
@@ -42,31 +45,29 @@ class Solver:
     def solve(self, samples: Sequence[Sample], wanted: Array, lending: Array) -> list[Cutoffs]:
         """The samples rise with disease. Only `wanted` groups get cutoffs, and only those `lending` borrow."""
         rule, zoning = self._zoning.rule, self._zoning
-        of_marker = _places(self.networks(samples, lending)) if zoning.borrow else {}
-        of_risk = _places(self.networks(samples, lending, of_risk=True)) if of_marker and "risk" in rule.needs else {}
+        of_marker = _classes(self.networks(samples, lending)) if zoning.borrow else {}
+        of_risk = _classes(self.networks(samples, lending, of_risk=True)) if of_marker and "risk" in rule.needs else {}
 
         def of_group(group: int) -> Cutoffs:
             sample = samples[group]
             if not wanted[group]:
                 return Cutoffs()
             if group in of_marker:
-                marker, risk = (
-                    own[group][0].classes(own[group][1]) if group in own else None for own in (of_marker, of_risk)
-                )
+                marker, risk = of_marker[group](), of_risk[group]() if group in of_risk else None
                 cutoffs = rule.derive(replace(sample, borrowed=marker, borrowed_risk=risk))
                 return cutoffs.flagged(*_flags.raised(rests_on_others=rests_on_others(sample)))
             return self._varied(sample, rule.derive(sample))
 
-        with serial_blas():
-            return self._table.groups.each(of_group)
+        return self._table.groups.each(of_group)
 
     def _varied(self, sample: Sample, plain: Cutoffs) -> Cutoffs:
         if self.covariates is None or np.isnan(plain.rule_out):
             return plain
-        rates = self._zoning.rule.targets["sens_target"], self._zoning.rule.targets["spec_target"]
-        assert rates[0] and rates[1]  # noqa: PT018
+        targets = self._zoning.rule.targets
+        rates = cast(tuple[float, float], (targets["sens_target"], targets["spec_target"]))
         pair = np.array([plain.rule_out, plain.rule_in])
-        lookup = varying_cutoffs(sample, self.covariates.axes, (rates[0], rates[1]), pair, self._zoning.on_risk)
+        with serial_blas():
+            lookup = varying_cutoffs(sample, self.covariates.axes, rates, pair, self._zoning.on_risk)
         if lookup is None:
             return plain.flagged("not_varied")
         return replace(plain, lookup=lookup, flags=tuple(flag for flag in plain.flags if flag != "single_cutoff"))
@@ -83,5 +84,6 @@ def opposed_in(table: Table, flags: str) -> Array:
     return table.groups.count(table.marked(flags, "opposite_direction")) == table.groups.sizes
 
 
-def _places(networks: Iterator[tuple[list[int], Network]]) -> dict[int, tuple[Network, int]]:
-    return {group: (network, site) for members, network in networks for site, group in enumerate(members)}
+def _classes(networks: Iterator[tuple[list[int], Network]]) -> dict[int, Callable[[], tuple[Ranked, Ranked]]]:
+    """For each group that borrows, its cases and controls, which are made when they are needed."""
+    return {group: partial(own.classes, site) for members, own in networks for site, group in enumerate(members)}
