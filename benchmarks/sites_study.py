@@ -7,12 +7,14 @@ sites with five cases and five controls.
 """
 
 import sys
+from functools import partial
 
 import common  # noqa: F401
 import numpy as np
 import polars as pl
 from networks import CONFOUNDERS, KINDS, Network
 from scipy import stats
+from scipy.optimize import brentq
 from scipy.special import expit, logit, ndtr
 
 import twocutoff_polars as tc
@@ -38,7 +40,7 @@ def delivery_of(network):
 
 
 def outcomes_of(data, delivered, **roles):
-    """For each site that could stand alone: what it gets alone and borrowing, and whether the limits cover."""
+    """For each site that could stand alone: what it gets alone and borrowing, whether the limits cover, and its zones."""
     counts = data.group_by("site").agg(fewest=pl.min_horizontal(pl.sum("disease"), (1 - pl.col("disease")).sum()))
     sites = counts.filter(pl.col("fewest") >= 5)["site"].sort()
     alone, borrowed = (
@@ -53,7 +55,15 @@ def outcomes_of(data, delivered, **roles):
         ]
         for zones in (alone, borrowed)
     ]
-    return np.hstack([*found, covered(tc.intervals(borrowed), sites, delivered)])
+    ends = data["marker"].min(), data["marker"].max()
+    apart = [[have_a_gray_zone(partial(delivered, site), *ends)] * 2 for site in sites]
+    return np.hstack([*found, covered(tc.intervals(borrowed), sites, delivered), apart])
+
+
+def have_a_gray_zone(delivered, low, high):
+    """If not, one cutoff beats both targets, and even the true cutoffs have a miss."""
+    cutoff = brentq(lambda value: np.subtract(*delivered(value, value)), low, high, rtol=1e-4)
+    return delivered(cutoff, cutoff)[0] < 0.95
 
 
 def covered(intervals, sites, delivered):
@@ -68,10 +78,11 @@ def covered(intervals, sites, delivered):
 
 
 def summary_of(outcomes):
-    """The miss as a share of the site's own, the shares of sites under 90% sensitivity, and the least coverage."""
-    alone, borrowed, covers = np.split(np.vstack(outcomes), 3, axis=1)
+    """The miss as a share of the site's own, also with a gray zone; the sites under 90%; the least coverage."""
+    alone, borrowed, covers, apart = np.split(np.vstack(outcomes), 4, axis=1)
     under = (f"{(own[:, 0] < 0.9).mean():.1%}" for own in (alone, borrowed))
-    return [f"{rms(borrowed - 0.95) / rms(alone - 0.95):.2f}", *under, f"{np.nanmean(covers, axis=0).min():.3f}"]
+    misses = (f"{rms(borrowed[rows] - 0.95) / rms(alone[rows] - 0.95):.2f}" for rows in (..., apart > 0))
+    return [*misses, *under, f"{np.nanmean(covers, axis=0).min():.3f}"]
 
 
 def risk_errors(data, fresh):
@@ -82,7 +93,9 @@ def risk_errors(data, fresh):
 
 
 def borrowing():
-    print("sites × rows | kind | miss ÷ alone | under 90%: alone | borrowing | coverage | risk error ÷ alone")
+    print(
+        "sites × rows | kind | miss ÷ alone | with a gray zone | under 90%: alone | borrowing | coverage | risk error ÷ alone"
+    )
     for sites, rows, seeds in ((40, 100, 30), (8, 100, 100), (20, 1000, 20)):
         for kind in KINDS:
             outcomes, errors = [], []
@@ -127,7 +140,9 @@ class Shapes:
 
 
 def shapes():
-    print("sites × rows | shape | miss ÷ alone | under 90%: alone | borrowing | coverage | risk error ÷ alone")
+    print(
+        "sites × rows | shape | miss ÷ alone | with a gray zone | under 90%: alone | borrowing | coverage | risk error ÷ alone"
+    )
     for sites, rows, seeds in ((40, 100, 10), (20, 1000, 10)):
         for kind in ("gamma", "normal", "heavy tails", "flat", "all four"):
             networks = [Shapes(kind, sites, rows, FIRST_SEED + seed) for seed in range(seeds)]
@@ -138,7 +153,7 @@ def shapes():
 
 def designs(seeds=15):
     """40 sites of 100 rows with an outcome, under each role that changes what a row is worth."""
-    print("design | miss ÷ alone | under 90%: alone | borrowing | coverage")
+    print("design | miss ÷ alone | with a gray zone | under 90%: alone | borrowing | coverage")
     for design in ("weights", "verification", "visits"):
         outcomes = []
         for seed in range(FIRST_SEED, FIRST_SEED + seeds):

@@ -53,7 +53,7 @@ def test_borrowing_halves_the_miss_and_its_intervals_cover():
     outcomes = [
         sites_study.outcomes_of(own.draw(seed), sites_study.delivery_of(own)) for seed, own in enumerate(networks)
     ]
-    alone, borrowed, covers = np.split(np.vstack(outcomes), 3, axis=1)
+    alone, borrowed, covers, _ = np.split(np.vstack(outcomes), 4, axis=1)
     assert sites_study.rms(borrowed - 0.95) < 0.53 * sites_study.rms(alone - 0.95)
     assert (borrowed[:, 0] < 0.9).mean() <= 0.03
     assert np.nanmean(covers) >= 0.92
@@ -117,7 +117,8 @@ def test_so_too_for_a_marker_with_negative_values(factor):
     data = logged.with_columns(marker=pl.col("marker") * pl.when(site=0).then(factor).otherwise(1))
     found = pairs(data)
     found[0] /= factor
-    assert miss(np.exp(found - 1.5)) < 1.1 * miss(pairs(DATA))
+    assert np.exp(found[0] - 1.5) == pytest.approx(pairs(DATA, borrow=False)[0], rel=0.02)
+    assert np.exp(found[1:] - 1.5) == pytest.approx(pairs(at_site_0(lambda marker: marker * factor))[1:], rel=0.02)
     assert error(fit(data).data) < 0.075
 
 
@@ -320,9 +321,9 @@ def test_any_few_rows_give_cutoffs_in_order_or_our_error(seed):
     except tc.DataError:
         assert min(disease.sum(), n - disease.sum()) < 5
         return
-    assert adjusted["adjusted_risk"].is_between(0, 1).sum() == n
+    assert adjusted.filter(pl.col("marker").n_unique().over("site") > 1)["adjusted_risk"].null_count() == 0
     for step in (tc.cutoffs_empirical, tc.cutoffs_sensspec):
-        found = tc.intervals(step(adjusted), n_boot=0).filter(pl.col("metric").is_in(PAIR))
+        found = tc.intervals(step(adjusted), n_boot=0).filter(pl.col("metric").is_in(PAIR)).drop_nulls("estimate")
         assert (found["estimate"].to_numpy()[::2] <= found["estimate"].to_numpy()[1::2]).all()
 
 
@@ -356,3 +357,22 @@ def test_real_networks(name):
     alone, pooled, borrowing = np.reshape(scores, (3, 3, 2)).mean(axis=0)
     assert (borrowing < alone).all()
     assert (borrowing < 1.1 * pooled).all()
+
+
+def test_a_site_with_one_value_gets_no_result():
+    data = at_site_0(lambda marker: 0 * marker + 1)
+    assert tc.cutoffs(zones_of(data)).select("c_L", "flags").row(0) == (None, "constant")
+    assert fit(data).data.select("adjusted_risk", "fit_flags").row(0) == (None, "constant")
+
+
+@pytest.mark.parametrize("rows", [150, 1000])
+def test_a_site_that_reports_logarithms_keeps_its_own_cutoffs(rows):
+    data = NETWORK.draw(2, rows).with_columns(marker=pl.when(site=0).then(pl.col("marker").log()).otherwise("marker"))
+    assert pairs(data)[0] == pytest.approx(pairs(data, borrow=False)[0], abs=0.05)
+
+
+def test_ordinary_tiny_sites_raise_no_warning():
+    data = Network("calibration", 100, 20, 1).draw(1, 6)
+    flags = tc.cutoffs(zones_of(data))["flags"]
+    assert set(flags.str.split(",").explode()) <= {"rests_on_others", "single_cutoff"}
+    assert "rests_on" not in tc.cutoffs(tc.cutoffs_empirical(fit(data).data, by=[]))["flags"][0]

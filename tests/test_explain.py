@@ -91,3 +91,21 @@ def test_the_figure_draws_the_table(registry):
     assert [axes.get_xlabel() for axes in figure.axes] == ["p-tau217, pg/mL (log scale)", "age", "sex"]
     expected = model.effects().filter(site="S1", column="age")["odds_ratio"]
     assert list(figure.axes[1].lines[0].get_ydata()) == expected.to_list()
+
+
+def test_a_rare_strong_column_shows():
+    rng = np.random.default_rng(0)
+    carrier = rng.random(20_000) < 0.008
+    disease = rng.binomial(1, np.where(carrier, 0.85, 0.22))
+    data = pl.DataFrame({"x": rng.normal(disease), "y": disease, "carrier": carrier})
+    found = tc.fit(data, "x", "y", "carrier").effects().filter(column="carrier", value=1).row(0, named=True)
+    assert found["odds_ratio"] > 10
+    assert found["importance"] > 0.03
+
+
+def test_a_new_risk_takes_the_old_contributions_away(registry):
+    model = tc.fit(registry, "ptau217", "amyloid", "age")
+    explained = model.explain(registry)
+    assert_frame_equal(model.explain(explained), explained)
+    assert not model.predict(explained).select(PARTS).width
+    assert tc.cutoffs_empirical(explained).select(PARTS).width == 3

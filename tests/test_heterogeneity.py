@@ -4,11 +4,13 @@ import duckdb
 import numpy as np
 import polars as pl
 import pytest
+from networks import Network
 from polars.testing import assert_frame_equal
 from scipy.integrate import quad
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 from scipy.stats import binom, norm, t
+from sites_study import delivery_of
 from support import DATA, needs_data
 
 import twocutoff_polars as tc
@@ -116,3 +118,23 @@ def test_the_forest_plot_draws_every_site_and_the_prediction():
     assert axes.collections[-1].get_segments()[0][:, 0] == pytest.approx(expected)
     [axes] = tc.plot_forest(tc.cutoffs_empirical(SITES, "ptau217", "amyloid", by="site")).axes
     assert len(axes.get_yticks()) == 8
+
+
+@pytest.mark.parametrize("borrow", [False, True])
+def test_where_sites_set_their_own_cutoffs_the_prediction_covers_what_those_deliver(borrow):
+    covered = []
+    for seed in range(6):
+        network = Network("spectrum", 40, 120, seed)
+        zones = tc.cutoffs_empirical(network.draw(seed), "marker", "disease", by="site", borrow=borrow)
+        found = tc.heterogeneity(tc.cross_validate(zones)).filter(pl.col("metric").str.starts_with("rule"))
+        delivered = delivery_of(network)
+        truth = np.array([delivered(*row) for row in tc.cutoffs(zones).drop_nulls("c_L")["site", "c_L", "c_H"].rows()])
+        covered.append((found["prediction_lower"].to_numpy() < truth) & (truth < found["prediction_upper"].to_numpy()))
+    assert np.vstack(covered).mean() >= 0.92
+
+
+def test_apparent_figures_are_refused_under_another_name_for_the_sites():
+    own = tc.cutoffs_empirical(SITES.with_columns(region=pl.col("site") < "S4"), "ptau217", "amyloid", by="site")
+    with pytest.raises(tc.OptionError, match="cross_validate"):
+        tc.heterogeneity(own, by="region")
+    assert tc.heterogeneity(tc.cutoffs_empirical(SITES, "ptau217", "amyloid", by="sex"), by="site")["sites"][0] == 8

@@ -120,3 +120,12 @@ def test_a_failed_save_leaves_the_earlier_file(model, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         model.save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+def test_a_risk_does_not_depend_on_how_other_rows_spell_a_category(registry):
+    data = registry.with_columns(carrier=pl.col("apoe4").replace_strict({0: "FALSE", 1: "TRUE", 2: "both"}))
+    model, new = (
+        tc.fit(data, "ptau217", "amyloid", "carrier"),
+        pl.DataFrame({"ptau217": 0.3, "carrier": ["true", "TRUE"]}),
+    )
+    assert model.predict(new)["adjusted_risk"].n_unique() == 1

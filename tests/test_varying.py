@@ -38,9 +38,23 @@ def test_both_targets_hold_with_poor_kidneys_and_the_gray_zone_shrinks():
     assert np.mean([np.diff(tc.compare(*run)["pct_indeterminate"]) for run in runs]) < 0
 
 
-def test_a_floor_does_not_cost_any_band_its_sensitivity():
-    zones = on_fresh_rows("egfr", 1, lambda frame: frame.with_columns(pl.col("marker").clip(0.25)))
-    assert tc.evaluate(zones, by="poor")["rule_out_sensitivity"].min() > 0.92
+@pytest.mark.parametrize("share", [0.2, 0.45, 0.6])
+def test_a_floor_does_not_cost_any_band_its_targets(share):
+    floor = NETWORK.draw(0, 4000)["marker"].quantile(share)
+    runs = (
+        on_fresh_rows("egfr", seed, lambda frame: frame.with_columns(pl.col("marker").clip(floor)))
+        for seed in range(1, 5)
+    )
+    found = np.mean([tc.evaluate(zones, by="poor")[PROMISES].to_numpy() for zones in runs], axis=0)
+    assert found.min() > 0.93
+
+
+def test_codes_for_missing_in_a_column_are_flagged(registry):
+    coded = registry.with_columns(pl.col("egfr").fill_null(-99))
+    table = tc.cutoffs(zones_of(registry, "egfr"))
+    for zones in (zones_of(coded, "egfr"), tc.classify(coded, "ptau217", cutoffs=table)):
+        assert zones["cutoff_flags"][0] == "missing_codes"
+        assert "egfr=-99" in tc.audit(zones)["missing_codes"][0]
 
 
 def test_weights_undo_an_enriched_design():

@@ -12,6 +12,7 @@ from twocutoff_polars._frame.codec import with_history
 from twocutoff_polars._frame.correction import sites_of
 from twocutoff_polars._frame.history import (
     CHANCE_COLUMN,
+    CONTRIBUTION,
     ROLES_COLUMN,
     SEAL_COLUMN,
     History,
@@ -120,6 +121,8 @@ class Call(Generic[FrameT]):
 
         refuse_overwrite(self.frame, self.history, [*schema, ROLES_COLUMN])
         replaced = (*replaces, *schema, CHANCE_COLUMN, SEAL_COLUMN, ROLES_COLUMN)
+        if "adjusted_risk" in schema:
+            replaced += tuple(name for name in self.history.columns if name.startswith(CONTRIBUTION))
         dropped = [name for name in self.history.columns if name in replaced]
         columns = (*(name for name in self.history.columns if name not in dropped), *schema)
         frame = with_computed(self.frame, self.reads(*extra), of_rows, schema, dropped)

@@ -13,6 +13,7 @@ ROLES_COLUMN = "twocutoff"
 SEAL_COLUMN = "twocutoff_check"
 CHANCE_COLUMN = "outcome_chance"
 TABLE_COLUMN = "cutoff_table"
+CONTRIBUTION = "contribution_"  # the start of the columns that explain a risk
 STACK_COLUMNS = ("source_row", "biomarker", "value")
 FIT_COLUMNS = ("p_disease", "adjusted_risk", "direction", "fit_flags", "fit_direction", "split")
 RULE_COLUMNS = tuple(dict.fromkeys(name for rule in RULES.values() for name in rule.columns))

@@ -93,8 +93,8 @@ def same_labels(name: str, texts: Sequence[str | None], known: Iterable[str | No
     theirs, own = _by_meaning(known, meaning), _by_meaning(texts, meaning)
     spelling: dict[str | None, str | None] = {}
     for label in theirs.keys() & own.keys():
-        if len(theirs[label]) == len(own[label]) == 1:
-            spelling[own[label].pop()] = theirs[label].pop()
+        if len(theirs[label]) == 1 and (len(own[label]) == 1 or not typed):
+            spelling |= dict.fromkeys(own[label], theirs[label].pop())
         elif typed:
             raise DataError(
                 f"The column {name!r} was read as text in one place and as numbers in another, and some of its labels "

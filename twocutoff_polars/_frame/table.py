@@ -322,6 +322,8 @@ class Table:
             rows = pl.DataFrame({"group": self.groups.ids, "flags": column})
             for group, text in rows.filter(pl.col("flags") != "").unique().iter_rows():
                 found[group].update(_flags.split(text))
+        if self.history.scoring and not {*self.history.scoring.roles.by} <= {*self.roles.by}:
+            found = [own - {"rests_on_others"} for own in found]  # true of a site, and not of several together
         for group in np.flatnonzero(self.uncorrectable).tolist():
             found[group].add("unverified_range")
         return found[:-1]

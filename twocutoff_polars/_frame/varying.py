@@ -38,6 +38,7 @@ def holds_categories(frame: Frame, name: str) -> bool:
 class Covariates:
     axes: tuple[Axis, ...]  # with the categories, and no edges yet
     values: tuple[Array, ...]  # float64, NaN where missing
+    columns: Sequence[Confounder]  # as they were read
 
     @classmethod
     def read(cls, table: "Table", zoning: Zoning) -> "Covariates":
@@ -54,16 +55,16 @@ class Covariates:
                     f"{own.name!r} in vary_with has {len(own.levels):,} categories; the limit is {MOST_CATEGORIES}. "
                     "Merge the rare ones, or pass it as by= if it names sites."
                 )
-        return cls(tuple(Axis(levels=own.levels) for own in found), tuple(_exact(table, own) for own in found))
+        return cls(tuple(Axis(levels=own.levels) for own in found), tuple(_exact(table, own) for own in found), found)
 
     @classmethod
     def like(cls, table: "Table", names: Sequence[str], axes: Sequence[Axis]) -> "Covariates":
         """Read as a table's axes have them, whatever they look like here."""
         columns = zip(map(table.named, names), axes, strict=True)
-        found = (
+        found = [
             as_categories(own, axis.levels) if axis.levels else as_numbers(own, table.where) for own, axis in columns
-        )
-        return cls(tuple(axes), tuple(_exact(table, own) for own in found))
+        ]
+        return cls(tuple(axes), tuple(_exact(table, own) for own in found), found)
 
     def pairs(self, groups: Groups, lookups: Sequence[Lookup | None], plain: Array, rows: Array | None = None) -> Array:
         """Each row's cutoffs, or only those of `rows`. A group without a table has its `plain` pair."""

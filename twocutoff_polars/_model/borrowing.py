@@ -23,7 +23,7 @@ def fit_borrowing(
     networks = networks_among(samples, families)
     pools = [Pool([samples[site] for site in members]) for members in networks.values()]
     pooled = {site for members in networks.values() for site in members}
-    newcomers = {site for site, family in enumerate(families) if family in networks} - pooled
+    newcomers = {site for site, family in enumerate(families) if family in networks and not samples[site].trained.any()}
     alone = sorted(set(range(len(samples))) - pooled - newcomers)
 
     found = fit([*(pool.sample for pool in pools), *(samples[site] for site in alone)], keep or bool(newcomers))

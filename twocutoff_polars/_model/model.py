@@ -11,11 +11,11 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, TwoCutoffError, check_keywords
 from twocutoff_polars._frame.call import refuse_overwrite
-from twocutoff_polars._frame.codec import history_of
+from twocutoff_polars._frame.codec import history_of, with_history
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.confounders import check_confounder_type
 from twocutoff_polars._frame.direction import direction_column
-from twocutoff_polars._frame.history import CUTOFF_COLUMNS, FIT_COLUMNS, History, Scoring
+from twocutoff_polars._frame.history import CONTRIBUTION, CUTOFF_COLUMNS, FIT_COLUMNS, ROLES_COLUMN, History, Scoring
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame, dtype_of, like, names_of, with_computed
 from twocutoff_polars._frame.preparation import prepare
@@ -163,11 +163,12 @@ class Model:
             True
         """
         scored = as_frame(self.predict(frame))
-        roles = history_of(scored).roles
+        history = history_of(scored)
+        roles = history.roles
         columns = (str(roles.marker), *roles.confounders)
         if "baseline" in columns:
             raise OptionError("The model has a column named 'baseline', as the baseline's contribution is. Rename it.")
-        names = [f"contribution_{name}" for name in ("baseline", *columns)]
+        names = [CONTRIBUTION + name for name in ("baseline", *columns)]
         refuse_overwrite(scored, History(), names)
 
         def compute(rows: pl.DataFrame) -> dict[str, pl.Series]:
@@ -175,7 +176,8 @@ class Model:
             return {name: pl.Series(own, nan_to_null=True) for name, own in zip(names, parts.T, strict=True)}
 
         reads = [*roles.keys, *columns, "adjusted_risk"]
-        return cast(FrameT, with_computed(scored, reads, compute, dict.fromkeys(names, pl.Float64)))
+        explained = with_computed(scored, reads, compute, dict.fromkeys(names, pl.Float64), [ROLES_COLUMN])
+        return cast(FrameT, with_history(explained, replace(history, columns=(*history.columns, *names))))
 
     @check_keywords
     def effects(self) -> pl.DataFrame:

@@ -17,6 +17,7 @@ from twocutoff_polars._risk.start import FOLDS
 from twocutoff_polars._runtime.arrays import Array, expit, to_host
 from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOVER, Setback
 from twocutoff_polars._runtime.processor import Hardware, Processor
+from twocutoff_polars._stats.marginals import marginals
 from twocutoff_polars._stats.resampling import deal_folds
 from twocutoff_polars._stats.sample import CASE, CONTROL, LARGEST, UNLABELLED, Sample
 from twocutoff_polars._stats.twins import has_twins
@@ -112,11 +113,11 @@ def _start(
         options.seed,
         processor,
     )
-    ranges, marginals = (labelled.ranges(), labelled.marginals()) if keep else ((), ())
+    ranges, quantiles = (labelled.ranges(), marginals(labelled)) if keep else ((), ())
     return (
         group.sample,
         rows.astype(np.uint32),
-        Scorer(mixture, group.levels, start, Forest(), ranges, marginals),
+        Scorer(mixture, group.levels, start, Forest(), ranges, quantiles),
         trainer,
     )
 

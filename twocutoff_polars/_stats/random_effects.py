@@ -26,8 +26,12 @@ class Pooled(NamedTuple):
     prediction_upper: float = math.nan
 
 
-def pool(shares: Array, sizes: Array, level: float) -> Pooled:
-    """Of the sites that have a share. Their sizes need not be whole numbers."""
+def pool(shares: Array, sizes: Array, level: float, own_cutoffs: float = 0) -> Pooled:
+    """Of the sites that have a share. Their sizes need not be whole numbers.
+
+    A site that sets its own cutoff misses its target by chance, which even its cross-validated rows cannot show. That
+    variance is the sampling variance of its share, times `own_cutoffs`, the part of the cutoff that its own rows fix.
+    """
     from scipy.special import stdtrit
 
     known = ~np.isnan(shares) & (sizes > 0)
@@ -41,6 +45,7 @@ def pool(shares: Array, sizes: Array, level: float) -> Pooled:
     # Small sites often hide a real spread, so the limits allow for as much more as they could have hidden.
     hidden = 1 / math.sqrt(((sizes * overall * (1 - overall)) ** 2).sum())
     variance += hidden / sites
+    tau = math.sqrt(tau**2 + own_cutoffs * np.mean(1 / (sizes * overall * (1 - overall) + 0.5)))
     reach = stdtrit(sites - 1, 0.5 + level / 2) * math.sqrt(variance)
     new = stdtrit(sites - 2, 0.5 + level / 2) * math.sqrt(tau**2 + hidden + variance)
     estimate, lower, upper, least, most = expit(mean + np.array([0, -reach, reach, -new, new])).tolist()

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, module_of, thinned, to_host
+from twocutoff_polars._runtime.arrays import Array, module_of, to_host
 from twocutoff_polars._stats.ranked import Ranked
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
@@ -140,21 +140,6 @@ class Sample:
             None if categorical or not len(values) else (float(values.min()), float(values.max()))
             for values, categorical in zip(present, self.categorical, strict=True)
         )
-
-    def marginals(self) -> tuple[Array, ...]:
-        """Evenly spaced quantiles of the marker and of each confounder, one for every ten rows at most.
-
-        Unless a column holds whole numbers, each is the mean of two, so that it is nobody's own value.
-        """
-        count, marginals = min(50, max(3, len(self) // 10)), []
-        for column in (self.marker, *self.confounders):
-            values = thinned(column, 20_000).astype(float)
-            order = np.argsort(values)
-            running = np.cumsum(np.ones(len(order)) if self.weight is None else thinned(self.weight, 20_000)[order])
-            places = (np.arange(count) + np.array([[0.25], [0.5], [0.75]])) / count * running[-1]
-            low, middle, high = values[order[running.searchsorted(places)]]
-            marginals.append(middle if np.array_equal(middle, middle.round(), equal_nan=True) else (low + high) / 2)
-        return tuple(marginals)
 
     def recoded(self, levels: tuple[Array | None, ...]) -> Self:
         """Number each confounder's categories by their place in `levels`; other categories become missing."""

@@ -125,11 +125,11 @@ def _look_up(table: Table, frozen: Frozen, values: np.ndarray, on_risk: bool) ->
         signs = signs_for_fixed_cutoffs(table, np.array([entry.sign for entry in entries], np.int8))
     if table.roles.outcome and not on_risk:
         opposed = Evidence(table.samples(table.sample(values))).opposed(signs)
-    cutoffs = []
-    for entry, sign, own, against in zip(entries, signs.tolist(), data_flags(table, groups), opposed, strict=True):
+    covariates = Covariates.like(table, frozen.vary_with, frozen.axes) if frozen.vary_with else None
+    cutoffs, of_data = [], data_flags(table, groups, covariates.columns if covariates else ())
+    for entry, sign, own, against in zip(entries, signs.tolist(), of_data, opposed, strict=True):
         own = [flag for flag in own if not (frozen.personal and flag in ("no_site", "similar_names"))]
         flags = (*entry.flags, *own, *_flags.raised(opposite_direction=against))
         pair = (entry.low, entry.high) if sign > 0 else (-entry.high, -entry.low)
         cutoffs.append(Cutoffs(*pair, flags, lookup=entry.lookup and entry.lookup.oriented(sign)))
-    covariates = Covariates.like(table, frozen.vary_with, frozen.axes) if frozen.vary_with else None
     return Found(cutoffs, signs, ~np.isnan(values), np.zeros(table.height, bool), covariates)

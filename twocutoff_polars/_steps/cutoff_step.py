@@ -154,6 +154,8 @@ class CutoffStep(Generic[FrameT]):
         negative, gray, positive = (groups.count(zone == code) > 0 for code in (NEGATIVE, GRAY, POSITIVE))
         finite = np.isfinite([(c.rule_out, c.rule_in) for c in found.cutoffs]).reshape(-1, 2)
         empty = ((finite[:, 0] & ~negative) | (finite[:, 1] & ~positive)) & (negative | gray | positive)
+        if self.zoning.borrow:  # the cutoffs are aimed at a population, of which a few rows may miss a zone
+            empty &= groups.count(zone >= 0) >= 200
         verdicts: Mapping[str, Array] = {"empty_zone": empty}
         if self.zoning.rule.from_data:
             zoned = replace(table.sample(self.values(table)), zone=zone)

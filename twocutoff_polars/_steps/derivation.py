@@ -11,7 +11,7 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_switch
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.columns import find_columns
-from twocutoff_polars._frame.confounders import check_confounder_type
+from twocutoff_polars._frame.confounders import Confounder, check_confounder_type
 from twocutoff_polars._frame.correction import gap_notes
 from twocutoff_polars._frame.direction import Evidence, asked_signs, barred_rows, doubtful, signs_for_cutoffs
 from twocutoff_polars._frame.history import Zoning
@@ -105,7 +105,7 @@ def _find(step: CutoffStep[Any], table: Table) -> Found:
         opposed |= np.array(evidence.opposed(signs, groups.biomarkers if zoning.borrow else None), bool)
     uncorrectable = table.uncorrectable & ("outcome" in zoning.rule.needs)
     refused = uncorrectable | (opposed & (asked_signs(table.roles, groups.biomarkers) == 0))
-    flags = _input_flags(table, evidence)
+    flags = _input_flags(table, evidence, solver.covariates.columns if solver.covariates else ())
 
     oriented = [sample.oriented(sign) for sample, sign in zip(samples, signs.tolist(), strict=True)]
     found = solver.solve(oriented, ~refused, lending(table, opposed))
@@ -132,13 +132,13 @@ def _check_calibrated(table: Table, rule: Rule) -> None:
         )
 
 
-def _input_flags(table: Table, evidence: Evidence | None) -> list[list[str]]:
+def _input_flags(table: Table, evidence: Evidence | None, covariates: Sequence[Confounder]) -> list[list[str]]:
     """Each group's flags for its data and its direction, unless a model has raised them already."""
     groups = table.groups
     if table.history.scoring:
-        return [[] for _ in range(len(groups))]
+        return data_flags(table, groups, covariates) if covariates else [[] for _ in range(len(groups))]
     doubts = doubtful(table.roles, groups.biomarkers, evidence.leans) if evidence else [False] * len(groups)
     return [
         own + _flags.raised(uncertain_direction=doubt)
-        for own, doubt in zip(data_flags(table, groups), doubts, strict=True)
+        for own, doubt in zip(data_flags(table, groups, covariates), doubts, strict=True)
     ]

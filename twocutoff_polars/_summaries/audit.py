@@ -6,6 +6,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.checks import check_zones
+from twocutoff_polars._frame.confounders import read_confounder
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import ROLES_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
@@ -116,8 +117,10 @@ def audit_table(table: Table) -> pl.DataFrame:
     values = groups.count(measured)
     floor, ceiling = (_tied(groups, sample.marker, extreme) for extreme in (np.fmin, np.fmax))
     repeats = _repeats(groups, table.subject, measured)
-    codes = codes_by_group(table, groups, table.confounders)
-    flags = data_flags(table, groups, table.confounders, codes)
+    varying = (name for name in history.vary_with if table.has(name) and name not in table.roles.confounders)
+    columns = [*table.confounders, *(read_confounder(table.named(name), table.where, 1) for name in varying)]
+    codes = codes_by_group(table, groups, columns)
+    flags = data_flags(table, groups, columns, codes)
     only_blank = groups.count(blank) == groups.sizes
     pile = np.maximum(3, _PILE * values)
     for group, own in enumerate(flags):

@@ -71,6 +71,13 @@ def borrowing_table(table: Table) -> pl.DataFrame:
     )
 
 
+def own_part_of_cutoffs(table: Table) -> float:
+    """The mean share of a borrowed cutoff's precision that a site's own rows give."""
+    networks = [network for _, network in Rederivation(table, Workers()).networks()]
+    shares = [own.own_worth(label) / own.worth(label, 0.95) for own in networks for label in (CASE, CONTROL)]
+    return float(np.concatenate(shares).mean()) if shares else 1
+
+
 @dataclass(frozen=True)
 class BorrowedLimits:
     limits: Array  # as `Rule.exact_limits` gives them, for each group

@@ -18,10 +18,16 @@ from twocutoff_polars._stats.auc_sizes import sizes_of
 from twocutoff_polars._stats.metrics import METRICS, SCALE
 from twocutoff_polars._stats.random_effects import FEWEST_SITES, Pooled, pool
 from twocutoff_polars._stats.roc import auc_of
+from twocutoff_polars._summaries.borrowing import own_part_of_cutoffs
 from twocutoff_polars._summaries.common import classified, counts_of, summarise, texts
 
 MEASURES = [*METRICS, "auc"]
 _SCALE = np.append(SCALE, 1)
+_SHOWN_BY_THE_ROWS = ("pct_indeterminate", "auc")  # a site's luck with its cutoffs is not hidden in these
+_PINNED = (
+    "Each site's cutoffs were set on these very rows, which pins it at the target and hides how sites differ. "
+    "Run cross_validate first, or use pooled or frozen cutoffs."
+)
 
 
 @check_keywords
@@ -78,11 +84,8 @@ def heterogeneity(
     call = classified(frame, roles)
     call = replace(call, roles=replace(call.roles, by=require_sites(call.roles, call.history)))
     call.require("outcome", "subject")
-    if is_pinned(call.roles, call.history):
-        raise OptionError(
-            "Each site's cutoffs were set on these very rows, which pins it at the target and hides how sites differ. "
-            "Run cross_validate first, or use pooled or frozen cutoffs."
-        )
+    if _is_apparent(call.history) and set(call.history.roles.by) & set(call.roles.by):
+        raise OptionError(_PINNED)
     return summarise(call, partial(heterogeneity_table, level=level))
 
 
@@ -92,17 +95,38 @@ def require_sites(roles: Roles, history: History) -> tuple[str, ...]:
     return sites
 
 
-def is_pinned(roles: Roles, history: History) -> bool:
+def _is_apparent(history: History) -> bool:
+    return bool(history.zoning and history.zoning.in_sample) and "split" not in history.columns
+
+
+def _has_own_cutoffs(table: Table) -> bool:
+    """Whether each site's cutoffs come from its own rows, under whatever name the sites now go."""
+    keys, sites = table.history.roles.by, table.roles.by or table.history.sites
+    if not (table.history.derived_rule and keys and table.height):
+        return False
+    if set(keys) & set(sites) or not all(map(table.has, keys)):
+        return bool(set(keys) & set(sites))
+    return len(table.grouped((*keys, *sites))) == len(table.grouped(keys))
+
+
+def is_pinned(table: Table) -> bool:
     """Whether the rows of each site set that site's cutoffs, with none held out."""
-    own_cutoffs = bool(set(history.roles.by) & set(roles.by))
-    return bool(history.zoning and history.zoning.in_sample) and own_cutoffs and "split" not in history.columns
+    return _is_apparent(table.history) and _has_own_cutoffs(table)
 
 
 def can_be_pooled(table: Table) -> bool:
     sites = table.roles.by or table.history.sites
-    if not sites or not all(map(table.has, sites)) or is_pinned(replace(table.roles, by=sites), table.history):
+    if not sites or not all(map(table.has, sites)) or is_pinned(table):
         return False
     return len(table.grouped(sites, biomarker=False)) >= FEWEST_SITES
+
+
+def _own_part(table: Table) -> float:
+    """How far the rows that judge a site also fixed its cutoffs, in their other folds."""
+    zoning = table.history.zoning
+    if zoning is None or not _has_own_cutoffs(table) or table.ours("split"):
+        return 0
+    return own_part_of_cutoffs(table) if zoning.borrow and table.roles.by == table.history.roles.by else 1
 
 
 @dataclass(frozen=True)
@@ -114,6 +138,7 @@ class SiteMeasures:
     shares: Array
     sizes: Array  # the independent rows that each share is worth
     limits: Array  # the lower and the upper ones, on the scale of the measures
+    own_cutoffs: float  # as `pool` takes it
 
     @classmethod
     def of(cls, table: Table, level: float) -> "SiteMeasures":
@@ -140,18 +165,22 @@ class SiteMeasures:
             np.column_stack([shares, [auc.value for auc in aucs]]),
             np.column_stack([worth, sizes]),
             np.concatenate([counts.limits(level), limits[..., None]], axis=2),
+            _own_part(table),
         )
 
     def estimates(self, measure: int) -> Array:
         return self.shares[:, measure] * _SCALE[measure]
 
     def pooled(self, members: list[int], measure: int, level: float) -> Pooled:
-        found = pool(self.shares[members, measure], self.sizes[members, measure], level)
+        own_cutoffs = 0 if MEASURES[measure] in _SHOWN_BY_THE_ROWS else self.own_cutoffs
+        found = pool(self.shares[members, measure], self.sizes[members, measure], level, own_cutoffs)
         shares = {name: value for name, value in found._asdict().items() if name not in ("sites", "tau")}
         return found._replace(**{name: value * _SCALE[measure] for name, value in shares.items()})
 
 
 def heterogeneity_table(table: Table, level: float = 0.95) -> pl.DataFrame:
+    if is_pinned(table):
+        raise OptionError(_PINNED)
     measures, biomarkers = SiteMeasures.of(table, level), table.grouped(())
     found = [measures.pooled(own, measure, level) for own in measures.members for measure in range(len(MEASURES))]
     columns = dict(zip(Pooled._fields, np.array(found, float).reshape(-1, len(Pooled._fields)).T, strict=True))

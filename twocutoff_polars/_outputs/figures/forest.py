@@ -31,7 +31,7 @@ def draw_forest(table: Table, metric: str, look: Look = PLAIN) -> Figure:
     ]
     lacking = (canvas.title(groups, group) for own in measures.members for group in own if np.isnan(estimates[group]))
     drawn = [own for members in measures.members if (own := [g for g in members if not np.isnan(estimates[g])])]
-    pinned = is_pinned(measures.table.roles, table.history) and metric != "auc"
+    pinned = is_pinned(table) and metric != "auc"
     colour, of_pooled = look.palette({"Sites": BLUE, "Pooled": INK}).values()
     names = look.labels({str(label[0]): str(label[0]) for label in groups.shown_labels})
 

@@ -59,9 +59,10 @@ class Cells:
     def quantile(self, values: Array, share: float) -> Array:
         return values.take(self.starts + np.rint(share * (self.rows - 1)).astype(np.intp), mode="clip")
 
-    def tamed(self, values: Array) -> Array:
+    def tamed(self, values: Array, least_sd: Array = 0) -> Array:
         """The values, with wild ones drawn in."""
         spread = (self.quantile(values, 0.9) - self.quantile(values, 0.1)) / 2.56
+        spread = np.maximum(spread, least_sd)
         reach = _REACH * np.maximum(spread, weighted_median(spread, self.size))
         reach[reach == 0] = np.inf
         middle = self.quantile(values, 0.5)

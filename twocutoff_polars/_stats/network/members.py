@@ -15,9 +15,16 @@ def networks_among(samples: Sequence[Sample], families: Sequence[Hashable]) -> d
     """For each family but None that has enough to borrow from: the places of its samples that have an outcome."""
     members = defaultdict(list)
     for place, (sample, family) in enumerate(zip(samples, families, strict=True)):
-        if family is not None and sample.trained.any():
+        if family is not None and sample.trained.any() and not _is_stuck(sample):
             members[family].append(place)
     return {family: own for family, own in members.items() if _can_lend([samples[place] for place in own])}
+
+
+def _is_stuck(site: Sample) -> bool:
+    """Whether a site has one value in too many rows for that to be chance, or an assay's floor."""
+    if len(site) < _FEWEST or site.marker[0] != site.marker[-1] or np.ptp(site.marker):
+        return False
+    return len(site) >= 4 * _FEWEST or site.people(CASE) > 1
 
 
 def _can_lend(sites: Sequence[Sample]) -> bool:

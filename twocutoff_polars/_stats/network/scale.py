@@ -39,7 +39,7 @@ class LogOdds(Scale):
 
 
 def choose_scale(values: Array, cells: Cells) -> Scale:
-    """The scale on which the cells are closest to normal, by Jarque and Bera's statistic."""
+    """The scale on which the cells are closest to normal."""
     if len(values) > _ENOUGH and (step := min(len(values) // _ENOUGH, cells.count // 20)) > 1:
         some = cells.cell // 2 % step == 0
         if some.any():
@@ -50,20 +50,17 @@ def choose_scale(values: Array, cells: Cells) -> Scale:
 
     def misfit(knee: float) -> float:
         residuals, weight = cells.standardised(cells.tamed(Scale(knee * typical).forth(values)))
-        total = -_FAVOUR * (knee == _KNEES[0])
-        for label in (0, 1):
-            own = weight * (cells.cell % 2 == label)
-            skewness, kurtosis = _shape_of(residuals, own)
-            total += own.sum() / 6 * (skewness**2 + (kurtosis - 3) ** 2 / 4)
-        return float(total)
+        of_classes = (abnormality(residuals, weight * (cells.cell % 2 == label)) for label in (0, 1))
+        return sum(of_classes) - _FAVOUR * (knee == _KNEES[0])
 
     return Scale(typical * min(_KNEES if one_sign else _KNEES[1:], key=misfit))
 
 
-def _shape_of(residuals: Array, weight: Array) -> tuple[float, float]:
-    """The skewness and the kurtosis."""
+def abnormality(residuals: Array, weight: Array) -> float:
+    """Jarque and Bera's statistic, of residuals with a mean of zero."""
     squares = residuals * residuals
     if not (total := (weight * squares).sum()):
-        return 0.0, 3.0
+        return 0.0
     variance, weighted = total / weight.sum(), weight * squares / total
-    return float((weighted * residuals).sum() / variance**0.5), float((weighted * squares).sum() / variance)
+    skewness, kurtosis = (weighted * residuals).sum() / variance**0.5, (weighted * squares).sum() / variance
+    return float(weight.sum() / 6 * (skewness**2 + (kurtosis - 3) ** 2 / 4))

@@ -3,17 +3,23 @@
 Variances here are those of the share of the class below a cutoff, over p(1 - p). A site's own n rows have 1/n.
 """
 
+from statistics import NormalDist
+
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.network.cells import Cells
+from twocutoff_polars._stats.network.scale import abnormality
 from twocutoff_polars._stats.network.shrinkage import Shrunk
 from twocutoff_polars._stats.sample import CASE
 
 _EDGES = (1 - np.cos(np.linspace(0, np.pi, 401))) / 2  # of the shares that stand for a shape; finest in the tails
 _MIDDLES, WIDTHS = (_EDGES[1:] + _EDGES[:-1]) / 2, np.diff(_EDGES)
+_NORMAL = np.array([NormalDist().inv_cdf(share) for share in _MIDDLES.tolist()])
+_ABNORMAL = 5  # the chi-squared at which a normal shape and the observed one count alike
 _TAILS = (0.05, 0.15)  # at which the sites are compared
 _LEAST_BETWEEN = 1 / 10_000  # so the other sites are worth at most that many rows
+_FEWEST = 10  # rows of a class that can stand alone
 _CLEAR = 8  # the deviance from which a site's tail is its own
 
 
@@ -25,9 +31,10 @@ class Shape:
         free = np.maximum(1 - self._covariance[:, 0, 0], 0.1)  # of a row's variance, once its site's mean is fitted
         residuals = (scaled[rows] - shrunk.mean[site, label]) / (shrunk.sd[:, label] * np.sqrt(free))[site]
         order = np.argsort(residuals)
-        counts = (weight * free[site])[order]
+        apart = shrunk.other_test**2 * (self.size >= _FEWEST)  # another test need not have the same shape
+        counts = (weight * (free * (1.001 - apart))[site])[order]
         self._pooled = float(counts.sum())
-        self.residuals = np.interp(_MIDDLES, (np.cumsum(counts) - counts / 2) / self._pooled, residuals[order])
+        self.residuals = _quantiles(residuals[order], counts)
 
         shares = np.array([tail if label == CASE else 1 - tail for tail in _TAILS])
         below = np.array([np.bincount(site, weight * (residuals < self._at(p)), len(free)) for p in shares]) / self.size
@@ -40,7 +47,7 @@ class Shape:
         self._between = _between(below, shares[:, None], noise)
         useful = (self._between + (of_fit - shared).mean(axis=0)) / (self._between + noise.mean(axis=0))
         clear = 1 - _CLEAR / (self.size * _deviance(below, shares[:, None])).max(axis=0).clip(1e-9)
-        self.own_share = np.maximum(useful, clear).clip(1e-9, 1 - 1e-9) * (cells.rows[label::2] > 0)
+        self.own_share = np.max([useful, clear, apart], axis=0).clip(1e-9, 1 - 1e-9) * (cells.rows[label::2] > 0)
 
     def density(self, share: float) -> float:
         reach = 0.6 * min(share, 1 - share)
@@ -66,6 +73,15 @@ class Shape:
         explained = np.linalg.lstsq((moments * WIDTHS) @ moments.T, moments @ (WIDTHS * (share < _MIDDLES)))[0][1:]
         spread = self._covariance @ along / (share * (1 - share))
         return spread @ along, spread @ explained
+
+
+def _quantiles(ascending: Array, counts: Array) -> Array:
+    """At `_MIDDLES`. They are drawn towards those of a normal distribution, as far as the residuals look normal."""
+    observed = np.interp(_MIDDLES, (np.cumsum(counts) - counts / 2) / counts.sum(), ascending)
+    mean = np.average(ascending, weights=counts)
+    sd = np.sqrt(np.average((ascending - mean) ** 2, weights=counts))
+    trust = 1 / (1 + (abnormality(ascending - mean, counts) / _ABNORMAL) ** 2)
+    return trust * (mean + sd * _NORMAL) + (1 - trust) * observed
 
 
 def _between(below: Array, shares: Array, noise: Array) -> float:

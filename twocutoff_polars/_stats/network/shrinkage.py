@@ -32,6 +32,7 @@ class Shrunk:
     sd: Array
     covariance: Array  # of the mean, in SDs, and the log SD
     odd: Array  # each site's probability of being in other units, or of running another test
+    other_test: Array  # the latter alone
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,8 @@ def shrink(values: Array, cells: Cells) -> Shrunk:
     units = np.hstack([sd, np.ones_like(sd)])
     covariance /= units[:, None] * units[..., None]
     of_classes = np.stack([covariance[:, label::2, label::2] for label in (0, 1)], axis=1)
-    return Shrunk(origin + unit * found[:, :2], unit * sd, of_classes, posterior.chance[_OTHER_UNITS:].sum(axis=0))
+    odd = posterior.chance[_OTHER_UNITS:]
+    return Shrunk(origin + unit * found[:, :2], unit * sd, of_classes, odd.sum(axis=0), odd[-1])
 
 
 def _influence(residuals: Array, weight: Array) -> Array:

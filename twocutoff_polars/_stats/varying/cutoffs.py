@@ -12,11 +12,13 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.network.cells import Cells, sorted_into
+from twocutoff_polars._stats.network.piles import piled_ends
 from twocutoff_polars._stats.network.scale import LogOdds, Scale, choose_scale
 from twocutoff_polars._stats.quantiles import highest_keeping
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
 from twocutoff_polars._stats.varying.bands import round_edges
+from twocutoff_polars._stats.varying.censoring import uncensored
 from twocutoff_polars._stats.varying.effects import Effects
 from twocutoff_polars._stats.varying.lookup import Axis, Lookup
 
@@ -36,40 +38,49 @@ def varying_cutoffs(
     cells = Cells.of(sample.outcome.astype(np.intp), 2, sample.label_weight)
     scale = LogOdds(1) if is_risk else choose_scale(sample.marker, cells)
     scaled = scale.forth(sample.marker)
-    if not (sd := float(cells.moments(cells.tamed(scaled))[1].mean())):
+    if not cells.moments(scaled)[1].any():
         return None
-    people = np.array([sample.people(CONTROL), sample.people(CASE)]) / cells.rows
-    fit = _Fit(sample, axes, cells.tamed(scaled), cells.weight * people[cells.cell], sd)
+    floor, ceiling = piled_ends(sample.marker, cells)[0]
+    fit = _Fit(sample, axes, cells, scaled, 1 * (sample.marker == ceiling) - (sample.marker == floor))
+    scaled = fit.values
     bands = [axis.band_of(column) for axis, column in zip(fit.axes, sample.confounders, strict=True)]
-    mean, spread = fit.in_bands(bands)
-    rule_out = _side(replace(sample, marker=scaled), bands, mean[CASE], spread[CASE], targets[0], fit.weight)
+    (mean, spread), ends = fit.in_bands(bands), scale.forth(np.array([floor, ceiling]))
+    rule_out = _side(replace(sample, marker=scaled), bands, mean[CASE], spread[CASE], targets[0], fit.weight, ends)
     mirrored = replace(sample, marker=-scaled, outcome=1 - sample.outcome)
-    rule_in = -_side(mirrored, bands, -mean[CONTROL], spread[CONTROL], targets[1], fit.weight)
-    pairs = _printable(np.stack([rule_out, rule_in], axis=-1), scale, sd)
+    rule_in = -_side(mirrored, bands, -mean[CONTROL], spread[CONTROL], targets[1], fit.weight, -ends[::-1])
+    pairs = _printable(np.stack([rule_out, rule_in], axis=-1), scale, fit.sd).clip(floor, ceiling)
     for place, (axis, own) in enumerate(zip(fit.axes, bands, strict=True)):  # a category that this group lacks
         np.moveaxis(pairs, place, 0)[np.bincount(own, minlength=len(axis)) == 0] = plain
     return Lookup(fit.axes, pairs, plain)
 
 
 class _Fit:
-    def __init__(self, sample: Sample, axes: Sequence[Axis], values: Array, weight: Array, sd: float) -> None:
-        self._sample, self.weight = sample, weight
-        self._effects = Effects(sample.confounders, axes, sample.outcome, weight)
+    def __init__(self, sample: Sample, axes: Sequence[Axis], cells: Cells, scaled: Array, censored: Array) -> None:
+        people = np.array([sample.people(CONTROL), sample.people(CASE)]) / cells.rows
+        self._sample, self.weight = sample, cells.weight * people[cells.cell]
+        self._effects = Effects(sample.confounders, axes, sample.outcome, self.weight)
+        tamed = cells.tamed(scaled, cells.moments(scaled)[1] * 3 * censored.any())  # a pile shrinks the SD
+        values = uncensored(tamed, censored, sample.outcome, lambda own: self._fitted(self._effects.fit(own)))
+        self.values = np.where(censored, censored * np.maximum(censored * values, censored * scaled), scaled)
         self._mean = self._effects.fit(values)
-        fitted = self._mean[:, :1] + sum(self._parts(self._mean))
-        distances = np.abs(values - np.where(sample.outcome == CASE, fitted[CASE], fitted[CONTROL]))
-        self._spread = self._effects.fit(distances, doubt=5)
-        self._least = 0.2 * distances.mean() + 1e-6 * sd
-        self.axes = tuple(self._banded(place, axis, sd, _MOST_BANDS[len(axes)]) for place, axis in enumerate(axes))
+        distances = np.abs(values - self._fitted(self._mean))
+        self._spread = self._effects.fit(distances, doubt=1e6 if censored.any() else 5)  # a pile hides the spread
+        self.sd = float(np.sqrt(cells.mean((values - cells.mean(values)[cells.cell]) ** 2)).mean())
+        self._least = 0.2 * distances.mean() + 1e-6 * self.sd
+        self.axes = tuple(self._banded(place, axis, _MOST_BANDS[len(axes)]) for place, axis in enumerate(axes))
+
+    def _fitted(self, coefficients: Array) -> Array:
+        of_classes = coefficients[:, :1] + sum(self._parts(coefficients))
+        return np.where(self._sample.outcome == CASE, of_classes[CASE], of_classes[CONTROL])
 
     def _parts(self, coefficients: Array) -> list[Array]:
         return [self._effects.of(place, coefficients, own) for place, own in enumerate(self._sample.confounders)]
 
-    def _banded(self, place: int, axis: Axis, sd: float, most: int) -> Axis:
+    def _banded(self, place: int, axis: Axis, most: int) -> Axis:
         tails = self._mean + 2 * np.array([[1], [-1]]) * self._spread  # about where the cutoffs lie
 
         def effect(values: Array) -> Array:
-            return self._effects.of(place, tails, values) / sd
+            return self._effects.of(place, tails, values) / self.sd
 
         return axis if axis.levels else Axis(round_edges(self._sample.confounders[place], effect, most))
 
@@ -87,11 +98,17 @@ class _Fit:
         return np.bincount(band, self.weight * values, count) / np.maximum(np.bincount(band, self.weight, count), 1e-9)
 
 
-def _side(sample: Sample, bands: Sequence[Array], mean: Array, spread: Array, target: float, worth: Array) -> Array:
-    """Each cell's rule-out cutoff. Where the fit fails a band, as an assay's floor can make it, the band is lowered."""
+def _side(
+    sample: Sample, bands: Sequence[Array], mean: Array, spread: Array, target: float, worth: Array, ends: Array
+) -> Array:
+    """Each cell's rule-out cutoff. Where the fit fails a band, the band is lowered."""
     cell, is_case = tuple(bands), sample.outcome == CASE
     residuals = (sample.marker - mean[cell]) / spread[cell]
     place = np.full(mean.shape, highest_keeping(replace(sample, marker=residuals).classes[0], target))
+    # Where a cutoff lies beyond the assay's range, the rows cannot show who would pass it.
+    seen = is_case & (mean + spread * place > ends[0])[cell] & (mean + spread * place < ends[1])[cell]
+    if _FEWEST <= seen.sum() < is_case.sum():
+        place = np.minimum(place, highest_keeping(Ranked.of(residuals, sample.label_weight, seen), target))
     for axis, band in enumerate(bands):
         size, lost = (np.bincount(band, worth * rows) for rows in (is_case, is_case & (residuals < place[cell])))
         excess = np.sqrt(lost + 0.25) - np.sqrt((1 - target) * size + 0.5)
