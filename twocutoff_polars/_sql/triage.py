@@ -1,0 +1,136 @@
+"""What a laboratory applies: one biomarker's cutoffs, and perhaps its model."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from twocutoff_polars._errors import DataError, OptionError, listing
+from twocutoff_polars._frame.bands import BandColumns, bands_from_json
+from twocutoff_polars._frame.direction import SIGNS
+from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.history import ROLES_COLUMN
+from twocutoff_polars._frame.labels import key_text, name_text, same_names, tidy_text
+from twocutoff_polars._frame.lazy import FrameLike, collected
+from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._model.model import Model
+from twocutoff_polars._model.stored import Stored
+from twocutoff_polars._risk.scorer import Scorer
+from twocutoff_polars._steps.frozen import Entry, Frozen, read_cutoffs
+
+
+@dataclass(frozen=True)
+class Triage:
+    biomarker: str
+    cutoffs: Frozen  # its keys leave the biomarker out, and each entry with cutoffs has a sign
+    on_risk: bool
+    model: Stored | None  # it may have other biomarkers too
+
+    @property
+    def name_column(self) -> str | None:
+        """For a model of long data, the column that names each row's biomarker."""
+        return self.model.roles.biomarker_name if self.model else None
+
+    @property
+    def marker(self) -> str:
+        """The column that holds the biomarker's values."""
+        return self.model.roles.markers[0] if self.model and self.name_column else self.biomarker
+
+    @property
+    def model_groups(self) -> list[int]:
+        """The places of the model's groups for this biomarker."""
+        names = self.model.summary["biomarker"].to_list() if self.model else []
+        return [place for place, name in enumerate(names) if name == self.biomarker]
+
+    @property
+    def scorers(self) -> dict[int, Scorer]:
+        """Those of the groups that were fitted, by their places."""
+        scorers = self.model.scorers if self.model else ()
+        return {place: scorer for place in self.model_groups if (scorer := scorers[place])}
+
+    @property
+    def model_sign(self) -> int:
+        """-1 if the model's marker falls with disease, and else 1."""
+        return SIGNS[self.model.summary["direction"][self.model_groups[-1]]] if self.model else 1
+
+    def sites_of(self, rows: pl.DataFrame) -> Groups:
+        """The rows, grouped as the cutoffs are."""
+        return Groups({name: rows.get_column(name) for name in self.cutoffs.keys}, rows.height)
+
+    def entries_for(self, rows: pl.DataFrame) -> list[Entry]:
+        """The cutoffs of each row's site."""
+        entries = self.cutoffs.of(sites := self.sites_of(rows))
+        return [entries[site] for site in sites.ids]
+
+
+def read_triage(cutoffs: FrameLike, model: Model | None) -> Triage:
+    check_model(model)
+    table, stored = collected(cutoffs), None if model is None else model._stored
+    if ROLES_COLUMN in table.columns:
+        raise OptionError("These are patients' rows. Pass the table of cutoffs(frame).")
+    on_risk = _applies_to_risk(table, stored)
+    frozen = read_cutoffs(table, _possible_columns(table), Roles(), on_risk, None)
+    biomarker = _biomarker(frozen, stored)
+    if on_risk:
+        frozen = replace(frozen, entries=[replace(entry, sign=1) for entry in frozen.entries])
+    elif any(entry.sign == 0 and has_cutoffs(entry) for entry in frozen.entries):
+        raise DataError('The cutoffs table must give each pair a \'direction\': "higher" or "lower".')
+    sites = {name: key for name, key in frozen.keys.items() if name != "biomarker"}
+    triage = Triage(biomarker, replace(frozen, keys=sites), on_risk, stored)
+    if stored and not triage.scorers:
+        raise DataError(f"The model has no fitted group for {biomarker!r}. See the flags in model.summary().")
+    return triage
+
+
+def has_cutoffs(entry: Entry) -> bool:
+    return entry.lookup is not None or not math.isnan(entry.low)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model | None):
+        raise OptionError(f"model must be the result of fit() or load(), got {type(model).__name__}.")
+
+
+def _words(table: pl.DataFrame, name: str) -> set[str]:
+    """The values in a column, if the table has it."""
+    columns = (column for column in table if name_text(column.name) == name)
+    return {word.lower() for column in columns for word in tidy_text(column).drop_nulls()}
+
+
+def _applies_to_risk(table: pl.DataFrame, model: Stored | None) -> bool:
+    scales = _words(table, "applies_to")
+    scales = scales or {"risk" if "_risk" in method else "biomarker" for method in _words(table, "method")}
+    if len(scales) > 1:
+        raise DataError("The cutoffs table has several values of 'applies_to'. Filter it to one run and method.")
+    if model and not scales:
+        raise OptionError('With a model, the cutoffs table needs a column \'applies_to\': "biomarker" or "risk".')
+    if "risk" in scales and not model:
+        raise OptionError("These cutoffs apply to risk, so pass the model that gives it as model=.")
+    return "risk" in scales
+
+
+def _possible_columns(table: pl.DataFrame) -> pl.DataFrame:
+    """A frame with every column that the cutoffs could depend on. If the database lacks one, its query stops."""
+    columns = table.to_dict()
+    names = [name for name in columns if name != "group_label"]
+    if "group_keys" in columns and table.height:
+        names += json.loads(columns["group_keys"][0])
+        columns |= bands_from_json(columns["bands"]) if "bands" in columns else {}
+    return pl.DataFrame(schema=dict.fromkeys([*names, *BandColumns(columns).names], pl.Null))
+
+
+def _biomarker(frozen: Frozen, model: Stored | None) -> str:
+    modelled = model.summary["biomarker"].unique(maintain_order=True).to_list() if model else []
+    listed = key_text(frozen.keys["biomarker"]) if "biomarker" in frozen.keys else modelled
+    names = list(dict.fromkeys(same_names(listed, modelled)))
+    if len(names) > 1 and "biomarker" in frozen.keys:
+        raise OptionError(
+            f"A query classifies one biomarker, and the cutoffs table has {listing(map(repr, names))}. Filter it to "
+            "one, and make a query for each."
+        )
+    if len(names) != 1 or names[0] is None:
+        raise OptionError("The cutoffs table needs a column 'biomarker', with the name of the marker's column.")
+    if model and names[0] not in modelled:
+        raise OptionError(f"The cutoffs are for {names[0]!r}, but the model is for {listing(map(repr, modelled))}.")
+    return names[0]

@@ -1,0 +1,79 @@
+"""The zone as SQL: the twin of `zone_rule` and of a `Lookup`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._sql import inputs
+from twocutoff_polars._sql.dialects import Dialect
+from twocutoff_polars._sql.syntax import NULL, Sql, Step, case
+from twocutoff_polars._sql.triage import Triage
+from twocutoff_polars._stats.varying.lookup import Axis
+from twocutoff_polars._steps.frozen import Entry
+
+
+def zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
+    frozen = triage.cutoffs
+    keys, bands = inputs.aliases("key", frozen.keys), inputs.aliases("x", frozen.vary_with)
+    read = {"measured": dialect.column("adjusted_risk") if triage.on_risk else inputs.read_marker(dialect, triage)}
+    read |= {alias: inputs.read_key(dialect, name) for alias, name in zip(keys, frozen.keys, strict=True)}
+    for alias, name, axis in zip(bands, frozen.vary_with, frozen.axes, strict=True):
+        read[alias] = inputs.read_covariate(dialect, name, axis.levels)
+
+    zones = [_Group(dialect, entry, frozen.rule.closed).zone(bands) for entry in frozen.entries]
+    zone = (
+        case(zip(inputs.in_each_group(dialect, keys, frozen.keys.values()), zones, strict=True)) if keys else zones[0]
+    )
+    return [
+        Step("tc_values", "What is classified, and what chooses its cutoffs", read),
+        Step("tc_zones", "The cutoffs", {"zone": case([(inputs.finite(dialect, "measured"), zone)])}),
+    ]
+
+
+@dataclass(frozen=True)
+class _Group:
+    dialect: Dialect
+    entry: Entry
+    closed: str
+
+    def zone(self, bands: Sequence[Sql]) -> Sql:
+        lookup = self.entry.lookup
+        if lookup is None:
+            return self._between(self.entry.low, self.entry.high)
+        axes = list(zip(bands, lookup.axes, strict=True))
+        has_band = " AND ".join(self._has_band(value, axis) for value, axis in axes)
+        return case([(has_band, self._of_cells(axes, lookup.pairs))], self._between(*lookup.plain.tolist()))
+
+    def _has_band(self, value: Sql, axis: Axis) -> Sql:
+        if axis.levels is None:
+            return inputs.finite(self.dialect, value)
+        return f"({' OR '.join(self._in_each_band(value, axis))})"
+
+    def _in_each_band(self, value: Sql, axis: Axis) -> Iterator[Sql]:
+        """Conditions to try in order. The last band of numbers needs none."""
+        for level in axis.levels or ():
+            yield inputs.has_label(self.dialect, value, level, axis.levels or ())
+        for edge in axis.edges:
+            yield f"{self.dialect.comparable(value, [edge])} < {self.dialect.number(edge)}"
+
+    def _of_cells(self, axes: Sequence[tuple[Sql, Axis]], pairs: Array) -> Sql:
+        if not axes:
+            return self._between(*pairs.tolist())
+        *zones, last = (self._of_cells(axes[1:], own) for own in pairs)
+        return case(zip(self._in_each_band(*axes[0]), zones, strict=False), last)
+
+    def _between(self, low: float, high: float) -> Sql:
+        if np.isnan([low, high]).any():
+            return NULL
+        rises, closed = self.entry.sign > 0, self.closed
+        if closed == "positive":
+            closed = "left" if rises else "right"
+        if closed == "none" and low == high:  # a value on a single cutoff stays Indeterminate
+            closed = "both"
+        value, number = self.dialect.comparable("measured", [low, high]), self.dialect.number
+        below = f"{value} {'<' if closed in ('both', 'left') else '<='} {number(low)}"
+        above = f"{value} {'>' if closed in ('both', 'right') else '>='} {number(high)}"
+        negative, positive = (below, above) if rises else (above, below)
+        return case([(negative, "'Negative'"), (positive, "'Positive'")], "'Indeterminate'")
