@@ -46,6 +46,9 @@ CREATE TABLE IF NOT EXISTS tc_stored_heterogeneity (
     estimate DOUBLE, lower DOUBLE, upper DOUBLE, tau DOUBLE, prediction_lower DOUBLE, prediction_upper DOUBLE
 );
 
+-- For a run that was written with a model. Each query classifies a table named tc_samples.
+CREATE TABLE IF NOT EXISTS tc_stored_queries (run VARCHAR, method VARCHAR, biomarker VARCHAR, query VARCHAR);
+
 -- Always empty. Each run's rows are in a table of this shape, tc_stored_rows_<run_id>, plus the columns that it keeps.
 -- A zone is stored as 0, 1 or 2, and a direction as whether the marker falls. A subject is a running number.
 CREATE TABLE IF NOT EXISTS tc_stored_rows (

@@ -1,4 +1,4 @@
--- Run again after every write, with $$rows and $$methods filled in from what the file then holds.
+-- Run again after every write, with $$rows, $$methods and $$queries filled in from what the file then holds.
 CREATE OR REPLACE VIEW tc_runs AS SELECT run, options, version, created_at FROM tc_stored_runs;
 CREATE OR REPLACE VIEW tc_cutoffs AS SELECT * FROM tc_stored_cutoffs;
 CREATE OR REPLACE VIEW tc_performance AS SELECT * FROM tc_stored_performance;
@@ -6,6 +6,7 @@ CREATE OR REPLACE VIEW tc_confusion AS SELECT * FROM tc_stored_confusion;
 CREATE OR REPLACE VIEW tc_decision_curve AS SELECT * FROM tc_stored_decision_curve;
 CREATE OR REPLACE VIEW tc_intervals AS SELECT * FROM tc_stored_intervals;
 CREATE OR REPLACE VIEW tc_heterogeneity AS SELECT * FROM tc_stored_heterogeneity;
+CREATE OR REPLACE VIEW tc_queries AS SELECT * FROM tc_stored_queries;
 
 CREATE OR REPLACE VIEW tc_comparison AS
 SELECT * FROM (SELECT * EXCLUDE (n_excluded, apparent) FROM tc_stored_performance)
@@ -32,3 +33,10 @@ JOIN tc_stored_runs AS runs ON runs.run_id = r.run_id
 JOIN tc_stored_groups AS g ON g.run = runs.run AND g.group_id = r.group_id;
 
 CREATE OR REPLACE VIEW tc_gray_zone AS SELECT * FROM tc_subjects WHERE zone = 'Indeterminate';
+
+-- query() takes only a constant, so $$queries is a CASE that repeats the texts of tc_queries. Since they stay text, a
+-- client that cannot parse them can still open the file.
+CREATE OR REPLACE MACRO tc_classify(samples, run := 'default', method := NULL, biomarker := NULL) AS TABLE
+FROM query(
+    'WITH tc_samples AS (FROM query_table(''' || replace(samples, '''', '''''') || ''')) FROM (' || $queries || chr(10) || ')'
+);

@@ -100,3 +100,7 @@ def incoming(connection: Connection, rows: pl.DataFrame) -> Iterator[str]:
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

@@ -11,7 +11,8 @@ from string import Template
 
 from twocutoff_polars._errors import FormatError, OptionError
 from twocutoff_polars._frame.codec import decode_history
-from twocutoff_polars._outputs.mirror.database import Connection, quoted
+from twocutoff_polars._outputs.mirror.database import Connection, literal, quoted
+from twocutoff_polars._outputs.mirror.queries import query_choice
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import TARGETS
 
@@ -23,7 +24,8 @@ _OBJECTS = """
         SELECT database_name, schema_name, table_name AS name, 'TABLE' AS kind, comment, '' AS definition
         FROM duckdb_tables()
         UNION ALL SELECT database_name, schema_name, view_name, 'VIEW', comment, sql FROM duckdb_views()
-        UNION ALL SELECT database_name, schema_name, function_name, 'MACRO', comment, macro_definition
+        UNION ALL SELECT database_name, schema_name, function_name,
+            CASE function_type WHEN 'table_macro' THEN 'MACRO TABLE' ELSE 'MACRO' END, comment, macro_definition
         FROM duckdb_functions() WHERE NOT internal
     )
     WHERE database_name IN (current_database(), 'temp') AND schema_name = current_schema() AND name ILIKE 'tc%'"""
@@ -39,7 +41,8 @@ def _sql(name: str) -> str:
 def _defined() -> dict[str, str]:
     """The kind of each object in sql/."""
     source = _sql("tables") + _sql("views") + _sql("macros")
-    return {name: kind for kind, name in re.findall(r"(TABLE|VIEW|MACRO) (?:IF NOT EXISTS )?(tc_\w+)", source)}
+    found = re.findall(r"(TABLE|VIEW|MACRO) (?:IF NOT EXISTS )?(tc_\w+)(\(.*\) AS TABLE)?", source)
+    return {name: "MACRO TABLE" if gives_rows else kind for kind, name, gives_rows in found}
 
 
 def prepare_schema(connection: Connection) -> None:
@@ -51,8 +54,8 @@ def prepare_schema(connection: Connection) -> None:
         ours = version and kind == defined.get(name) and (kind == "TABLE" or comment == _MARK or unmarked_but_ours)
         if name in defined and not ours:
             raise OptionError(
-                f"The database has a {kind.lower()} of its own named {name}, which the mirror would replace. Rename "
-                "it, or use another database or schema."
+                f"The database has a {kind.split()[0].lower()} of its own named {name}, which the mirror would "
+                "replace. Rename it, or use another database or schema."
             )
     if version == 1:
         _from_format_1(connection)
@@ -106,8 +109,10 @@ def common_type(kinds: Collection[str]) -> str:
 
 def define_views(connection: Connection) -> None:
     found = connection.execute("SELECT DISTINCT method FROM tc_stored_performance ORDER BY 1").fetchall()
-    methods = ", ".join("'" + method.replace("'", "''") + "'" for method in dict.fromkeys(chain(RULES, *found)))
-    views = Template(_sql("views")).substitute(rows=_all_rows(connection), methods=methods)
+    methods = ", ".join(map(literal, dict.fromkeys(chain(RULES, *found))))
+    views = Template(_sql("views")).substitute(
+        rows=_all_rows(connection), methods=methods, queries=query_choice(connection)
+    )
     double = "(CASE WHEN typeof({0}) = 'DOUBLE' THEN {0}::DOUBLE ELSE {0}::VARCHAR::DOUBLE END)".format
     macros = Template(_sql("macros")).substitute(x=double("value"), low=double("c_L"), high=double("c_H"))
     marks = (f"COMMENT ON {kind} {name} IS '{_MARK}';" for name, kind in _defined().items() if kind != "TABLE")

@@ -14,9 +14,12 @@ from twocutoff_polars._frame.codec import encode_history
 from twocutoff_polars._frame.labels import as_text, key_text
 from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._model.model import Model
 from twocutoff_polars._outputs.mirror.database import Connection, Target, incoming, transaction
+from twocutoff_polars._outputs.mirror.queries import Query, queries_for
 from twocutoff_polars._outputs.mirror.rows import RowWriter
 from twocutoff_polars._outputs.mirror.schema import define_views, prepare_schema
+from twocutoff_polars._sql.triage import check_model
 from twocutoff_polars._summaries.analysis import SUMMARIES, Analysis, analyses
 from twocutoff_polars._version import __version__
 
@@ -30,6 +33,7 @@ def to_duckdb(
     *others: FrameLike,
     run: str = "default",
     keep: Names = (),
+    model: Model | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -51,6 +55,7 @@ def to_duckdb(
         *others: Further frames with zones, which join the same run.
         run: The run's name. Other runs stay as they are.
         keep: Further columns to store. The subject is stored as a running number, unless its column is among them.
+        model: The model that gave the frames' risk. With it, `FROM tc_classify('a_table')` classifies new results.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -77,7 +82,9 @@ def to_duckdb(
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
     )
-    write_mirror(target, run, [analyses([frame, *others], roles, keep=kept)], kept)
+    check_model(model)
+    results = analyses([frame, *others], roles, keep=kept)
+    write_mirror(target, run, [results], kept, queries=() if model is None else queries_for(results, model))
 
 
 def check_run(run: object) -> None:
@@ -86,7 +93,12 @@ def check_run(run: object) -> None:
 
 
 def write_mirror(
-    target: Target, run: str, parts: Iterable[Sequence[Analysis]], keep: Sequence[str], whole: bool = True
+    target: Target,
+    run: str,
+    parts: Iterable[Sequence[Analysis]],
+    keep: Sequence[str],
+    whole: bool = True,
+    queries: Sequence[Query] = (),
 ) -> None:
     """Write a run from parts that hold different groups, one at a time. `whole` says that one part holds all."""
     with transaction(target) as connection:
@@ -113,13 +125,15 @@ def write_mirror(
         now = datetime.now(UTC).replace(tzinfo=None)
         values = [run, run_id, json.dumps(options, ensure_ascii=False), __version__, now]
         connection.execute("INSERT INTO tc_stored_runs VALUES (?, ?, ?, ?, ?)", values)
+        for query in queries:
+            connection.execute("INSERT INTO tc_stored_queries VALUES (?, ?, ?, ?)", [run, *query])
         define_views(connection)
 
 
 def _clear(connection: Connection, run: str) -> int:
     """Remove the run, and give the number for its new rows."""
     runs = dict(connection.execute("SELECT run, run_id FROM tc_stored_runs").fetchall())
-    for name in (*_TABLES.values(), "groups", "runs"):
+    for name in (*_TABLES.values(), "groups", "queries", "runs"):
         connection.execute(f"DELETE FROM tc_stored_{name} WHERE run = ?", [run])
     if run in runs:
         connection.execute(f"DROP TABLE tc_stored_rows_{int(runs[run])}")
