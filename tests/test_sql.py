@@ -17,6 +17,7 @@ from support import python
 import twocutoff_polars as tc
 from twocutoff_polars._risk.boosting.forest import Forest
 from twocutoff_polars._rules import fixed
+from twocutoff_polars._sql import trees
 from twocutoff_polars._sql.dialects import DIALECTS
 
 EXTREMES = [None, math.nan, math.inf, -math.inf, 0.0, -1.0, 5e-324, 1e-200, 1e-40, 1e39, 1e300, -1e300]
@@ -328,12 +329,23 @@ def test_trees_as_deep_as_the_limit_run(database):
     assert_same_risks(found["adjusted_risk"], model.predict(rows)["adjusted_risk"])
 
 
+def test_many_categories_need_no_join(database):
+    rows = study(9, 1, 4000).with_columns(kind=pl.format("k{}", (pl.col("c3").fill_null(0) * 10).cast(int) % 40))
+    rows = rows.with_columns(disease=pl.col("disease") | pl.col("kind").str.contains("[137]$").cast(int))
+    model = tc.fit(rows, "marker", "disease", ["kind"], recipe="original", xgb_params={"eta": 0.5})
+    cutoffs = rule(0.2, 0.6, biomarker=["marker"], applies_to="risk")
+    assert_same_risks(answers(database, rows, cutoffs, model)["adjusted_risk"], model.predict(rows)["adjusted_risk"])
+    if database.dialect == "duckdb":
+        plan = database.connection.execute(f"EXPLAIN (FORMAT JSON) {tc.to_sql(cutoffs, model=model)}").fetchall()
+        assert "JOIN" not in plan[0][1]
+
+
 def test_a_model_past_the_limits_is_refused(monkeypatch):
     cutoffs = rule(0.2, 0.6, biomarker=["marker"], applies_to="risk")
     with pytest.raises(tc.OptionError, match="depth 12, and the limit for SQLite"):
         tc.to_sql(cutoffs, model=deep_model(12), dialect="sqlite")
-    monkeypatch.setattr(type(DIALECTS["duckdb"]), "most_splits", 10)
-    with pytest.raises(tc.OptionError, match="splits, and the limit for DuckDB is 10"):
+    monkeypatch.setattr(trees, "MOST_SPLITS", 10)
+    with pytest.raises(tc.OptionError, match="splits, and the limit for a query is 10"):
         tc.to_sql(cutoffs, model=fitted("plain"))
 
 

@@ -11,6 +11,7 @@ from twocutoff_polars._errors import OptionError
 from twocutoff_polars._sql.syntax import Sql, Step, bracketed, case, indented
 
 SOURCE = "source"  # what a query calls the table that it reads
+_LONGEST_IN = 4
 _OWN_LINE_BREAK = "\0"  # stands for a line break in a user's text until the query is laid out, so that none is indented
 
 
@@ -19,8 +20,7 @@ class Dialect(ABC):
     title: ClassVar[str]
     least: ClassVar[str] = "least"
     greatest: ClassVar[str] = "greatest"
-    deepest_tree: ClassVar[int]
-    most_splits: ClassVar[int]
+    deepest_tree: ClassVar[int] = 30
 
     def identifier(self, name: str) -> Sql:
         from sqlglot import exp
@@ -76,8 +76,6 @@ class Dialect(ABC):
 class DuckDB(Dialect):
     name = "duckdb"
     title = "DuckDB"
-    deepest_tree = 30
-    most_splits = 200_000
 
     def number(self, value: float) -> Sql:
         text = repr(float(value))
@@ -90,9 +88,10 @@ class DuckDB(Dialect):
 
     def is_among(self, value: Sql, choices: Sequence[Sql]) -> Sql:
         """DuckDB turns each long IN into a join, and trees may have thousands."""
-        if len(choices) < 5:
+        if len(choices) <= _LONGEST_IN:
             return super().is_among(value, choices)
-        return f"list_contains([{', '.join(choices)}], {value})"
+        halves = choices[: len(choices) // 2], choices[len(choices) // 2 :]
+        return f"({' OR '.join(self.is_among(value, half) for half in halves)})"
 
     def is_plain_number(self, column: Sql) -> Sql:
         return f"typeof({column}) IN ('DOUBLE', 'BIGINT', 'INTEGER', 'SMALLINT', 'TINYINT', 'BOOLEAN')"
@@ -100,8 +99,10 @@ class DuckDB(Dialect):
     def with_column(self, table: Sql, name: str, steps: Sequence[Step]) -> Sql:
         """Whole columns pass through the steps. Each row travels as one struct, so its names clash with none."""
         first = _select(steps[0], f"struct_pack(*COLUMNS({SOURCE}.*)) AS whole_row") + f"\nFROM {table} AS {SOURCE}"
-        # Without the offset, DuckDB 1.1 copies every step into a filter on the result, until its memory runs out.
-        last = f"SELECT unnest(struct_insert(whole_row, {name} := {name})) FROM {steps[-1].name} OFFSET 0"
+        # DuckDB 1.1 copies every step into a filter on the result, until its memory runs out. Unnesting a list of one
+        # stops that, and unlike an offset it leaves the query its threads.
+        result = f"SELECT whole_row, unnest([{name}]) AS result FROM {steps[-1].name}"
+        last = f"SELECT unnest(struct_insert(whole_row, {name} := result))\nFROM ({result})"
         return f"{_chain(steps, first, '')}\n{last}"
 
 
@@ -122,8 +123,6 @@ class RowByRow(Dialect):
 class PostgreSQL(RowByRow):
     name = "postgres"
     title = "PostgreSQL"
-    deepest_tree = 30
-    most_splits = 200_000
 
     def text(self, value: str) -> Sql:
         """A setting decides what a backslash means in plain quotes."""
@@ -142,7 +141,6 @@ class SQLite(RowByRow):
     least = "min"
     greatest = "max"
     deepest_tree = 8  # before release 3.46, its parser has a stack of 100
-    most_splits = 50_000
 
     def number(self, value: float) -> Sql:
         return repr(float(value)).replace("inf", "9e999")

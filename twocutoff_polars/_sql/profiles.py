@@ -27,10 +27,13 @@ def invent_profiles(triage: Triage) -> pl.DataFrame:
         own = [typical | band | site for band in _in_each_band(bands, entry.lookup)]
         profiles += own
         with_cutoffs += own if has_cutoffs(entry) else []
+    first = (with_cutoffs or profiles)[0]
+    # With a weak marker, only a patient who is unusual in every way reaches a cutoff on risk.
+    for place in (1, 2):
+        profiles.append(first | {name: values[place % len(values)] for name, values in choices.items()})
     for name, axis in zip(bands, triage.cutoffs.axes, strict=True):
         choices.setdefault(name, [_UNSEEN] if axis.levels else [])
     choices |= {key.name: _unseen(key) for key in sites}
-    first = (with_cutoffs or profiles)[0]
     profiles += [first | {name: value} for name, values in choices.items() for value in (*values, None)]
     columns = [pl.Series(name, [profile.get(name) for profile in profiles], strict=False) for name in choices]
     return pl.DataFrame(columns).unique(maintain_order=True) if columns else pl.DataFrame(height=1)

@@ -20,7 +20,7 @@ _UNUSED = "0"  # for a column that this model does not read
 
 @dataclass(frozen=True)
 class ScorerSql:
-    """Each method gives the column of its name, from `marker`, the confounders and the columns of earlier methods."""
+    """Each method gives a column, from `marker`, the confounders, and those that earlier methods are named for."""
 
     dialect: Dialect
     scorer: Scorer

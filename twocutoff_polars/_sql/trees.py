@@ -11,6 +11,7 @@ from twocutoff_polars._risk.boosting.forest import Forest
 from twocutoff_polars._sql.dialects import Dialect
 from twocutoff_polars._sql.syntax import Sql, case
 
+MOST_SPLITS = 200_000  # such a query has about 20 MB of text, which a database parses each time
 _LEAF = -1  # in place of a child
 
 
@@ -62,9 +63,9 @@ def check_limits(dialect: Dialect, trees: Sequence[Tree]) -> None:
             f"The model has a tree of depth {depth}, and the limit for {dialect.title} is {dialect.deepest_tree}. "
             "Fit it with a lower max_depth in xgb_params."
         )
-    if (splits := sum(tree.splits for tree in trees)) > dialect.most_splits:
+    if (splits := sum(tree.splits for tree in trees)) > MOST_SPLITS:
         raise OptionError(
-            f"The model's trees have {splits:,} splits, and the limit for {dialect.title} is {dialect.most_splits:,}. "
+            f"The model's trees have {splits:,} splits, and the limit for a query is {MOST_SPLITS:,}. "
             "Fit it with borrow=True, so that the sites share their trees, or with a higher eta in xgb_params."
         )
 
