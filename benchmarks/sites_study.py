@@ -40,7 +40,7 @@ def delivery_of(network):
 
 
 def outcomes_of(data, delivered, **roles):
-    """For each site that could stand alone: what it gets alone and borrowing, whether the limits cover, and its zones."""
+    """Each site's result alone and borrowing, whether limits cover, and if it has a gray zone."""
     counts = data.group_by("site").agg(fewest=pl.min_horizontal(pl.sum("disease"), (1 - pl.col("disease")).sum()))
     sites = counts.filter(pl.col("fewest") >= 5)["site"].sort()
     alone, borrowed = (
@@ -93,9 +93,7 @@ def risk_errors(data, fresh):
 
 
 def borrowing():
-    print(
-        "sites × rows | kind | miss ÷ alone | with a gray zone | under 90%: alone | borrowing | coverage | risk error ÷ alone"
-    )
+    print("sites × rows | kind | miss | with a gray zone | under 90%: alone | borrowing | coverage | risk error")
     for sites, rows, seeds in ((40, 100, 30), (8, 100, 100), (20, 1000, 20)):
         for kind in KINDS:
             outcomes, errors = [], []
@@ -140,9 +138,7 @@ class Shapes:
 
 
 def shapes():
-    print(
-        "sites × rows | shape | miss ÷ alone | with a gray zone | under 90%: alone | borrowing | coverage | risk error ÷ alone"
-    )
+    print("sites × rows | shape | miss | with a gray zone | under 90%: alone | borrowing | coverage | risk error")
     for sites, rows, seeds in ((40, 100, 10), (20, 1000, 10)):
         for kind in ("gamma", "normal", "heavy tails", "flat", "all four"):
             networks = [Shapes(kind, sites, rows, FIRST_SEED + seed) for seed in range(seeds)]

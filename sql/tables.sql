@@ -28,7 +28,7 @@ CREATE TABLE IF NOT EXISTS tc_stored_confusion (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
     zone VARCHAR, cases BIGINT, controls BIGINT,
     probability DOUBLE, probability_lower DOUBLE, probability_upper DOUBLE,
-    likelihood_ratio DOUBLE, likelihood_ratio_lower DOUBLE, likelihood_ratio_upper DOUBLE
+    likelihood_ratio DOUBLE, likelihood_ratio_lower DOUBLE, likelihood_ratio_upper DOUBLE, flags VARCHAR
 );
 
 CREATE TABLE IF NOT EXISTS tc_stored_decision_curve (

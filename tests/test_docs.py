@@ -86,6 +86,7 @@ def test_the_docs_name_every_function_argument_and_flag():
         ("alzheimers_csf", "Ab_42      sensspec  lower", ["alzheimers_csf.png"]),
         ("study", "fixed_risk", ["cutoffs.csv", "model.zip", "validation.html"]),
         ("unlike_sites", "borrow=True: 0 of 40", ["forest.png", "cutoffs_by_egfr.csv"]),
+        ("laboratory", "\n0 failures in", ["triage.sql", "acceptance.csv", "laboratory.duckdb"]),
         ("dask_cluster", "Second run: 0 sites fitted, 12 skipped", ["cluster.duckdb"]),
     ],
 )

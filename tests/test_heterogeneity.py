@@ -105,7 +105,8 @@ def test_the_mirror_has_it():
 
 
 def test_an_interval_pooled_over_sites_says_so():
-    assert tc.intervals(frozen(), by=[])["flags"].unique().to_list() == ["these_sites_only"]
+    for summary in (tc.intervals, tc.confusion, tc.auc):
+        assert summary(frozen(), by=[])["flags"].unique().to_list() == ["these_sites_only"]
     assert not tc.intervals(frozen())["flags"].str.contains("these_sites").any()
     assert not tc.intervals(frozen().filter(site="S1"), by=[])["flags"].str.contains("these_sites").any()
 

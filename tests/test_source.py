@@ -37,6 +37,7 @@ LAYERS = [
     "_model",
     "_steps",
     "_summaries",
+    "_sql",
     "_outputs",
     "_partitioned",
     "_laboratory",

@@ -14,6 +14,8 @@ from twocutoff_polars._outputs.mirror.write import to_duckdb
 from twocutoff_polars._outputs.printing import show
 from twocutoff_polars._outputs.report.write import report
 from twocutoff_polars._partitioned.runner import PartitionedRun, run_partitioned
+from twocutoff_polars._sql.acceptance import acceptance_cases
+from twocutoff_polars._sql.query import to_sql
 from twocutoff_polars._steps.adjust import adjust, fit
 from twocutoff_polars._steps.classify import classify
 from twocutoff_polars._steps.cross_validate import cross_validate
@@ -39,6 +41,7 @@ __all__ = [
     "PartitionedRun",
     "TwoCutoffError",
     "TwoCutoffWarning",
+    "acceptance_cases",
     "adjust",
     "allowable_bias",
     "auc",
@@ -82,5 +85,6 @@ __all__ = [
     "show",
     "tabulate",
     "to_duckdb",
+    "to_sql",
     "transfer",
 ]

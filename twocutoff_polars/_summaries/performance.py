@@ -26,8 +26,10 @@ from twocutoff_polars._summaries.common import (
     classified,
     counts_of,
     flags_column,
+    flags_where,
     method_column,
     numbered,
+    pools_sites,
     summarise,
     texts,
 )
@@ -316,7 +318,8 @@ def confusion(
         risk: A column of probabilities, in place of `adjusted_risk`.
 
     Returns:
-        A row for each group and `zone`: `cases`, `controls`, and `probability` and `likelihood_ratio` with limits.
+        A row for each group and `zone`: `cases`, `controls`, `probability` and `likelihood_ratio` with their limits,
+        and `flags`.
 
     Examples:
         >>> rows = pl.DataFrame({"x": [1, 2, 3, 4, 5], "ill": [0, 0, 1, 0, 1]})
@@ -350,6 +353,7 @@ def confusion_table(table: Table, level: float = 0.95, prevalence: float | None 
             "likelihood_ratio": estimate,
             "likelihood_ratio_lower": lower,
             "likelihood_ratio_upper": upper,
+            "flags": flags_where({"these_sites_only": pools_sites(table).repeat(3)}),
         },
         each=3,
     )

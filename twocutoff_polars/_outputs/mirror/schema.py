@@ -91,6 +91,7 @@ def _from_format_1(connection: Connection) -> None:
                 if zoning.in_sample:
                     connection.execute(apparent, [run, method])
     connection.execute("ALTER TABLE tc_stored_cutoffs ADD COLUMN bands JSON")
+    connection.execute("ALTER TABLE tc_stored_confusion ADD COLUMN flags VARCHAR DEFAULT ''")
     connection.execute("UPDATE tc_format SET version = 2")
 
 
