@@ -16,7 +16,6 @@ from support import python
 
 import twocutoff_polars as tc
 from twocutoff_polars._risk.boosting.forest import Forest
-from twocutoff_polars._rules import fixed
 from twocutoff_polars._sql import trees
 from twocutoff_polars._sql.dialects import DIALECTS
 
@@ -169,7 +168,7 @@ def test_a_reversed_site_and_one_that_could_not_be_fitted(database):
         assert_same_risks(answers(database, rows, cutoffs, model)["adjusted_risk"], expected)
 
 
-@pytest.mark.parametrize("closed", ["both", "left", "right", "none"])
+@pytest.mark.parametrize("closed", ["both", "left", "right", "none", "positive"])
 @pytest.mark.parametrize("direction", ["higher", "lower"])
 def test_values_on_and_beside_cutoffs(database, direction, closed):
     values = [near for at in (0.223, 0.378) for near in (math.nextafter(at, 0), at, math.nextafter(at, 1))]
@@ -177,17 +176,6 @@ def test_values_on_and_beside_cutoffs(database, direction, closed):
     for pair in [(0.223, 0.378), (0.223, 0.223), (-math.inf, 0.378), (0.223, math.inf), (math.inf, math.inf)]:
         cutoffs = rule(*pair, direction=direction, closed=closed)
         assert zones_in(database, rows, cutoffs) == tc.classify(rows, "x", cutoffs=cutoffs)["zone"].to_list()
-
-
-@pytest.mark.parametrize(
-    ("direction", "expected"),
-    [("higher", ["Indeterminate", "Positive", "Positive"]), ("lower", ["Positive", "Indeterminate", "Positive"])],
-)
-def test_closed_positive(database, direction, expected, monkeypatch):
-    monkeypatch.setattr(fixed, "CLOSED", (*fixed.CLOSED, "positive"))
-    two, one = (rule(1.0, high, direction=direction, closed="positive") for high in (2.0, 1.0))
-    found = zones_in(database, pl.DataFrame({"x": [1, 2]}), two) + zones_in(database, pl.DataFrame({"x": [1]}), one)
-    assert found == expected
 
 
 def test_cutoffs_whose_digits_sqlite_misreads(database):

@@ -18,7 +18,7 @@ def to_sql(
     *,
     model: Model | None = None,
     table: str = "samples",
-    dialect: Literal["duckdb", "sqlite", "postgres"] = "duckdb",
+    dialect: Literal["duckdb", "sqlite", "postgres", "postgresql"] = "duckdb",
 ) -> str:
     """One SELECT that classifies the rows of a database's table. It needs no extension, and no Python.
 
@@ -26,7 +26,7 @@ def to_sql(
         cutoffs: A table from `cutoffs()` or `tc_cutoffs`, for one biomarker and method.
         model: A model from `fit` or `load`. Cutoffs on risk need the one that gave that risk.
         table: The table or view to read, as "name" or "schema.name". Its columns have the names of the study's.
-        dialect: "duckdb", "sqlite" or "postgres".
+        dialect: "duckdb", "sqlite", or "postgres" (also "postgresql").
 
     Returns:
         A query for the table's columns, then `adjusted_risk` if there is a model, and then `zone`.
@@ -38,6 +38,7 @@ def to_sql(
         >>> database.execute(tc.to_sql(rule)).fetchall()
         [(0.5, 'Positive')]
     """
+    dialect = "postgres" if dialect == "postgresql" else dialect
     check_choice("dialect", dialect, DIALECTS)
     if not isinstance(table, str) or not all(table.split(".")):
         raise OptionError(f'table must be a name, such as "samples" or "lab.samples", got {table!r}.')
