@@ -216,8 +216,8 @@ def test_the_report(registry, tmp_path):
     page = Page(tmp_path / "report.html")
     first, metric = tc.cutoffs(zones).row(0, named=True), tc.intervals(zones).row(0, named=True)
     for expected in (
-        f"S1{NASTY}. A value of ab_ratio below {first['c_L']:.4g} rules the disease in",
-        f"{100 * metric['estimate']:.1f} ({100 * metric['lower']:.1f} to {100 * metric['upper']:.1f})",
+        f"S1{NASTY}. A value of ab_ratio below {first['c_L']:.4g} is Positive",
+        f"{100 * metric['estimate']:.1f} ({100 * metric['lower']:.1f}–{100 * metric['upper']:.1f})",
         "Too few people",
         "adjusting for age, sex, egfr",
         f"twocutoff_polars {tc.__version__}",
@@ -227,15 +227,15 @@ def test_the_report(registry, tmp_path):
     assert "PATIENT" not in page.text
     assert not {"b", "script", "link", "a"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert len(sources) == 7
+    assert len(sources) == 11  # zones, cutoffs and two forests for each frame, and three curves for both
     assert all(source.startswith("data:image/png") for source in sources)
 
 
 def test_the_report_of_fixed_cutoffs_states_the_boundary_rule(tmp_path):
     tc.classify(published(), "x", 0.223, 0.378, outcome="y", closed="right").twocutoff.report(tmp_path / "r.html")
     text = Page(tmp_path / "r.html").text
-    assert "at or below 0.223 rules the disease out" in text
-    assert "11.82 (8.65 to 16.25)" in text
+    assert "at or below 0.223 is Negative" in text
+    assert "11.8 (8.7–16.2)" in text
 
 
 def test_calibration_bars_allow_for_repeat_visits(adjusted):
@@ -255,8 +255,8 @@ def test_intervals_go_to_the_frame_that_they_came_from(adjusted, tmp_path):
     tc.report(first, tmp_path / "r.html", second, intervals=limits)
     row = limits.filter(metric="c_L").row(0, named=True)
     before, after = Page(tmp_path / "r.html").text.split("Empirical (2) cutoffs")
-    assert f"({row['lower']:.4g} to {row['upper']:.4g})" in after
-    assert f"({row['lower']:.4g} to {row['upper']:.4g})" not in before
+    assert f"({row['lower']:.4g}–{row['upper']:.4g})" in after
+    assert f"({row['lower']:.4g}–{row['upper']:.4g})" not in before
     for output in (tc.plot_sites, lambda frame, **given: tc.report(frame, tmp_path / "r.html", **given)):
         for wrong in (limits, tc.evaluate(first), tc.intervals(tc.cutoffs_percentile(adjusted), n_boot=0)):
             with pytest.raises(tc.OptionError, match="another run"):

@@ -22,6 +22,7 @@ from twocutoff_polars._steps.single import cutoffs_single
 from twocutoff_polars._summaries.audit import audit
 from twocutoff_polars._summaries.borrowing import borrowing
 from twocutoff_polars._summaries.calibration import calibration
+from twocutoff_polars._summaries.cohort import cohort
 from twocutoff_polars._summaries.curves import auc, dca, roc
 from twocutoff_polars._summaries.heterogeneity import heterogeneity
 from twocutoff_polars._summaries.intervals import intervals
@@ -29,6 +30,7 @@ from twocutoff_polars._summaries.pairs import compare_biomarkers
 from twocutoff_polars._summaries.performance import compare, confusion, cutoffs, evaluate
 from twocutoff_polars._summaries.rules import compare_rules
 from twocutoff_polars._summaries.subgroups import compare_groups
+from twocutoff_polars._summaries.verdict import verdict
 
 __all__ = [
     "DataError",
@@ -47,6 +49,7 @@ __all__ = [
     "bridge",
     "calibration",
     "classify",
+    "cohort",
     "compare",
     "compare_biomarkers",
     "compare_groups",
@@ -83,4 +86,5 @@ __all__ = [
     "tabulate",
     "to_duckdb",
     "transfer",
+    "verdict",
 ]

@@ -20,6 +20,7 @@ _TO_PERCENT = {"probability": 100.0, **dict(zip(METRICS, (100 / SCALE).tolist(),
 _CUTOFFS = ("c_L", "c_H")
 _UNDER_ONE, _NEAR_ONE = ("auc", "brier", "ici"), ("slope", "observed_expected")
 _P_VALUES = ("p_value", "p_adjusted")
+_OF_A_COHORT = ("n", "percent", "mean", "sd")
 _MOST_DECIMALS = 12
 
 
@@ -40,6 +41,7 @@ def tabulate(summary: FrameT | ArrowStream, *, decimals: int = 1, digits: int = 
 
     Args:
         summary: Any table with `lower` and `upper`, or with columns such as `x`, `x_lower` and `x_upper`.
+            Or that of `cohort`, whose figures become one column, `value`: "72.1 (8.0)" or "512 (49.8%)".
         decimals: The decimals of a percentage.
         digits: The decimals of an AUC or a p-value, and the significant digits of a ratio or any other number.
             A cutoff gets one more.
@@ -52,8 +54,10 @@ def tabulate(summary: FrameT | ArrowStream, *, decimals: int = 1, digits: int = 
         >>> tc.tabulate(found).row(0)
         ('npv', '95.1 (93.3–96.3)')
     """
-    style = _Style(check_integer("decimals", decimals, 0, 10), check_integer("digits", digits, 1, 10))
+    style = Style(check_integer("decimals", decimals, 0, 10), check_integer("digits", digits, 1, 10))
     frame = as_frame(summary)
+    if {*_OF_A_COHORT} <= {*names_of(frame)}:
+        return cast(FrameT, table_from(frame, names_of(frame), partial(_described, style=style)))
     intervals = _intervals(names_of(frame))
     schema = frame.collect_schema()
     if not intervals or not all(schema[name].is_numeric() for own in intervals for name in own if name in schema):
@@ -74,7 +78,7 @@ def _intervals(names: Sequence[str]) -> list[_Interval]:
     return found
 
 
-def _tabulated(summary: pl.DataFrame, intervals: Sequence[_Interval], style: "_Style") -> pl.DataFrame:
+def _tabulated(summary: pl.DataFrame, intervals: Sequence[_Interval], style: "Style") -> pl.DataFrame:
     columns = {column.name: column for column in summary}
     metrics = columns["metric"].to_list() if "metric" in columns else [None] * summary.height
     for estimate, lower, upper in intervals:
@@ -89,10 +93,17 @@ def _tabulated(summary: pl.DataFrame, intervals: Sequence[_Interval], style: "_S
     return pl.DataFrame(list(columns.values()))
 
 
+def _described(cohort: pl.DataFrame, style: "Style") -> pl.DataFrame:
+    cells = [style.description(*figures) for figures in cohort.select(_OF_A_COHORT).iter_rows()]
+    return cohort.drop(_OF_A_COHORT).with_columns(pl.Series("value", cells, pl.String))
+
+
 @dataclass(frozen=True)
-class _Style:
-    decimals: int
-    digits: int
+class Style:
+    """How numbers are written, in `tabulate` and in the report."""
+
+    decimals: int = 1
+    digits: int = 3
 
     def cell(self, kind: str | None, *values: float | None) -> str | None:
         """An estimate and its limits, or whichever of them there is. `kind` names what they measure."""
@@ -101,6 +112,13 @@ class _Style:
             return estimate
         limits = f"{lower} to {upper}" if lower.startswith("−") else f"{lower}–{upper}"
         return limits if estimate is None else f"{estimate} ({limits})"
+
+    def description(self, count: int | None, percent: float | None, mean: float | None, sd: float | None) -> str | None:
+        """A mean with its SD, or a count with its percentage."""
+        if mean is not None and sd is not None:
+            decimals = self._decimals_for([max(abs(mean), sd)])
+            return f"{_typeset(mean, f'{mean:.{decimals}f}')} ({sd:.{decimals}f})"
+        return None if count is None or percent is None else f"{count:,} ({percent:.{self.decimals}f}%)"
 
     def p_value(self, value: float | None) -> str | None:
         if value is None or math.isnan(value):

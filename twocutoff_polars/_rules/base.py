@@ -57,6 +57,10 @@ class Rule(ABC):
     def describe(self, values: str) -> str:
         """The rule in a sentence or two, for the report. `values` says what was classified."""
 
+    def describe_borrowed(self, values: str) -> str:
+        """The same, where the classes are those that all sites show."""
+        return self.describe(values)
+
     @abstractmethod
     def solve(self, sample: Sample) -> Cutoffs:
         """The cutoffs of a sample whose marker varies."""

@@ -81,13 +81,13 @@ class Empirical(Rule):
     def describe(self, values: str) -> str:
         names = ("sensitivity", "NPV", "specificity", "PPV")
         targets = zip((self.sens_target, self.npv_target, self.spec_target, self.ppv_target), names, strict=True)
-        text = f"The cutoffs are the observed values of the {values} that give at least "
+        text = f"The cutoffs on the {values} were set to give at least "
         text += " and ".join(f"{percent(target)} {name}" for target, name in targets if target)
         if self.prevalence:
             text += f" at a prevalence of {percent(self.prevalence)}"
         if self.confidence:
             text += f", each with {percent(self.confidence)} confidence"
-        return text + "."
+        return text + "." if self.predictive else text + ". Cutoffs that crossed were replaced by their midpoint."
 
     def solve(self, sample: Sample) -> Cutoffs:
         if not all(map(len, sample.classes)):

@@ -36,7 +36,7 @@ class Fixed(Rule):
         return self.closed
 
     def describe(self, values: str) -> str:
-        return "The cutoffs were fixed beforehand."
+        return f"The cutoffs on the {values} were given, and were not derived in this analysis."
 
     def solve(self, sample: Sample) -> Cutoffs:
         """No sample yields them: `classify` looks them up."""

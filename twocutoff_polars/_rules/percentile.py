@@ -41,7 +41,8 @@ class Percentile(Rule):
         return (
             f"The rule-out cutoff is the {percent(self.low_quantile)} point of the {values}, counted towards disease, "
             f"among people with a risk under {percent(self.low_thresh)}. The rule-in cutoff is its "
-            f"{percent(self.high_quantile)} point among those with a risk of at least {percent(self.high_thresh)}."
+            f"{percent(self.high_quantile)} point among those with a risk of at least {percent(self.high_thresh)}. "
+            "Where those gave no usable pair, the 5th and 95th percentiles of everyone were taken."
         )
 
     def judge(self, zoned: Sample, group: Array, groups: int) -> Mapping[str, Array]:

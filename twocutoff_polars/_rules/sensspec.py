@@ -42,7 +42,15 @@ class SensSpec(Rule):
         widened = ", and moved outward where needed for both targets to hold" if self.enforce_targets else ""
         return (
             f"Risk thresholds with {percent(self.sens_target)} sensitivity and {percent(self.spec_target)} "
-            f"specificity were mapped to the {values} through a LOESS or isotonic curve{widened}."
+            f"specificity were mapped to the {values} through a LOESS or isotonic curve{widened}. "
+            "Cutoffs that crossed were replaced by one between them."
+        )
+
+    def describe_borrowed(self, values: str) -> str:
+        return (
+            f"Risk thresholds with {percent(self.sens_target)} sensitivity and {percent(self.spec_target)} "
+            f"specificity were matched to the same quantiles of the {values}. "
+            "Cutoffs that crossed were replaced by their midpoint."
         )
 
     def solve(self, sample: Sample) -> Cutoffs:

@@ -55,7 +55,7 @@ class Single(Rule):
             goal = f"gives at least {percent(self.spec_target)} specificity"
         else:
             goal = "has the highest sum of sensitivity and specificity (Youden's index)"
-        return f"The one cutoff is the observed value of the {values} that {goal}. A value on it is Positive."
+        return f"The one cutoff is the value of the {values} that {goal}. A value on it is Positive."
 
     def derive(self, sample: Sample) -> Cutoffs:
         """Rounding moves the two ends apart. The lower one keeps a value that lay on the cutoff Positive."""

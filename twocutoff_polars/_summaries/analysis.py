@@ -1,6 +1,7 @@
 """A frame's results, collected and checked, from which the figures, the report and the mirror take their tables."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,8 +19,10 @@ from twocutoff_polars._frame.selection import About
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._summaries.audit import audit_table
+from twocutoff_polars._summaries.borrowing import borrowing_table
+from twocutoff_polars._summaries.calibration import calibration_table
 from twocutoff_polars._summaries.common import ZONE_COLUMNS, check_results, classified, numbered
-from twocutoff_polars._summaries.curves import dca_table
+from twocutoff_polars._summaries.curves import auc_table, dca_table
 from twocutoff_polars._summaries.heterogeneity import can_be_pooled, heterogeneity_table
 from twocutoff_polars._summaries.intervals import intervals_table
 from twocutoff_polars._summaries.performance import (
@@ -29,6 +32,7 @@ from twocutoff_polars._summaries.performance import (
     printable_cutoffs,
     rule_table,
 )
+from twocutoff_polars._summaries.verdict import intended_prevalence, verdict_table
 
 
 class Summary(NamedTuple):
@@ -37,6 +41,20 @@ class Summary(NamedTuple):
     apart: bool = True  # whether train and test rows are separate groups
     mirrored: bool = True
     suits: Callable[[Table], bool] = lambda _: True
+
+
+def _intervals_at_prevalence(table: Table) -> pl.DataFrame:
+    return intervals_table(table, prevalence=intended_prevalence(table))
+
+
+def _names_prevalence(table: Table) -> bool:
+    return intended_prevalence(table) is not None
+
+
+def _is_as_borrowed(table: Table) -> bool:
+    """Whether the cutoffs were borrowed, by these groups and under these roles."""
+    zoning = table.history.zoning
+    return bool(zoning and zoning.borrow and zoning.in_sample) and table.roles == table.history.roles
 
 
 SUMMARIES = {
@@ -48,6 +66,11 @@ SUMMARIES = {
     "decision_curve": Summary(dca_table, ("outcome", "risk")),
     "heterogeneity": Summary(heterogeneity_table, ("outcome",), suits=can_be_pooled),
     "audit": Summary(audit_table, ("marker",), apart=False, mirrored=False),
+    "verdict": Summary(verdict_table, ("outcome",), mirrored=False),
+    "at_prevalence": Summary(_intervals_at_prevalence, ("outcome",), mirrored=False, suits=_names_prevalence),
+    "auc": Summary(auc_table, ("outcome",), mirrored=False),
+    "calibration": Summary(calibration_table, ("outcome", "risk"), mirrored=False),
+    "borrowing": Summary(borrowing_table, ("outcome",), apart=False, mirrored=False, suits=_is_as_borrowed),
 }
 
 
@@ -71,6 +94,21 @@ class Analysis:
             self._made[name] = summary.compute(self.table if summary.apart else self.table.together)
         return self._made[name]
 
+    def grouped_by(self, keys: Iterable[str]) -> "Analysis":
+        """The same zones, tabulated by other keys."""
+        table, by = self.table, tuple(dict.fromkeys(keys))
+        if by == table.roles.by:
+            return self
+        regrouped = Table(table.rows, replace(table.roles, by=by), table.history, table.overrides, apart=True)
+        return Analysis(regrouped, self.method, None)
+
+    @cached_property
+    def by_site(self) -> "Analysis":
+        """With each site apart that a step has used or left out, unless the call named its own keys."""
+        table = self.table
+        sites = filter(table.has, table.history.sites) if table.overrides.by is None else ()
+        return self.grouped_by([*table.roles.by, *sites])
+
     @cached_property
     def printed_cutoffs(self) -> Array:
         """For each group (train and test together), cutoffs that a reader can copy."""
@@ -91,8 +129,8 @@ class Analysis:
         if not self.offers("intervals") or not {*keys, "estimate", "lower", "upper"} <= set(intervals.columns):
             return none, none
         own = self.summary("intervals")
-        expected = dict(zip(_labels(own, keys), own["estimate"].to_numpy(), strict=True))
-        labels = _labels(intervals, keys)
+        expected = dict(zip(labels_in(own, keys), own["estimate"].to_numpy(), strict=True))
+        labels = labels_in(intervals, keys)
         about = np.array([label in expected for label in labels], bool)
         estimates = np.array([expected.get(label, np.nan) for label in labels]), intervals["estimate"].to_numpy()
         agree = about & np.isclose(*estimates, rtol=1e-9, atol=0, equal_nan=True)
@@ -107,12 +145,13 @@ class Analysis:
         limits = np.full((len(groups), 2, 2), np.nan)
         for side, name in enumerate(("c_L", "c_H")):
             rows = intervals.filter(pl.col("metric") == name, pl.col("lower").is_not_null())
-            for label, ends in zip(_labels(rows, list(groups.keys)), rows["lower", "upper"].rows(), strict=True):
+            for label, ends in zip(labels_in(rows, list(groups.keys)), rows["lower", "upper"].rows(), strict=True):
                 limits[places[label], side] = ends
         return limits
 
 
-def _labels(summary: pl.DataFrame, keys: Sequence[str]) -> list[tuple[str | None, ...]]:
+def labels_in(summary: pl.DataFrame, keys: Sequence[str]) -> list[tuple[str | None, ...]]:
+    """The keys of each row, as `Groups.labels` has them."""
     return list(zip(*(key_text(summary.get_column(key)) for key in keys), strict=True))
 
 

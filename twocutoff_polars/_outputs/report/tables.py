@@ -1,30 +1,54 @@
 """The report's tables: summaries as rows of text."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import polars as pl
 
-from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._errors import DataError
+from twocutoff_polars._frame.history import TABLE_COLUMN
 from twocutoff_polars._frame.zones import ZONES
-from twocutoff_polars._outputs.figures.canvas import site_name
-from twocutoff_polars._outputs.printing import in_full, number
+from twocutoff_polars._outputs.manuscript import tabulate
+from twocutoff_polars._outputs.printing import in_full
+from twocutoff_polars._outputs.report.grid import (
+    FEW_GROUPS,
+    STYLE,
+    Grid,
+    cells,
+    counts,
+    cutoff_text,
+    group_names,
+    percentages,
+    row_names,
+)
 from twocutoff_polars._summaries.analysis import Analysis
 from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
+from twocutoff_polars._summaries.cohort import cohort_table
 
 PROMISES = {
-    "rule_out_sensitivity": "Disease not ruled out",
-    "rule_in_specificity": "No disease, not ruled in",
-    "pct_indeterminate": "In the gray zone",
+    "rule_out_sensitivity": "Rule-out sensitivity, %",
+    "rule_in_specificity": "Rule-in specificity, %",
+    "pct_indeterminate": "In the gray zone, %",
 }
 DECIDED = {
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "ppv": "PPV",
-    "npv": "NPV",
-    "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity, %",
+    "specificity": "Specificity, %",
+    "ppv": "PPV, %",
+    "npv": "NPV, %",
+    "accuracy": "Accuracy, %",
 }
+HEADINGS = PROMISES | DECIDED | {"auc": "AUC"}
+_CALIBRATION = {
+    "intercept": "Intercept",
+    "slope": "Slope",
+    "observed_expected": "Observed / expected",
+    "brier": "Brier score",
+    "ici": "ICI",
+}
+_SCORES = {"biomarker": "AUC of the biomarker", "adjusted_risk": "AUC of the risk"}
+_CLASSES = {"cases": "With disease", "controls": "Without disease", "no outcome": "No diagnosis"}
+_CUTOFFS = {"c_L": "Lower cutoff", "c_H": "Upper cutoff"}
 _COUNTS = {
     "n_rows": "Rows",
     "n_used": "Evaluated",
@@ -39,90 +63,143 @@ _COUNTS = {
 }
 
 
-@dataclass(frozen=True)
-class TextTable:
-    names: Sequence[str]  # of the groups
-    columns: Mapping[str, Sequence[str]]
-    items: Sequence[str] = ()  # the rows of each group, if it has several
-
-
-def group_names(groups: Groups) -> list[str]:
-    """Groups are named by their keys, and by their biomarker unless all have the same."""
-    skip = len(set(groups.biomarkers)) == 1 and len(groups.keys) > 1
-    return [site_name(label[skip:]) for label in groups.shown_labels]
-
-
-def cutoff_text(value: float) -> str:
-    return ("−∞" if value < 0 else "∞") if math.isinf(value) else in_full(value)
-
-
-def _limit_text(value: float) -> str:
-    return cutoff_text(value) if math.isinf(value) else number(value, 4)
-
-
-def included(analysis: Analysis) -> TextTable:
+def included(analysis: Analysis) -> Grid:
     audit = analysis.summary("audit")
     shown = [name for name in _COUNTS if name in ("n_rows", "n_used") or audit[name].sum()]
-    columns = {_COUNTS[name]: [f"{count or 0:,}" for count in audit[name]] for name in shown}
-    return TextTable(group_names(audit_groups(analysis.table.together)), columns)
+    columns = {_COUNTS[name]: counts(audit[name].fill_null(0)) for name in shown}
+    return Grid(group_names(audit_groups(analysis.table.together)), columns)
 
 
-def verified(analysis: Analysis) -> TextTable | None:
+def verified(analysis: Analysis) -> Grid | None:
     """The share of each zone that has a diagnosis, unless everyone has."""
     audit = analysis.summary("audit")
     if not audit["n_no_outcome"].sum():
         return None
-    columns = {
-        f"{zone}, %": [_with_limits(share, None, None, _percent) for share in audit[name]]
-        for zone, name in zip(ZONES.words, VERIFIED_BY_ZONE, strict=True)
-    }
-    return TextTable(group_names(audit_groups(analysis.table.together)), columns)
+    columns = {f"{zone}, %": percentages(audit[name]) for zone, name in zip(ZONES.words, VERIFIED_BY_ZONE, strict=True)}
+    return Grid(group_names(audit_groups(analysis.table.together)), columns)
 
 
-def cutoffs(analysis: Analysis) -> TextTable:
+def cohort(analysis: Analysis, asked: Sequence[str] | None) -> Grid | None:
+    """Many sites are described together."""
+    table = analysis.table.together
+    names = (*table.roles.confounders, *table.history.vary_with) if asked is None else asked
+    if len(table.groups) > FEW_GROUPS:
+        table = analysis.grouped_by(()).table.together
+    summary = tabulate(cohort_table(table, names))
+    if not summary.height:
+        return None
+    classes = {name: rows for name in _CLASSES if (rows := summary.filter(among=name)).height}
+    lines = classes["cases"]
+    items = [
+        f"{name}, mean (SD)" if level is None else f"{name}: {level}" for name, level in lines["column", "level"].rows()
+    ]
+    columns = {_CLASSES[name]: rows["value"].to_list() for name, rows in classes.items()}
+    return Grid(row_names(lines, table.groups), columns, items)
+
+
+def cutoffs(analysis: Analysis) -> Grid | None:
+    """None if no group has one pair of cutoffs."""
     summary, limits = analysis.summary("cutoffs"), analysis.cutoff_limits
-    columns = {"Disease goes with": [f"{way} values" if way else "–" for way in summary["direction"]]}
-    for side, heading in enumerate(("Lower cutoff", "Upper cutoff")):
+    if not summary["c_L"].count() + summary["c_H"].count():
+        return None
+    columns = {"Disease goes with": _directions(summary)}
+    for side, heading in enumerate(_CUTOFFS.values()):
         rows = zip(analysis.printed_cutoffs[:, side].tolist(), limits[:, side].tolist(), strict=True)
-        columns[heading] = [
-            "–" if math.isnan(value) else cutoff_text(value) + _bracket(low, high, _limit_text)
-            for value, (low, high) in rows
-        ]
-    return TextTable(group_names(analysis.table.together.groups), columns)
+        columns[heading] = [_cutoff_cell(value, *ends) for value, ends in rows]
+    return Grid(group_names(analysis.table.together.groups), columns)
 
 
-def metrics(analysis: Analysis, headings: Mapping[str, str]) -> TextTable:
-    columns = {}
-    for metric, heading in headings.items():
-        rows = analysis.summary("intervals").filter(pl.col("metric") == metric).select("estimate", "lower", "upper")
-        rows = rows / 100 if metric.startswith("pct_") else rows
-        columns[f"{heading}, %"] = [_with_limits(value, low, high, _percent) for value, low, high in rows.iter_rows()]
-    return TextTable(group_names(analysis.table.groups), columns)
+def lookups(analysis: Analysis) -> Grid | None:
+    """The cutoffs of each band, where they vary with the patient."""
+    table = analysis.table.together
+    if not table.ours(TABLE_COLUMN):
+        return None
+    summary = analysis.summary("rule")
+    columns = {"Disease goes with": _directions(summary)}
+    columns |= {heading: list(map(_cutoff_cell, summary[name])) for name, heading in _CUTOFFS.items()}
+    bands = (filter(None, (_band(name, row) for name in table.history.vary_with)) for row in summary.rows(named=True))
+    return Grid(row_names(summary, table.groups), columns, ["; ".join(own) or "Anyone else" for own in bands])
 
 
-def confusion(analysis: Analysis) -> TextTable:
-    summary = analysis.summary("confusion")
+def metrics(analysis: Analysis, headings: Mapping[str, str], summary: str = "intervals") -> Grid | None:
+    if not analysis.offers(summary):
+        return None
+    columns = {heading: cells(analysis.summary(summary), metric) for metric, heading in headings.items()}
+    return Grid(group_names(analysis.table.groups), columns)
 
-    def limited(name: str, text: Callable[[float], str]) -> list[str]:
-        rows = summary.select(name, f"{name}_lower", f"{name}_upper").iter_rows()
-        return [_with_limits(value, low, high, text) for value, low, high in rows]
 
+def at_prevalence(analysis: Analysis) -> Grid | None:
+    return metrics(analysis, {name: HEADINGS[name] for name in ("npv", "ppv", "pct_indeterminate")}, "at_prevalence")
+
+
+def calibration(analysis: Analysis) -> Grid | None:
+    return metrics(analysis, _CALIBRATION, "calibration")
+
+
+def areas(analysis: Analysis) -> Grid:
+    summary = tabulate(analysis.summary("auc"))
+    columns = {heading: summary.filter(score=score)["auc"].to_list() for score, heading in _SCORES.items()}
+    return Grid(group_names(analysis.table.groups), {heading: own for heading, own in columns.items() if own})
+
+
+def confusion(analysis: Analysis) -> Grid:
+    summary = tabulate(analysis.summary("confusion"))
     columns = {
-        "With disease": [f"{count:,}" for count in summary["cases"]],
-        "Without disease": [f"{count:,}" for count in summary["controls"]],
-        "Chance of disease, %": limited("probability", _percent),
-        "Likelihood ratio": limited("likelihood_ratio", lambda ratio: "∞" if math.isinf(ratio) else f"{ratio:.2f}"),
+        "With disease": counts(summary["cases"]),
+        "Without disease": counts(summary["controls"]),
+        "Chance of disease, %": summary["probability"].to_list(),
+        "Likelihood ratio": summary["likelihood_ratio"].to_list(),
     }
-    return TextTable(group_names(analysis.table.groups), columns, summary["zone"].head(3).to_list())
+    return Grid(row_names(summary, analysis.table.groups), columns, summary["zone"].to_list())
 
 
-def _percent(share: float) -> str:
-    return f"{100 * share:.1f}"
+def heterogeneity(analysis: Analysis) -> Grid | None:
+    if not analysis.offers("heterogeneity"):
+        return None
+    summary = tabulate(analysis.summary("heterogeneity")).filter(pl.col("metric").is_in([*PROMISES, "auc"]))
+    columns = {
+        "Sites": counts(summary["sites"]),
+        "A typical site": summary["estimate"].to_list(),
+        "A new site": summary["prediction"].to_list(),
+        "SD between sites, log odds": [None if tau is None else f"{tau:.2f}" for tau in summary["tau"]],
+    }
+    items = [HEADINGS[metric] for metric in summary["metric"]]
+    return Grid(row_names(summary, analysis.table.grouped(())), columns, items)
 
 
-def _with_limits(value: float | None, low: float | None, high: float | None, text: Callable[[float], str]) -> str:
-    return "–" if value is None else text(value) + _bracket(low, high, text)
+def borrowing(analysis: Analysis) -> Grid | None:
+    if not analysis.offers("borrowing"):
+        return None
+    try:
+        summary = analysis.summary("borrowing")
+    except DataError:  # some of the rows that lent have been filtered out
+        return None
+    columns = {
+        "Own rows with disease": counts(summary["cases"]),
+        "With borrowing, worth (disease)": counts(summary["worth_cases"]),
+        "Rule-out cutoff borrowed, %": percentages(summary["borrowed_rule_out"]),
+        "Own rows without disease": counts(summary["controls"]),
+        "With borrowing, worth (no disease)": counts(summary["worth_controls"]),
+        "Rule-in cutoff borrowed, %": percentages(summary["borrowed_rule_in"]),
+        "Chance that it is unlike the rest, %": percentages(summary["p_unlike"]),
+    }
+    return Grid(group_names(analysis.table.together.groups), columns)
 
 
-def _bracket(low: float | None, high: float | None, text: Callable[[float], str]) -> str:
-    return "" if low is None or high is None or math.isnan(low) else f" ({text(low)} to {text(high)})"
+def _directions(summary: pl.DataFrame) -> list[str | None]:
+    return [way and f"{way} values" for way in summary["direction"]]
+
+
+def _cutoff_cell(value: float | None, lower: float | None = None, upper: float | None = None) -> str | None:
+    """The cutoff keeps all of its digits, so that it can be copied."""
+    if value is None or math.isnan(value):
+        return None
+    limits = STYLE.cell("c_L", None, lower, upper)
+    return f"{cutoff_text(value)} ({limits})" if limits else cutoff_text(value)
+
+
+def _band(name: str, row: Mapping[str, Any]) -> str | None:
+    if (level := row.get(f"{name}_is")) is not None:
+        return f"{name} is {level}"
+    ends = [f"{word} {in_full(end)}" for word in ("from", "below") if (end := row.get(f"{name}_{word}")) is not None]
+    return f"{name} {' to '.join(ends)}" if ends else None

@@ -4,9 +4,11 @@ import os
 
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._files import replacing
-from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.columns import find_columns
+from twocutoff_polars._frame.lazy import FrameLike, as_frame
 from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._summaries.analysis import analyses, share_intervals
+from twocutoff_polars._summaries.verdict import Targets
 
 
 @check_keywords
@@ -16,6 +18,10 @@ def report(
     *others: FrameLike,
     title: str = "Two-cutoff biomarker report",
     intervals: FrameLike | None = None,
+    sens_target: float | None = None,
+    spec_target: float | None = None,
+    cohort: Names | None = None,
+    subgroups: Names | None = None,
     biomarker: Names | None = None,
     biomarker_name: str | None = None,
     outcome: str | None = None,
@@ -27,7 +33,7 @@ def report(
     verification: Verification | None = None,
     risk: str | None = None,
 ) -> None:
-    """Write a self-contained HTML report. It holds no patient identifiers.
+    """Write a self-contained HTML report, which opens with the `verdict`. It holds no patient identifiers.
 
     A role that is not given is taken from the earlier steps.
 
@@ -37,6 +43,10 @@ def report(
         *others: Further frames with zones, which get a section each.
         title: The report's heading.
         intervals: The result of `intervals` on these frames. Without it, cutoffs that need a bootstrap show none.
+        sens_target: The rule-out sensitivity to judge by, in place of the one that came with the cutoffs.
+        spec_target: The rule-in specificity, likewise.
+        cohort: The columns of the cohort table. By default the confounders, and those that the cutoffs vary with.
+        subgroups: Columns, such as the sex, whose levels are compared as by `compare_groups`.
         biomarker: The marker's column, or a list of them.
         biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
@@ -55,13 +65,20 @@ def report(
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 300), "ptau217", "amyloid")
         >>> tc.report(zones, "report.html", title="p-tau217 in the memory clinic")
     """
-    from twocutoff_polars._outputs.report.page import render
+    from twocutoff_polars._outputs.report.page import Request, render
 
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
     )
-    found = analyses([frame, *others], roles, "marker", "outcome")
+    frames = [as_frame(one) for one in (frame, *others)]
+    request = Request(
+        Targets(sens_target, spec_target),
+        None if cohort is None else find_columns("cohort", cohort, frames[0]),
+        () if subgroups is None else find_columns("subgroups", subgroups, frames[0]),
+    )
+    columns = dict.fromkeys((*(request.cohort or ()), *request.subgroups))
+    found = analyses(frames, roles, "marker", "outcome", keep=list(columns))
     share_intervals(found, intervals)
-    page = render(title, found)
+    page = render(title, found, request)
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8")

@@ -1,0 +1,159 @@
+"""Whether the cutoffs kept their promises, and on what evidence."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from twocutoff_polars._errors import check_keywords, check_proportion
+from twocutoff_polars._frame.history import History
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.inference import holm
+from twocutoff_polars._stats.metrics import METRICS
+from twocutoff_polars._stats.shortfall import shortfall_p_value
+from twocutoff_polars._summaries.common import classified, counts_of, method_column, summarise, texts
+
+MISSED, MET, UNTOLD = VERDICTS = ("missed", "met", "cannot be told")
+LEVEL, ALPHA = 0.95, 0.05
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Those that a call gave, in place of the rule's."""
+
+    sens_target: float | None = None
+    spec_target: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                check_proportion(name, value, one=True)
+
+    def of_metrics(self, history: History) -> dict[str, float | None]:
+        """The metrics to judge. A side without any target still has its rate, so that every group has rows."""
+        promised: Mapping[str, float | None] = history.zoning.rule.targets if history.zoning else {}
+        sides = (
+            ("rule_out_sensitivity", self.sens_target or promised.get("sens_target"), "npv"),
+            ("rule_in_specificity", self.spec_target or promised.get("spec_target"), "ppv"),
+        )
+        targets = {}
+        for rate, of_rate, predictive in sides:
+            both = {rate: of_rate, predictive: promised.get(f"{predictive}_target")}
+            targets |= {metric: target for metric, target in both.items() if target} or {rate: None}
+        return targets
+
+
+_AS_PROMISED = Targets()
+
+
+@check_keywords
+def verdict(
+    frame: FrameT | ArrowStream,
+    *,
+    sens_target: float | None = None,
+    spec_target: float | None = None,
+    biomarker: Names | None = None,
+    biomarker_name: str | None = None,
+    outcome: str | None = None,
+    positive: Labels | None = None,
+    negative: Labels | None = None,
+    by: Names | None = None,
+    subject: str | None = None,
+    weights: str | None = None,
+    verification: Verification | None = None,
+    risk: str | None = None,
+) -> FrameT:
+    """Whether each group met each target of its cutoffs, missed it, or cannot be told.
+
+    A target is met if the 95% interval lies wholly at or above it, in rows that did not set the cutoffs. It is missed
+    if the interval lies wholly below it, and a one-sided exact test agrees at 5%. Predictive values are judged at the
+    prevalence that the cutoffs were made for, if they name one.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A frame with zones and an outcome.
+        sens_target: The rule-out sensitivity to judge by, in place of the one that came with the cutoffs.
+        spec_target: The rule-in specificity, likewise.
+        biomarker: The marker's column, or a list of them.
+        biomarker_name: For long data, the column that names each row's biomarker.
+        outcome: The column that says who has the disease.
+        positive: The outcome label or labels that mean disease.
+        negative: Those that mean its absence.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        subject: The column that identifies a person with repeat visits.
+        weights: A column of sampling weights: how many people of the population each row stands for.
+        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        risk: A column of probabilities, in place of `adjusted_risk`.
+
+    Returns:
+        A row for each group and `metric`: `target`, `estimate`, `lower`, `upper`, the `verdict` (null without a
+        target), and the `evidence`: "apparent", "test rows", "cross-validated", "left out" or "fixed". `p_value` tests
+        for a shortfall, and `p_adjusted` has Holm's adjustment over all the groups and targets of a biomarker.
+
+    Examples:
+        >>> zones = tc.classify(tc.datasets.registry(1, 2000), "ptau217", 0.35, 0.6, outcome="amyloid")
+        >>> tc.verdict(zones, sens_target=0.95, spec_target=0.95).select("metric", "verdict").rows()
+        [('rule_out_sensitivity', 'missed'), ('rule_in_specificity', 'met')]
+    """
+    targets = Targets(sens_target, spec_target)
+    roles = Overrides(
+        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
+    )
+    call = classified(frame, roles)
+    call.require("outcome", "subject")
+    return summarise(call, partial(verdict_table, given=targets))
+
+
+def verdict_table(table: Table, given: Targets = _AS_PROMISED) -> pl.DataFrame:
+    groups, counts, prevalence = table.groups, counts_of(table, "subject"), intended_prevalence(table)
+    targets = given.of_metrics(table.history)
+    judged = [METRICS.index(metric) for metric in targets]
+    estimate, (lower, upper) = counts.estimates(prevalence)[:, judged], counts.limits(LEVEL, prevalence)[:, :, judged]
+    target = np.tile(np.array(list(targets.values()), float), (len(groups), 1))
+    evidence = _evidence(table)
+
+    p_value = shortfall_p_value(estimate, upper, target, LEVEL)
+    missed = (upper < target) & (p_value < ALPHA)  # with a few rows, Wilson's interval alone is too quick to condemn
+    met = (lower >= target) & (evidence != "apparent")[:, None]
+    verdicts = texts(np.select([missed, met], [MISSED, MET], UNTOLD).ravel().tolist())
+    columns = {
+        "method": method_column(table, len(targets)),
+        "metric": texts(targets, len(groups)),
+        "target": target,
+        "estimate": estimate,
+        "lower": lower,
+        "upper": upper,
+        "verdict": verdicts.set(pl.Series(np.isnan(target).ravel()), None),
+        "evidence": texts(evidence.repeat(len(targets)).tolist()),
+        "p_value": p_value,
+        "p_adjusted": _adjusted(p_value, np.array(groups.biomarkers, object)),
+    }
+    return groups.table(columns, each=len(targets))
+
+
+def intended_prevalence(table: Table) -> float | None:
+    """The prevalence that the cutoffs were made for, if they name one."""
+    return table.history.zoning.rule.targets["prevalence"] if table.history.zoning else None
+
+
+def _evidence(table: Table) -> Array:
+    """What each group's figures rest on. Nothing records which rows fixed cutoffs came from."""
+    history, count = table.history, len(table.groups)
+    if history.zoning and (how := history.zoning.cross_validation):
+        return np.full(count, "left out" if "leave_out" in how else "cross-validated")
+    if history.derived_rule or (history.on_risk and history.fit_options):
+        return np.where(table.groups.count(table.train) > 0, "apparent", "test rows")
+    return np.full(count, "fixed")
+
+
+def _adjusted(p_values: Array, biomarkers: Array) -> Array:
+    adjusted = p_values.copy()
+    for name in set(biomarkers):
+        own = biomarkers == name
+        adjusted[own] = holm(p_values[own].ravel()).reshape(-1, p_values.shape[1])
+    return adjusted
