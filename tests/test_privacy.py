@@ -50,6 +50,16 @@ def test_no_error_warning_or_report_prints_a_private_column(registry, name, role
     assert not [text for text in (*told, *(str(warning.message) for warning in caught)) if secret in text]
 
 
+@pytest.mark.parametrize("name", PRIVATE)
+@pytest.mark.parametrize("option", ["cohort", "subgroups"])
+def test_the_report_refuses_to_describe_a_private_column(registry, name, option, tmp_path):
+    column, secret = PRIVATE[name]
+    zones = tc.cutoffs_empirical(registry.head(240).with_columns(column.alias(name)), "ptau217", "amyloid")
+    with pytest.raises(tc.TwoCutoffError, match=r"identifier|date") as refusal:
+        tc.report(zones, tmp_path / "report.html", **{option: name})
+    assert secret not in str(refusal.value)
+
+
 def test_names_with_three_visits_each_are_no_confounder(registry):
     with pytest.raises(tc.DataError, match="looks like an identifier"):
         tc.adjust(registry.head(300).with_columns(who=PRIVATE["who"][0]), "ptau217", "amyloid", ["who"])

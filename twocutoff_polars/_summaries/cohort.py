@@ -102,7 +102,7 @@ def cohort_table(table: Table, columns: Sequence[str]) -> pl.DataFrame:
     if not classes["no outcome"].any():
         del classes["no outcome"]
     weight = np.ones(table.height) if sample.weight is None else sample.weight
-    if sample.chance is not None:
+    if sample.label_weight is not None:  # a row with an outcome may also stand for rows without one
         weight = np.where(table.outcome == UNLABELLED, weight, sample.label_weight)
 
     found = []

@@ -41,10 +41,11 @@ class Targets:
             ("rule_out_sensitivity", self.sens_target or promised.get("sens_target"), "npv"),
             ("rule_in_specificity", self.spec_target or promised.get("spec_target"), "ppv"),
         )
-        targets = {}
+        targets: dict[str, float | None] = {}
         for rate, of_rate, predictive in sides:
             both = {rate: of_rate, predictive: promised.get(f"{predictive}_target")}
-            targets |= {metric: target for metric, target in both.items() if target} or {rate: None}
+            judged = [metric for metric, target in both.items() if target] or [rate]
+            targets |= {metric: both[metric] for metric in judged}
         return targets
 
 

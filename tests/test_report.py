@@ -1,0 +1,162 @@
+"""What the report says, for each kind of study."""
+
+import html
+import re
+
+import polars as pl
+import pytest
+from support import DATA, adjust, needs_data, published
+
+import twocutoff_polars as tc
+
+ROLES = {"biomarker": "ptau217", "outcome": "amyloid"}
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """The text of a report. Its figures are drawn, but not rendered."""
+    monkeypatch.setattr("twocutoff_polars._outputs.report.page.png", lambda figure: b"png")
+
+    def text_of(frame, *others, **options):
+        tc.report(frame, tmp_path / "report.html", *others, **options)
+        body = (tmp_path / "report.html").read_text(encoding="utf-8").split("<body>")[1]
+        body = re.sub(r"<[^>]*>", "", re.sub(r"</t[hd]>", " ", body))
+        return " ".join(html.unescape(body).split())
+
+    return text_of
+
+
+def cell(summary, column="estimate", /, **where):
+    return tc.tabulate(summary.filter(**where))[column].item()
+
+
+@needs_data
+def test_the_liver_study_needs_no_statistic_by_hand(read):
+    liver = pl.read_csv(DATA / "study" / "liver.csv")
+    roles, targets = {"outcome": "fibrosis", "positive": "S34"}, {"sens_target": 0.9, "spec_target": 0.9}
+    discovery, validation = liver.filter(cohort="discovery"), liver.filter(pl.col("cohort") != "discovery")
+
+    people = tc.cohort(liver, ["Age", "Sex", "BMI"], biomarker="FIB4", by="cohort", **roles)
+    assert people.filter(column="Age", among="cases")["n"].to_list() == [149, 31, 32]
+    markers = tc.compare_biomarkers(tc.cutoffs_empirical(discovery, ["FIB4", "NFS"], **roles, **targets))
+    assert 0 <= markers.filter(metric="auc")["p_value"].item() <= 1
+
+    derived = tc.cutoffs_empirical(discovery, "FIB4", **roles, **targets)
+    assert set(tc.verdict(derived)["verdict", "evidence"].rows()) == {("cannot be told", "apparent")}
+    zones = tc.classify(validation, "FIB4", cutoffs=tc.cutoffs(derived), by="cohort", **roles)
+    youden = tc.cutoffs(tc.cutoffs_single(discovery, "FIB4", **roles))
+    one = tc.classify(validation, "FIB4", cutoffs=youden, by="cohort", **roles)
+    assert (tc.compare_rules(zones, one).filter(metric="pct_indeterminate")["lower"] > 0).all()
+    assert tc.compare_groups(zones, "Sex", by=[])["p_value"].null_count() == 0
+
+    model = tc.fit(discovery, "FIB4", confounders=["Age", "Sex", "BMI"], **roles)
+    assert model.effects().sort("importance")["column"][-1] == "FIB4"
+    predicted = model.predict(validation)
+    assert tc.tabulate(tc.calibration(predicted, by="cohort"))["estimate"].count() == 10
+    assert (tc.auc(predicted, by="cohort")["lower"] > 0.5).all()
+    assert tc.dca(zones, [0.1])["treat_not_negative"].count() == 2
+    left_out = tc.cross_validate(tc.cutoffs_empirical(liver, "FIB4", **roles, **targets), leave_out="cohort")
+    assert set(tc.heterogeneity(left_out)["sites"]) == {3}
+
+    text = read(zones, cohort=["Age", "Sex", "BMI"], subgroups="Sex")
+    assert "The sensitivity target of 90% was missed in “validation 2”." in text[:300]
+    assert "validation 2 78.1 (61.2–89.0) missed" in text
+    assert not re.search(r"rules? (the disease )?(out|in)\b", text)
+
+
+def test_published_cutoffs_promise_nothing_until_they_are_given_targets(read):
+    zones = tc.classify(published(), "x", 0.223, 0.378, outcome="y", closed="right")
+    assert "promise nothing" in read(zones)
+    text = read(zones, sens_target=0.9, spec_target=0.98)
+    assert "The sensitivity target of 90% was met. The specificity target of 98% was missed." in text
+    assert "Validated, if the cutoffs came from other people" in text
+    assert not re.search(r"rules? (the disease )?(out|in)\b|promise nothing", text)
+
+
+def test_apparent_figures_are_called_so(read, registry):
+    text = read(tc.cutoffs_empirical(registry, **ROLES), sens_target=0.5)
+    assert "Whether the sensitivity target of 50% was met cannot be told." in text
+    assert "Apparent, not validated" in text
+
+
+def test_forty_left_out_sites_give_a_table(read):
+    rows = tc.datasets.registry(40, 300).with_columns(pl.col("ptau217") / (1 + (pl.col("site") == "S07")))
+    zones = tc.cross_validate(tc.cutoffs_empirical(rows, **ROLES), leave_out="site")
+    text = read(zones)
+    for site, estimate in tc.tabulate(tc.verdict(zones, by="site"))["site", "estimate"].rows()[::2]:
+        assert f"{site} {estimate} {'missed*' if site == 'S07' else ''}" in text
+    assert text.count("is Negative;") == 1
+    assert "some miss by chance" in text
+    assert cell(tc.heterogeneity(zones), "prediction", metric="rule_out_sensitivity") in text
+    assert "without each value of “site” in turn" in text
+    assert "S07" not in read(zones, by=[]).split("cutoffs No single pair")[0]
+
+
+def test_the_tables_are_those_of_the_summaries(read, registry):
+    adjusted = adjust(registry, by=[])
+    zones = tc.cutoffs_empirical(adjusted, npv_target=0.98, ppv_target=0.7, prevalence=0.1)
+    text = read(zones.lazy(), subgroups="sex")
+    for expected in (
+        "NPV target of 98%, at a prevalence of 10%,",
+        cell(tc.intervals(zones, prevalence=0.1), metric="pct_indeterminate"),
+        cell(tc.intervals(zones, by="sex"), metric="rule_in_specificity", sex="M"),
+        cell(tc.compare_groups(zones, "sex"), "difference", metric="auc"),
+        cell(tc.auc(zones), "auc", score="adjusted_risk"),
+        cell(tc.calibration(zones), metric="slope"),
+        "age, mean (SD) " + cell(tc.cohort(zones), "value", column="age", among="cases"),
+    ):
+        assert expected in text
+
+
+def test_the_look_up_table_is_printed_in_full(read):
+    zones = tc.cutoffs_empirical(tc.datasets.registry(1, 3000), **ROLES, vary_with="egfr")
+    text, table = read(zones), tc.cutoffs(zones)
+    for start, end, low, high in table["egfr_from", "egfr_below", "c_L", "c_H"].drop_nulls().rows():
+        assert f"egfr from {start:g} to below {end:g} higher values {low:g} {high:g}" in text
+    assert table.height > 3
+    assert "Anyone else" in text
+    assert "looked up by “egfr”" in read(tc.classify(tc.datasets.registry(1, 500), cutoffs=table, **ROLES))
+
+
+def test_borrowing_is_told(read, registry):
+    zones = tc.cutoffs_sensspec(adjust(registry, borrow=True))
+    text = read(zones)
+    assert f"{100 * tc.borrowing(zones)['borrowed_rule_out'][0]:.1f}" in text.split("How much each site borrowed")[1]
+    assert all(words in text for words in ("shared one model", "empirical Bayes", "the same quantiles"))
+    assert not any(words in text for words in ("isotonic", "observed value", "a model of its own. Each value"))
+    for part in (read(zones.filter(site="S1")), read(zones, by=[])):
+        assert "How much each site borrowed" not in part
+
+
+def test_the_methods_follow_the_model(read, registry):
+    def methods(frame, **roles):
+        return read(tc.cutoffs_empirical(frame), **roles).split("Methods")[1]
+
+    assert "eta 0.05 up to 5,000 rows with a diagnosis and then rising" in methods(adjust(registry))
+    assert "eta 0.1," in methods(adjust(registry, xgb_params={"learning_rate": 0.1}))
+    assert "eta 0.05," in methods(adjust(registry, recipe="original"))
+    predicted = methods(tc.fit(registry, **ROLES, confounders="age").predict(registry))
+    assert ("fitted beforehand" in predicted, "XGBoost" in predicted) == (True, False)
+    late = methods(adjust(registry.with_columns(w=1 + pl.col("id") % 2)), weights="w")
+    assert all(words in late for words in ("Rows were weighted by “w”", "The derivation was not weighted"))
+
+
+def test_one_cutoff_leaves_nobody_indeterminate(read, registry):
+    text = read(tc.cutoffs_single(registry, "ab_ratio", "amyloid", sens_target=0.9))
+    assert re.search(r"ab_ratio at or below (\S+) is Positive; one above \1 is Negative\. (?!Anything)", text)
+    assert "specificity target" not in text.lower()
+
+
+def test_users_text_stays_text(registry, tmp_path):
+    rows = registry.with_columns(pl.format("<i>{}", "sex").alias("<u>"))
+    zones = tc.cutoffs_empirical(rows, **ROLES, vary_with="<u>")
+    tc.report(zones, tmp_path / "r.html", subgroups="<u>")
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "&lt;u&gt;: &lt;i&gt;F" in page
+    assert not re.search("<[iu]>", page)
+
+
+@pytest.mark.parametrize("column", ["age", "amyloid", "ptau217", "absent"])
+def test_subgroups_must_be_categories_of_their_own(read, zones, column):
+    with pytest.raises(tc.TwoCutoffError, match=column):
+        read(zones, subgroups=column)
