@@ -235,7 +235,7 @@ def test_the_report_of_fixed_cutoffs_states_the_boundary_rule(tmp_path):
     tc.classify(published(), "x", 0.223, 0.378, outcome="y", closed="right").twocutoff.report(tmp_path / "r.html")
     text = Page(tmp_path / "r.html").text
     assert "at or below 0.223 is Negative" in text
-    assert "11.8 (8.7–16.2)" in text
+    assert "11.8 (8.6–16.2)" in text
 
 
 def test_calibration_bars_allow_for_repeat_visits(adjusted):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.columns import check_plain
+from twocutoff_polars._frame.labels import key_text
 from twocutoff_polars._frame.privacy import FEW, is_private
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._outputs.manuscript import tabulate
@@ -35,7 +36,8 @@ class Subgroups:
         }
         items = [tables.HEADINGS[metric].replace("%", "points") for metric in summary["metric"]]
         differences = Grid(row_names(summary, apart.table.groups), columns, items)
-        return cls(column, next(map(str, summary["versus"]), None), tables.metrics(apart, tables.PROMISES), differences)
+        reference = next(iter(key_text(summary["versus"])), None)
+        return cls(column, reference, tables.metrics(apart, tables.PROMISES), differences)
 
 
 def _check_column(table: Table, column: str) -> None:

@@ -115,6 +115,8 @@ def lookups(analysis: Analysis) -> Grid | None:
     if not table.ours(TABLE_COLUMN):
         return None
     summary = analysis.summary("rule")
+    if not summary["c_L"].count():  # the groups pool several tables
+        return None
     columns = {"Disease goes with": _directions(summary)}
     columns |= {heading: list(map(_cutoff_cell, summary[name])) for name, heading in _CUTOFFS.items()}
     bands = (filter(None, (_band(name, row) for name in table.history.vary_with)) for row in summary.rows(named=True))

@@ -21,7 +21,7 @@ _TARGETS = {  # a metric's name in a sentence, and the zone that rests on it
 _EVIDENCE = {
     "apparent": (
         "Apparent, not validated",
-        "These rows took part in making the rule, so they can show that a target was missed, but never that it is met.",
+        "Rows that took part in making the rule can show that a target was missed, but never that it is met.",
     ),
     "test rows": ("Validated on test rows", "The “test” rows took no part in making the rule."),
     "cross-validated": (
@@ -72,9 +72,16 @@ class Verdicts:
                 if metric in ("npv", "ppv"):
                     name += _at(intended_prevalence(table))
                 findings.append(Finding(name, zone, _where(names, rows["verdict"].to_list())))
-        columns[HEADINGS["pct_indeterminate"]] = cells(analysis.summary("intervals"), "pct_indeterminate")
+        columns |= _gray_zone(analysis)
         evidence = [texts for kind, texts in _EVIDENCE.items() if kind in summary["evidence"]]
         return cls(findings, evidence, Grid(names, columns), MISSED in summary["verdict"])
+
+
+def _gray_zone(analysis: Analysis) -> dict[str, list[str | None]]:
+    """Its share, at the same prevalence as the predictive values beside it."""
+    if analysis.offers("at_prevalence"):
+        return {"Gray at that prevalence, %": cells(analysis.summary("at_prevalence"), "pct_indeterminate")}
+    return {HEADINGS["pct_indeterminate"]: cells(analysis.summary("intervals"), "pct_indeterminate")}
 
 
 def _at(prevalence: float | None) -> str:
@@ -94,7 +101,7 @@ def _where(names: Sequence[str], verdicts: Sequence[str]) -> dict[str, str]:
         if len(own) == len(names) == 1:
             places[verdict] = ""
         elif len(own) > FEW_GROUPS:
-            places[verdict] = f" in {len(own):,} of the {len(names):,} groups"
+            places[verdict] = f" in {len(own):,} of {len(names):,} groups"
         elif own:
             places[verdict] = f" in {listing(own, FEW_GROUPS)}"
     return places
