@@ -17,7 +17,17 @@ from twocutoff_polars._runtime.threads import cores
 
 SHAPES = [(1, 1000), (1000, 1), (1, 2_000_000), (1000, 2000)]
 MODEL = ("ptau217", "amyloid", ["age", "sex", "egfr"])
-VIEWS = ["runs", "cutoffs", "performance", "confusion", "decision_curve", "intervals", "comparison"]
+VIEWS = [
+    "runs",
+    "cutoffs",
+    "performance",
+    "confusion",
+    "decision_curve",
+    "intervals",
+    "comparison",
+    "calibration",
+    "verdict",
+]
 
 
 def finished(result):
@@ -70,6 +80,18 @@ def column(sites, rows, folder):
     yield "cross_validate (empirical)", interfaces(zones, "cross_validate")
     for name in ("cutoffs", "evaluate", "compare", "confusion", "auc", "dca", "intervals", "audit"):
         yield name, interfaces(zones, name, **apart)
+    for name in ("roc", "calibration", "verdict", "cohort"):
+        yield name, interfaces(zones, name, **apart)
+    yield "cutoffs_single", interfaces(adjusted, "cutoffs_single")
+    yield "cutoffs_empirical, varying", interfaces(adjusted, "cutoffs_empirical", vary_with=["egfr", "sex"])
+    yield "compare_rules", interfaces(zones, "compare_rules", tc.cutoffs_single(adjusted))
+    yield "compare_groups", interfaces(zones, "compare_groups", "sex")
+    yield "robustness", interfaces(zones, "robustness")
+    yield "allowable_bias", interfaces(zones, "allowable_bias", min_sensitivity=0.9)
+    pooled = tc.classify(data, "ptau217", 0.22, 0.38, outcome="amyloid", by="site")
+    yield "heterogeneity", interfaces(pooled, "heterogeneity")
+    yield "adjust, borrowing", interfaces(data, "adjust", *MODEL, by="site", borrow=True)
+    yield "cutoffs_empirical, borrowing", interfaces(data, "cutoffs_empirical", *MODEL[:2], by="site", borrow=True)
     yield "compare_biomarkers", interfaces(pairs, "compare_biomarkers", **apart)
     for name in ("plot", "plot_dca", "plot_roc", "plot_calibration", "plot_sites"):
         yield name, interfaces(zones, name)
@@ -79,6 +101,9 @@ def column(sites, rows, folder):
         "Model.predict",
         " / ".join(milliseconds(lambda f=f: model.predict(f)) for f in (data, data.lazy(), data, arrow)),
     )
+    yield "Model.explain", milliseconds(lambda: model.explain(data))
+    yield "Model.effects", milliseconds(model.effects)
+    yield "to_sql", milliseconds(lambda: tc.to_sql(tc.cutoffs(zones), model=model))
     yield "Model.cutoffs_for", milliseconds(lambda: model.cutoffs_for(profile))
     yield "Model.plot_mixture", milliseconds(model.plot_mixture)
     yield "Model.save", milliseconds(lambda: model.save(folder / "model.zip"))

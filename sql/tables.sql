@@ -41,6 +41,22 @@ CREATE TABLE IF NOT EXISTS tc_stored_intervals (
     metric VARCHAR, estimate DOUBLE, lower DOUBLE, upper DOUBLE, n_failed BIGINT, flags VARCHAR
 );
 
+CREATE TABLE IF NOT EXISTS tc_stored_auc (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
+    score VARCHAR, auc DOUBLE, lower DOUBLE, upper DOUBLE, flags VARCHAR
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_calibration (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
+    metric VARCHAR, estimate DOUBLE, lower DOUBLE, upper DOUBLE, flags VARCHAR
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_verdict (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
+    metric VARCHAR, target DOUBLE, estimate DOUBLE, lower DOUBLE, upper DOUBLE, verdict VARCHAR, evidence VARCHAR,
+    p_value DOUBLE, p_adjusted DOUBLE
+);
+
 CREATE TABLE IF NOT EXISTS tc_stored_heterogeneity (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, method VARCHAR, metric VARCHAR, sites BIGINT,
     estimate DOUBLE, lower DOUBLE, upper DOUBLE, tau DOUBLE, prediction_lower DOUBLE, prediction_upper DOUBLE

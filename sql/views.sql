@@ -5,6 +5,9 @@ CREATE OR REPLACE VIEW tc_performance AS SELECT * FROM tc_stored_performance;
 CREATE OR REPLACE VIEW tc_confusion AS SELECT * FROM tc_stored_confusion;
 CREATE OR REPLACE VIEW tc_decision_curve AS SELECT * FROM tc_stored_decision_curve;
 CREATE OR REPLACE VIEW tc_intervals AS SELECT * FROM tc_stored_intervals;
+CREATE OR REPLACE VIEW tc_auc AS SELECT * FROM tc_stored_auc;
+CREATE OR REPLACE VIEW tc_calibration AS SELECT * FROM tc_stored_calibration;
+CREATE OR REPLACE VIEW tc_verdict AS SELECT * FROM tc_stored_verdict;
 CREATE OR REPLACE VIEW tc_heterogeneity AS SELECT * FROM tc_stored_heterogeneity;
 CREATE OR REPLACE VIEW tc_queries AS SELECT * FROM tc_stored_queries;
 

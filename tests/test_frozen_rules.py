@@ -67,9 +67,7 @@ def test_cutoffs_as_printed_keep_every_zone(seed, tmp_path, capsys):
     rows = binormal(150, 150, [1.5, 4.5][seed % 2], seed).with_columns(pl.col("x") * [1e-5, -1, 1e6][seed % 3])
     zones = tc.cutoffs_empirical(rows, "x", "y")
     tc.report(zones, tmp_path / "report.html")
-    in_report = re.search(
-        r"below (\S+) rules.*one above (\S+) rules", (tmp_path / "report.html").read_text("utf-8")
-    ).groups()
+    in_report = re.search(r"below (\S+) is.*one above (\S+) is", (tmp_path / "report.html").read_text("utf-8")).groups()
     tc.show(tc.cutoffs(zones), width=400)
     for low, high in (in_report, capsys.readouterr().out.splitlines()[1].split()[3:5]):
         printed = rows.select(pl.col("x").twocutoff.zone(float(low), float(high), direction=zones["direction"][0]))

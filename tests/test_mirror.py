@@ -187,3 +187,11 @@ def test_a_newer_mirror_is_left_alone(zones, tmp_path):
     with pytest.raises(tc.FormatError, match="format 99"):
         tc.to_duckdb(zones, path)
     assert query(path, "SHOW TABLES")["name"].to_list() == ["tc_format"]
+
+
+@pytest.mark.parametrize("name", ["auc", "calibration", "verdict"])
+def test_the_papers_summaries(adjusted, name):
+    zones = tc.cutoffs_empirical(adjusted)
+    tc.to_duckdb(zones, connection := duckdb.connect())
+    expected = getattr(tc, name)(zones)
+    assert_frame_equal(connection.sql(f"SELECT *, group_label AS site FROM tc_{name}").pl()[expected.columns], expected)

@@ -109,3 +109,14 @@ def test_format_2_with_weights_and_a_correction(tmp_path):
     found = tc.evaluate(pl.scan_parquet(folder / "partitioned" / "*" / "*.parquet", hive_partitioning=False)).collect()
     expected = pl.read_csv(folder / "partitioned_performance.csv").drop("flags")
     assert_frame_equal(found.select(expected.columns), expected, check_dtypes=False)
+
+
+def test_format_2_with_a_shared_model_and_a_look_up_table():
+    folder = FOLDER.with_name("format_2")
+    expected, model = pl.read_parquet(folder / "borrowed_predictions.parquet"), tc.load(folder / "borrowed.zip")
+    assert_frame_equal(model.explain(expected.select("site", "ptau217", "age", "sex")), expected, abs_tol=1e-5)
+    varying, table = pl.read_parquet(folder / "varying.parquet"), pl.read_csv(folder / "varying.csv")
+    assert_frame_equal(
+        tc.cutoffs(varying)["egfr_from", "sex_is", "c_L", "c_H"], table["egfr_from", "sex_is", "c_L", "c_H"]
+    )
+    assert tc.classify(varying, "ptau217", cutoffs=table)["zone"].equals(varying["zone"])

@@ -54,7 +54,7 @@ class Robust(Recipe):
     stands_without_trees = True
     description = (
         "Boosting started from a logistic regression, risk was constrained to be monotone in the biomarker, and each "
-        "person's risk came from a fold that had not seen them."
+        "training row's risk came from a fold that had not seen its outcome."
     )
 
     def posterior_of(self, mixture: Mixture) -> Mixture:

@@ -41,6 +41,7 @@ class Summary(NamedTuple):
     apart: bool = True  # whether train and test rows are separate groups
     mirrored: bool = True
     suits: Callable[[Table], bool] = lambda _: True
+    needs_all_sites: bool = False
 
 
 def _intervals_at_prevalence(table: Table) -> pl.DataFrame:
@@ -64,12 +65,12 @@ SUMMARIES = {
     "confusion": Summary(confusion_table, ("outcome",)),
     "intervals": Summary(intervals_table, ("outcome",)),
     "decision_curve": Summary(dca_table, ("outcome", "risk")),
-    "heterogeneity": Summary(heterogeneity_table, ("outcome",), suits=can_be_pooled),
+    "heterogeneity": Summary(heterogeneity_table, ("outcome",), suits=can_be_pooled, needs_all_sites=True),
     "audit": Summary(audit_table, ("marker",), apart=False, mirrored=False),
-    "verdict": Summary(verdict_table, ("outcome",), mirrored=False),
+    "verdict": Summary(verdict_table, ("outcome",), needs_all_sites=True),
     "at_prevalence": Summary(_intervals_at_prevalence, ("outcome",), mirrored=False, suits=_names_prevalence),
-    "auc": Summary(auc_table, ("outcome",), mirrored=False),
-    "calibration": Summary(calibration_table, ("outcome", "risk"), mirrored=False),
+    "auc": Summary(auc_table, ("outcome", "marker")),
+    "calibration": Summary(calibration_table, ("outcome", "risk")),
     "borrowing": Summary(borrowing_table, ("outcome",), apart=False, mirrored=False, suits=_is_as_borrowed),
 }
 

@@ -144,7 +144,7 @@ def _summaries(analysis: Analysis, first_group: int, whole: bool) -> dict[str, p
     table = analysis.table
     closed = pl.Series([table.history.boundary] * len(table.groups), dtype=pl.String)
     groups = table.groups.table({"group_id": first_group + np.arange(len(table.groups)), "closed": closed})
-    wanted = (name for name in _TABLES if whole or name != "heterogeneity")
+    wanted = (name for name in _TABLES if whole or not SUMMARIES[name].needs_all_sites)
     summaries = {_TABLES[name]: analysis.summary(name) for name in wanted if analysis.offers(name)}
     summaries["cutoffs"] = bands_as_json(summaries["cutoffs"])
     if "intervals" in summaries:
