@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import tempfile
 from contextlib import closing, contextmanager
+from decimal import Decimal
 from pathlib import Path
 
 import duckdb
@@ -18,6 +19,8 @@ import pytest
 ACCOUNT = {"user": "tests", "password": secrets.token_hex(), "dbname": "postgres"}
 ERRORS = (duckdb.Error, sqlite3.Error, psycopg.Error)
 TYPES = {pl.Float64: "DOUBLE PRECISION", pl.Float32: "REAL", pl.Int64: "BIGINT", pl.Boolean: "BOOLEAN"}
+TYPES[pl.Decimal(6, 2)] = "NUMERIC(6, 2)"
+sqlite3.register_adapter(Decimal, float)
 
 
 def quoted(name):

@@ -74,7 +74,9 @@ def test_a_bend_and_a_cutoff_out_of_range_are_flagged_and_reach_classify():
     bent = measured("constant CV", 100, bent=True)
     with pytest.warns(tc.TwoCutoffWarning, match=r"(?s)outside_range at \[all pairs\].*not_linear"):
         moved = tc.transfer(bent, "old", "new", cutoffs=(10, 900))
-    assert tc.classify(bent, "new", cutoffs=moved)["cutoff_flags"][0] == "empty_zone,not_linear,outside_range"
+    assert (
+        tc.classify(bent, "new", cutoffs=moved)["cutoff_flags"][0] == "empty_zone,not_linear,outside_range,transferred"
+    )
 
 
 def test_a_lot_that_only_changes_the_unit_keeps_every_zone():
@@ -120,7 +122,8 @@ def test_bands_missing_and_infinite_cutoffs_are_carried_through(pairs):
     )
     bands = bands.with_columns(flags=pl.Series(["", "unreachable", "too_few"]))
     moved, terms = (function(pairs, "old", "new", cutoffs=bands) for function in (tc.transfer, tc.bridge))
-    assert_frame_equal(moved.drop("c_L", "c_H"), bands.drop("c_L", "c_H"))
+    assert_frame_equal(moved["band", "edge"], bands["band", "edge"])
+    assert moved["flags"].to_list()[:2] == ["transferred", "transferred,unreachable"]
     assert moved["c_L"].to_list()[1:] == [-np.inf, None]
     assert terms.filter(term="c_H")["band", "edge", "estimate"].rows() == moved["band", "edge", "c_H"].rows()
 
@@ -187,3 +190,39 @@ def test_several_biomarkers_are_matched_by_name(pairs, table):
     markers = table.drop("biomarker").rename({"site": "biomarker"})
     moved = tc.transfer(pairs.rename({"site": "biomarker"}), "old", "new", cutoffs=markers, by="biomarker")
     assert_frame_equal(moved["c_L", "c_H"], tc.transfer(pairs, "old", "new", cutoffs=table, by="site")["c_L", "c_H"])
+
+
+def test_coarse_rounding_does_not_hide_a_bias():
+    rng = np.random.default_rng(0)
+    level = rng.lognormal(np.log(4.5), 0.8, (40, 400))
+    old, new = (np.rint(level * factor * rng.normal(1, 0.04, level.shape)).ravel() for factor in (1, 1.1))
+    pairs = pl.DataFrame({"old": old, "new": new, "study": np.arange(40).repeat(400)})
+    slopes = tc.bridge(pairs, "old", "new", by="study").filter(term="slope")
+    assert slopes["flags"].str.contains("coarse_results").all()
+    assert slopes["estimate"].mean() == pytest.approx(1.1, abs=0.01)
+    assert (slopes["lower"].le(1.1) & slopes["upper"].ge(1.1)).mean() > 0.85
+    assert_frame_equal(tc.bridge(pairs.head(400).reverse(), "old", "new"), tc.bridge(pairs.head(400), "old", "new"))
+
+
+def test_patients_rows_are_no_cutoffs(zones):
+    with pytest.raises(tc.OptionError, match="patients' rows"):
+        tc.transfer(pl.DataFrame({"a": range(20), "b": range(20)}), "a", "b", cutoffs=zones)
+
+
+def test_transferred_cutoffs_cannot_go_with_the_old_lots_model(registry):
+    model, level = tc.fit(registry, "ptau217", "amyloid", "age"), np.geomspace(0.05, 2, 30)
+    table = tc.cutoffs(tc.cutoffs_empirical(model.data, "ptau217"))
+    moved = tc.transfer(pl.DataFrame({"a": level, "b": 1.3 * level}), "a", "b", cutoffs=table)
+    with pytest.raises(tc.OptionError, match="old lot's scale"):
+        tc.to_sql(moved, model=model)
+
+
+def test_a_look_up_table_keeps_its_bands(registry):
+    zones, level = (
+        tc.cutoffs_empirical(registry, "ptau217", "amyloid", vary_with=["egfr", "sex"]),
+        np.geomspace(0.05, 2, 30),
+    )
+    moved = tc.transfer(pl.DataFrame({"a": level, "b": 2 * level}), "a", "b", cutoffs=tc.cutoffs(zones))
+    assert tc.classify(registry.with_columns(pl.col("ptau217") * 2), "ptau217", cutoffs=moved)["zone"].equals(
+        zones["zone"]
+    )

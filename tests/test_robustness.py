@@ -222,3 +222,9 @@ def test_the_figure_says_which_groups_it_leaves_out():
     note = tc.plot_robustness(tc.robustness(empirical(rows, by="site"), cv=0)).get_supxlabel()
     assert "12 largest of 13" in note
     assert "[ptau217, S01]" in note
+
+
+def test_a_model_of_other_rows_is_refused(registry):
+    model, other = (tc.fit(rows, "ptau217", "amyloid", "age") for rows in (registry, registry.head(300)))
+    with pytest.raises(tc.DataError, match="does not give the risk"):
+        tc.robustness(tc.cutoffs_empirical(model.data, "adjusted_risk"), model=other)

@@ -105,8 +105,8 @@ def answers(database, rows, cutoffs, model=None, table="samples"):
     return database.run(tc.to_sql(cutoffs, model=model, table=table, dialect=database.dialect))
 
 
-def zones_in(database, rows, cutoffs):
-    return answers(database, rows, cutoffs)["zone"].to_list()
+def zones_in(database, rows, cutoffs, model=None):
+    return answers(database, rows, cutoffs, model)["zone"].to_list()
 
 
 def assert_same_risks(found, expected):
@@ -386,3 +386,24 @@ def test_cases_need_no_patients_row_and_repeat_none(tmp_path):
 
 def test_sqlglot_is_imported_on_use():
     assert python("import sys, twocutoff_polars as tc; tc.to_sql; print('sqlglot' in sys.modules)") == "False\n"
+
+
+def test_labels_in_a_decimal_column_or_before_a_line_end_and_a_note_beside_the_cutoffs(database):
+    table = pl.DataFrame(
+        {"biomarker": "x", "site": [1, 10], "method": "fixed", "direction": "higher", "c_L": [1, 5], "c_H": 7}
+    )
+    rows = pl.DataFrame({"x": 3.0, "site": pl.Series([1, 10]).cast(pl.Decimal(6, 2))})
+    assert zones_in(database, rows, table.with_columns(approved_by=pl.lit("board"))) == ["Indeterminate", "Negative"]
+    rows = pl.DataFrame({"x": 3.0, "sex": ["F\r", "\tM"]})
+    assert zones_in(database, rows, table.drop("site").with_columns(sex_is=pl.Series(["F", "M"]))) == [
+        "Indeterminate",
+        "Negative",
+    ]
+
+
+def test_patients_whose_risk_is_the_cutoff_keep_their_zone(database):
+    data = tc.datasets.registry(1, 3000).with_columns(pl.col("ptau217").round(1))
+    model = tc.fit(data, "ptau217", "amyloid", ["apoe4"], recipe="original")
+    zones = tc.cutoffs_empirical(model.predict(data), "adjusted_risk", "amyloid")
+    assert (zones["adjusted_risk"] - zones["c_L"]).abs().lt(1e-12).sum() > 10
+    assert zones_in(database, data["ptau217", "apoe4"], tc.cutoffs(zones), model=model) == zones["zone"].to_list()

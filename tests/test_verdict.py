@@ -155,3 +155,31 @@ def test_the_cohort_table_shows_no_single_person(registry):
     for column in ("id", "born", "who"):
         with pytest.raises(tc.TwoCutoffError, match=r"identifi|date"):
             tc.cohort(rows, column, **ROLES, subject="who")
+
+
+def test_a_stacked_table_keeps_the_targets_of_the_biomarker_that_is_classified(registry):
+    tables = [
+        tc.cutoffs(tc.cutoffs_empirical(registry, marker, "amyloid", npv_target=0.9, prevalence=prevalence))
+        for marker, prevalence in (("ptau217", 0.6), ("gfap", 0.3))
+    ]
+    alone, stacked = (tc.classify(registry, **ROLES, cutoffs=table) for table in (tables[0], pl.concat(tables)))
+    assert_frame_equal(tc.verdict(stacked), tc.verdict(alone))
+
+    both = tc.classify(registry, ["ptau217", "gfap"], outcome="amyloid", cutoffs=pl.concat(tables))
+    with pytest.raises(tc.OptionError, match="different targets"):
+        tc.verdict(both)
+    assert tc.verdict(both, sens_target=0.9)["target"].to_list() == [0.9, None, 0.9, None]
+
+
+@pytest.mark.parametrize(("copies", "honest"), [(1, True), (3, False)])
+def test_visits_that_were_held_out_one_by_one_validate_nothing(registry, copies, honest):
+    visits = pl.concat([registry.head(400).with_row_index("person")] * copies)
+    folds = tc.cross_validate(tc.cutoffs_empirical(visits, **ROLES))
+    split = tc.cutoffs_empirical(tc.adjust(visits, **ROLES, confounders="age", validate=True))
+    for zones in (folds, split):
+        assert (tc.verdict(zones, subject="person")["evidence"] != "apparent").any() == honest
+
+
+def test_a_small_sd_keeps_its_digits():
+    rows = pl.DataFrame({"x": range(40), "y": [0, 1] * 20, "ph": 7.4 + np.repeat([-0.004, 0.004], 20)})
+    assert tc.tabulate(tc.cohort(rows, "ph", biomarker="x", outcome="y"))["value"][0] == "7.4000 (0.0041)"

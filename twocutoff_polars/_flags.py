@@ -121,6 +121,8 @@ FLAGS = {
         "A cutoff lies outside the values that were measured on both lots, so its transfer is an extrapolation.",
         "Measure samples on either side of it.",
     ),
+    "transferred": Flag("These cutoffs were carried over from another lot or platform."),
+    "coarse_results": Flag("Rounding had tied too many slopes, so the results were spread over their last digit."),
     "not_linear": Flag(
         "The two lots do not follow a straight line, so a transferred cutoff may be off.",
         "Bridge with the samples near the cutoffs, or derive the cutoffs again.",

@@ -134,7 +134,7 @@ def _new_cutoffs(pairs: Pairs, before: OldCutoffs) -> pl.DataFrame:
     table = before.table[row].with_columns(
         c_L=pl.Series(low, nan_to_null=True),
         c_H=pl.Series(high, nan_to_null=True),
-        flags=flags_column([*before.flags(one.row), *one.flags] for one in transfers),
+        flags=flags_column([*before.flags(one.row), *one.flags, "transferred"] for one in transfers),
     )
     shared = before.shared_keys(pairs.groups)
     added = [picked(key, group) for name, key in pairs.groups.keys.items() if name not in shared]
@@ -162,7 +162,7 @@ def _transfers_of_group(pairs: Pairs, group: int, before: OldCutoffs, rows: Arra
         agreements = (_agreement(line, cutoffs, own, closed, level) for own in ((low.estimate, high.estimate), cutoffs))
         terms = dict(zip(_TERMS, (intercept, slope, low, high, *agreements), strict=True))
         outside = any(math.isfinite(cutoff) and not line.old.min() <= cutoff <= line.old.max() for cutoff in cutoffs)
-        flags = _flags.raised(outside_range=outside, not_linear=bends)
+        flags = _flags.raised(outside_range=outside, not_linear=bends, coarse_results=line.coarse)
         transfers.append(_Transfer(group, row, len(line.old), terms, flags))
     return transfers
 

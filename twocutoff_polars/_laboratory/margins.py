@@ -14,11 +14,11 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.model import Model
+from twocutoff_polars._model.provenance import may_have_scored
 from twocutoff_polars._runtime.arrays import Array, expit
 from twocutoff_polars._stats.assay_error import turning_points, zone_chances
 from twocutoff_polars._stats.metrics import GRAY, NEGATIVE
 
-_SAME_RISK = 1e-5
 _ROUNDING = 1e-14  # of a factor
 _OWN_MODEL = "Pass the model that gave the risk, and take the zones from its .data or its .predict(rows)."
 
@@ -88,12 +88,14 @@ def _on_marker(table: Table) -> tuple[Array, Array, Array]:
 def _through_model(table: Table, model: Model) -> tuple[Array, Array, Array]:
     """An out-of-fold risk is not the model's prediction, so it moves by as much as that does, in log odds."""
     assert table.history.scoring is not None
+    assert table.history.zoning is not None
     check_risk(table)
+    if not table.history.zoning.cross_validation and not may_have_scored(model, table):
+        raise DataError(f"The model does not give the risk of these rows. {_OWN_MODEL}")
     roles, risk = table.history.scoring.roles, table.score
     as_fitted = Table(table.rows, roles)
     scores = model._predictor.scores(as_fitted)
     sign = as_fitted.groups.on_rows(scores.signs, 0)
-    _check_predictions(table, scores.risk)
 
     def zones(towards_disease: Array) -> Array:
         marker = pl.Series(str(roles.marker), table.marker * np.exp(sign * towards_disease))
@@ -109,15 +111,6 @@ def _through_model(table: Table, model: Model) -> tuple[Array, Array, Array]:
     with np.errstate(invalid="ignore"):  # rows without a risk
         rule_out, rule_in = factor_to_leave(NEGATIVE), factor_to_leave(GRAY)
     return np.minimum(rule_out, rule_in), np.maximum(rule_out, rule_in), sign
-
-
-def _check_predictions(table: Table, predicted: Array) -> None:
-    out_of_fold = table.history.fit_options is not None
-    fits = ~np.isnan(predicted) if out_of_fold else np.abs(predicted - table.score) <= _SAME_RISK
-    if len(odd := np.flatnonzero(~fits & (table.zone >= 0))):
-        raise DataError(
-            f"The model does not give the risk of {len(odd):,} row(s){table.where(pl.Series(odd))}. {_OWN_MODEL}"
-        )
 
 
 def _log_odds(risk: Array) -> Array:

@@ -16,7 +16,7 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.zones import check_cutoffs
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._steps.frozen import Entry, Frozen, read_cutoffs
+from twocutoff_polars._steps.frozen import Entry, Frozen, check_not_patients, read_cutoffs
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class OldCutoffs:
     @classmethod
     def of(cls, given: Sequence[float] | FrameLike, by: Sequence[str]) -> "OldCutoffs":
         table = _as_table(given)
+        check_not_patients(table)
         _check_on_marker(table)
         # No patients are at hand, so every column that could tell their cutoffs apart counts as a key.
         names = [*table.columns, *map(str, same_names(by, table.columns))]

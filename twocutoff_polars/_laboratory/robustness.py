@@ -185,7 +185,7 @@ def _summary(
     if call.history.on_risk:
         check_model(call, model)
     call.require("marker", "outcome")
-    return summarise(call, lambda table: compute(_Assay(table, model)), *call.model_columns)
+    return summarise(call, lambda table: compute(_Assay(table, model)), *call.model_columns, "p_disease")
 
 
 def _robustness_table(assay: _Assay, errors: Sequence[tuple[float, float]]) -> pl.DataFrame:

@@ -164,6 +164,8 @@ def nothing_usable(table: Table, values: Array, flags: Sequence[Sequence[str]]) 
     """The error for a table in which no group gave a result."""
     if not len(table.groups):
         return DataError("The frame has no rows.")
+    if not table.train.any():
+        return DataError("The frame has only test rows, and cutoffs come from the train rows. Filter it afterwards.")
     if table.uncorrectable.all():
         gaps = " ".join(gap_notes(table))
         return DataError(f"The selection cannot be corrected. {gaps} {_flags.FLAGS['unverified_range'].advice}")

@@ -117,6 +117,8 @@ class Style:
         """A mean with its SD, or a count with its percentage."""
         if mean is not None and sd is not None:
             decimals = self._decimals_for([max(abs(mean), sd)])
+            if sd > 0:  # it keeps two digits beside a far larger mean
+                decimals = max(decimals, self._decimals_for([sd]) - self.digits + 2)
             return f"{_typeset(mean, f'{mean:.{decimals}f}')} ({sd:.{decimals}f})"
         return None if count is None or percent is None else f"{count:,} ({percent:.{self.decimals}f}%)"
 

@@ -87,7 +87,7 @@ class Empirical(Rule):
             text += f" at a prevalence of {percent(self.prevalence)}"
         if self.confidence:
             text += f", each with {percent(self.confidence)} confidence"
-        return text + "." if self.predictive else text + ". Cutoffs that crossed were replaced by their midpoint."
+        return text + "." if self.predictive else text + ". Any cutoffs that crossed were replaced by their midpoint."
 
     def solve(self, sample: Sample) -> Cutoffs:
         if not all(map(len, sample.classes)):

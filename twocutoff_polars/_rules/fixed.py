@@ -23,6 +23,7 @@ class Fixed(Rule):
     ppv_target: float | None = None
     prevalence: float | None = None
     confidence: float | None = None
+    mixed: bool = False  # the table's rows promised different things, so none of the above holds for all
 
     def __post_init__(self) -> None:
         check_choice("closed", self.closed, CLOSED)

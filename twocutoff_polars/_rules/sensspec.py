@@ -43,14 +43,14 @@ class SensSpec(Rule):
         return (
             f"Risk thresholds with {percent(self.sens_target)} sensitivity and {percent(self.spec_target)} "
             f"specificity were mapped to the {values} through a LOESS or isotonic curve{widened}. "
-            "Cutoffs that crossed were replaced by one between them."
+            "Any cutoffs that crossed were replaced by one between them."
         )
 
     def describe_borrowed(self, values: str) -> str:
         return (
             f"Risk thresholds with {percent(self.sens_target)} sensitivity and {percent(self.spec_target)} "
             f"specificity were matched to the same quantiles of the {values}. "
-            "Cutoffs that crossed were replaced by their midpoint."
+            "Any cutoffs that crossed were replaced by their midpoint."
         )
 
     def solve(self, sample: Sample) -> Cutoffs:

@@ -20,6 +20,7 @@ class Dialect(ABC):
     title: ClassVar[str]
     least: ClassVar[str] = "least"
     greatest: ClassVar[str] = "greatest"
+    character: ClassVar[str] = "chr"
     deepest_tree: ClassVar[int] = 30
 
     def identifier(self, name: str) -> Sql:
@@ -43,6 +44,11 @@ class Dialect(ABC):
         """Databases disagree on what this makes of a null."""
         return f"{self.least}({self.greatest}({value}, {self.number(low)}), {self.number(high)})"
 
+    def trimmed(self, text: Sql) -> Sql:
+        """Without the spaces, tabs and line ends around it."""
+        blanks = " || ".join(["' '", *(f"{self.character}({code})" for code in (9, 10, 13))])
+        return f"ltrim(rtrim({text}, {blanks}), {blanks})"
+
     def is_among(self, value: Sql, choices: Sequence[Sql]) -> Sql:
         return f"{value} = {choices[0]}" if len(choices) == 1 else f"{value} IN ({', '.join(choices)})"
 
@@ -60,6 +66,16 @@ class Dialect(ABC):
     @abstractmethod
     def as_number(self, column: Sql) -> Sql:
         """The double that a value prints as. Text that is no number stops the query."""
+
+    def as_label(self, column: Sql) -> Sql:
+        """The column as text. A decimal loses the zeros that its type pads it with."""
+        text, decimal = f"CAST({column} AS TEXT)", self.is_decimal(column)
+        return (
+            case([(f"{decimal} AND {text} LIKE '%.%'", f"rtrim(rtrim({text}, '0'), '.')")], text) if decimal else text
+        )
+
+    def is_decimal(self, column: Sql) -> Sql | None:
+        return None
 
     def is_plain_number(self, column: Sql) -> Sql | None:
         """A quick test for values that need only a cast to DOUBLE, if there is one."""
@@ -85,6 +101,9 @@ class DuckDB(Dialect):
 
     def as_number(self, column: Sql) -> Sql:
         return f"{column}::TEXT::DOUBLE"
+
+    def is_decimal(self, column: Sql) -> Sql:
+        return f"typeof({column}) LIKE 'DECIMAL%'"
 
     def is_among(self, value: Sql, choices: Sequence[Sql]) -> Sql:
         """DuckDB turns each long IN into a join, and trees may have thousands."""
@@ -134,12 +153,16 @@ class PostgreSQL(RowByRow):
     def as_number(self, column: Sql) -> Sql:
         return f"{column}::text::float8"
 
+    def is_decimal(self, column: Sql) -> Sql:
+        return f"pg_typeof({column})::text = 'numeric'"
+
 
 class SQLite(RowByRow):
     name = "sqlite"
     title = "SQLite"
     least = "min"
     greatest = "max"
+    character = "char"
     deepest_tree = 8  # before release 3.46, its parser has a stack of 100
 
     def number(self, value: float) -> Sql:

@@ -46,7 +46,7 @@ def finite(dialect: Dialect, value: Sql) -> Sql:
 def read_key(dialect: Dialect, name: str) -> Sql:
     """Padding counts in a key, as it does in a frame."""
     column = dialect.column(name)
-    return case([(_is_missing(dialect, column), NULL)], f"CAST({column} AS TEXT)")
+    return case([(_is_missing(dialect, column), NULL)], dialect.as_label(column))
 
 
 def read_covariate(dialect: Dialect, name: str, levels: Collection[str] | None) -> Sql:
@@ -54,7 +54,7 @@ def read_covariate(dialect: Dialect, name: str, levels: Collection[str] | None) 
     if levels is None:
         return read_number(dialect, name)
     column, taken = dialect.column(name), {level.lower() for level in levels}
-    return case([(_is_missing(dialect, column, taken), NULL)], f"trim(CAST({column} AS TEXT))")
+    return case([(_is_missing(dialect, column, taken), NULL)], dialect.trimmed(dialect.as_label(column)))
 
 
 def has_label(dialect: Dialect, value: Sql, label: str | None, known: Collection[str | None]) -> Sql:

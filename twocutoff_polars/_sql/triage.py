@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.bands import BandColumns, bands_from_json
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.groups import Groups
-from twocutoff_polars._frame.history import ROLES_COLUMN
 from twocutoff_polars._frame.labels import key_text, name_text, same_names, tidy_text
 from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.stored import Stored
 from twocutoff_polars._risk.scorer import Scorer
-from twocutoff_polars._steps.frozen import Entry, Frozen, read_cutoffs
+from twocutoff_polars._steps.frozen import Entry, Frozen, check_not_patients, read_cutoffs
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,7 @@ class Triage:
 def read_triage(cutoffs: FrameLike, model: Model | None) -> Triage:
     check_model(model)
     table, stored = collected(cutoffs), None if model is None else model._stored
-    if ROLES_COLUMN in table.columns:
-        raise OptionError("These are patients' rows. Pass the table of cutoffs(frame).")
+    check_not_patients(table)
     on_risk = _applies_to_risk(table, stored)
     frozen = read_cutoffs(table, _possible_columns(table), Roles(), on_risk, None)
     biomarker = _biomarker(frozen, stored)
@@ -80,6 +79,13 @@ def read_triage(cutoffs: FrameLike, model: Model | None) -> Triage:
     triage = Triage(biomarker, replace(frozen, keys=sites), on_risk, stored)
     if stored and not triage.scorers:
         raise DataError(f"The model has no fitted group for {biomarker!r}. See the flags in model.summary().")
+    flags = [set(entry.flags) for entry in frozen.entries]
+    if stored and any("transferred" in own for own in flags):
+        raise OptionError(
+            "These cutoffs were transferred to a new lot, but the model reads the old lot's scale. Leave model= out, "
+            "or convert the new results to the old scale and use the old cutoffs."
+        )
+    _flags.announce(flags, lambda group: f"group {group + 1} of the cutoffs")
     return triage
 
 
@@ -114,6 +120,9 @@ def _possible_columns(table: pl.DataFrame) -> pl.DataFrame:
     """A frame with every column that the cutoffs could depend on. If the database lacks one, its query stops."""
     columns = table.to_dict()
     names = [name for name in columns if name != "group_label"]
+    if "method" in names:  # the keys come before it, so a later column with one value is a note
+        last_key = names.index("method")
+        names = [name for place, name in enumerate(names) if place < last_key or columns[name].n_unique() > 1]
     if "group_keys" in columns and table.height:
         names += json.loads(columns["group_keys"][0])
         columns |= bands_from_json(columns["bands"]) if "bands" in columns else {}

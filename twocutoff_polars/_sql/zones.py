@@ -13,6 +13,8 @@ from twocutoff_polars._sql.triage import Triage
 from twocutoff_polars._stats.varying.lookup import Axis
 from twocutoff_polars._steps.frozen import Entry
 
+_ROUNDING = 2e-6  # in log odds: XGBoost adds its trees in single precision, and SQL in double
+
 
 def zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
     frozen = triage.cutoffs
@@ -22,7 +24,7 @@ def zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
     for alias, name, axis in zip(bands, frozen.vary_with, frozen.axes, strict=True):
         read[alias] = inputs.read_covariate(dialect, name, axis.levels)
 
-    zones = [_Group(dialect, entry, frozen.rule.closed).zone(bands) for entry in frozen.entries]
+    zones = [_Group(dialect, entry, frozen.rule.closed, triage.on_risk).zone(bands) for entry in frozen.entries]
     zone = (
         case(zip(inputs.in_each_group(dialect, keys, frozen.keys.values()), zones, strict=True)) if keys else zones[0]
     )
@@ -37,6 +39,7 @@ class _Group:
     dialect: Dialect
     entry: Entry
     closed: str
+    on_risk: bool
 
     def zone(self, bands: Sequence[Sql]) -> Sql:
         lookup = self.entry.lookup
@@ -72,6 +75,9 @@ class _Group:
             closed = "left" if rises else "right"
         if closed == "none" and low == high:  # a value on a single cutoff stays Indeterminate
             closed = "both"
+        if self.on_risk and np.isfinite([low, high]).all():  # many patients may lie on a cutoff, but for rounding
+            low += _ROUNDING * low * (1 - low) * (-1 if closed in ("both", "left") else 1)
+            high += _ROUNDING * high * (1 - high) * (1 if closed in ("both", "right") else -1)
         value, number = self.dialect.comparable("measured", [low, high]), self.dialect.number
         below = f"{value} {'<' if closed in ('both', 'left') else '<='} {number(low)}"
         above = f"{value} {'>' if closed in ('both', 'right') else '>='} {number(high)}"

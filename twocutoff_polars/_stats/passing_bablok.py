@@ -11,6 +11,7 @@ from twocutoff_polars._stats.inference import z_score
 
 _ROUNDING = 1e-9
 _CLEAR_RISE, _CLEAR_BEND = z_score(0.98), z_score(0.99)  # chance passes each once in a hundred times
+_MOST_TIES = 2  # in SDs of Kendall's score
 _FULL_TURN = np.linspace(0, 2 * np.pi, 48, endpoint=False)
 
 
@@ -21,12 +22,18 @@ class Line:
         self.old, self.new, self._n = old, new, len(old)
         self._slopes = _pairwise_slopes(old, new)
         self._kendall_sd = math.sqrt(self._n * (self._n - 1) * (2 * self._n + 5) / 18)
+        self._x, self._y = old, new  # what the line is fitted to
+        self.coarse = self.rises() and self._is_stuck() and bool(self._residuals.any())
+        if self.coarse:
+            del self._slopes
+            self._x, self._y = _unrounded(old, new)
+            self._slopes = _pairwise_slopes(self._x, self._y)
 
-    @cached_property
+    @property
     def slope(self) -> float:
         return self._slope_at(0)
 
-    @cached_property
+    @property
     def intercept(self) -> float:
         return self._intercept_for(self.slope)
 
@@ -53,7 +60,7 @@ class Line:
         if not np.isfinite(slopes).all() or places.min() < 0:
             return -math.inf, math.inf
         values = [
-            np.quantile(self.new + slope * (value - self.old), place / (self._n - 1))
+            np.quantile(self._y + slope * (value - self._x), place / (self._n - 1))
             for slope, place in zip(slopes, places, strict=True)
         ]
         return float(min(values)), float(max(values))
@@ -63,6 +70,12 @@ class Line:
         falling, not_rising, finite = self._slopes.searchsorted([0, math.ulp(0), math.inf])
         return bool(finite - not_rising - falling > _CLEAR_RISE * self._kendall_sd and 0 < self.slope < math.inf)
 
+    def _is_stuck(self) -> bool:
+        """Whether so many slopes are tied at or near the median that they would hold it there under a real bias."""
+        near = np.array([self._slope_at(reach * self._kendall_sd) for reach in (-2, 0, 2)])
+        ties = self._slopes.searchsorted(near * (1 + _ROUNDING)) - self._slopes.searchsorted(near * (1 - _ROUNDING))
+        return bool(ties.max() > _MOST_TIES * self._kendall_sd)
+
     def bends(self) -> bool:
         """Whether the samples at both ends clearly lie to one side, and those between to the other, by signed ranks.
 
@@ -70,7 +83,7 @@ class Line:
         """
         from scipy.stats import rankdata
 
-        step = max(np.diff(distinct(self.new)).min(), self.slope * np.diff(distinct(self.old)).min())
+        step = max(_step(self.new), self.slope * _step(self.old))
         size = np.abs(self._residuals)
         signed_ranks = np.sign(self._residuals) * rankdata(size) * (size > step / 2)
         outward = (rankdata(self._along) - (self._n + 1) / 2) ** 2
@@ -80,12 +93,12 @@ class Line:
     @cached_property
     def _along(self) -> Array:
         """Each sample's position along the line."""
-        return self.new + self.slope * self.old
+        return self._y + self.slope * self._x
 
-    @cached_property
+    @property
     def _residuals(self) -> Array:
-        residuals = self.new - self.intercept - self.slope * self.old
-        return np.where(np.abs(residuals) > _ROUNDING * np.abs(self.new), residuals, 0)
+        residuals = self._y - self.intercept - self.slope * self._x
+        return np.where(np.abs(residuals) > _ROUNDING * np.abs(self._y), residuals, 0)
 
     @cached_property
     def _joint_error(self) -> tuple[float, float]:
@@ -106,7 +119,18 @@ class Line:
         return float(self._slopes[math.floor(place)] + self._slopes[math.ceil(place)]) / 2
 
     def _intercept_for(self, slope: float) -> float:
-        return float(np.median(self.new - slope * self.old))
+        return float(np.median(self._y - slope * self._x))
+
+
+def _step(results: Array) -> float:
+    """The unit to which the results were rounded, at most."""
+    return float(np.diff(distinct(results)).min())
+
+
+def _unrounded(old: Array, new: Array) -> tuple[Array, Array]:
+    """Each result moved at random within its rounding, in a way that does not depend on the order of the rows."""
+    order, shifts = np.lexsort((new, old)), np.random.default_rng(0).uniform(-0.5, 0.5, (2, len(old)))
+    return old[order] + _step(old) * shifts[0], new[order] + _step(new) * shifts[1]
 
 
 def _pairwise_slopes(old: Array, new: Array) -> Array:

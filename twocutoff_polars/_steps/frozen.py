@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,7 +17,7 @@ from twocutoff_polars._frame.bands import BandColumns, bands_from_json
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.groups import Groups
-from twocutoff_polars._frame.history import RULE_COLUMNS
+from twocutoff_polars._frame.history import ROLES_COLUMN, RULE_COLUMNS
 from twocutoff_polars._frame.labels import key_text, same_names, tidy_text
 from twocutoff_polars._frame.lazy import Frame, FrameLike, collected, names_of
 from twocutoff_polars._frame.numbers import numbers
@@ -92,9 +93,8 @@ def read_cutoffs(
             "from the frame that the cutoff step returned."
         )
     entries = list(map(_entry, lows, highs, texts("direction"), texts("flags")))
-    targets = {name: _only_value(columns[name]) for name in TARGETS if name in columns}
     personal = {"biomarker", "flags"} <= columns.keys() and not {"method", "group_keys"} & columns.keys()
-    rule = Fixed(_boundary(texts("closed"), closed), **targets)
+    rule = Fixed(_boundary(texts("closed"), closed), **_promised(columns, roles))
     if not bands.names:
         return Frozen(rule, keys, entries, personal)
     pairs = np.array([(entry.low, entry.high) for entry in entries])
@@ -110,6 +110,11 @@ def _with_lookup(of_bands: Sequence[Entry], lookup: Lookup) -> Entry:
     flags = set.intersection(*(set(entry.flags) for entry in of_bands))
     low, high = lookup.plain.tolist()
     return Entry(low, high, of_bands[0].sign, tuple(flags), lookup)
+
+
+def check_not_patients(table: pl.DataFrame) -> None:
+    if ROLES_COLUMN in table.columns:
+        raise OptionError("These are patients' rows. Pass the table of cutoffs(frame).")
 
 
 def _check_whole(columns: Mapping[str, pl.Series], frame: Frame) -> None:
@@ -194,7 +199,13 @@ def _boundary(in_table: Sequence[str | None], given: str | None) -> str:
     return rules.pop()
 
 
-def _only_value(column: pl.Series) -> float | None:
-    """A target that all groups share."""
-    values = numbers(column).alias("target").fill_nan(None).unique()
-    return values.item() if len(values) == 1 else None
+def _promised(columns: Mapping[str, pl.Series], roles: Roles) -> dict[str, Any]:
+    """The targets, if all the rows for the frame's biomarkers share them."""
+    targets = pl.DataFrame({name: numbers(columns[name]).fill_nan(None) for name in TARGETS if name in columns})
+    if not targets.width:
+        return {}
+    if "biomarker" in columns and roles.markers and roles.biomarker_name is None:
+        listed = key_text(columns["biomarker"])
+        classified = same_names(roles.markers, dict.fromkeys(listed))
+        targets = targets.filter([name in classified for name in listed])
+    return targets.row(0, named=True) if targets.n_unique() == 1 else {"mixed": True}

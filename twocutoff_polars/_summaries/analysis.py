@@ -32,7 +32,7 @@ from twocutoff_polars._summaries.performance import (
     printable_cutoffs,
     rule_table,
 )
-from twocutoff_polars._summaries.verdict import intended_prevalence, verdict_table
+from twocutoff_polars._summaries.verdict import has_one_promise, intended_prevalence, verdict_table
 
 
 class Summary(NamedTuple):
@@ -52,6 +52,10 @@ def _names_prevalence(table: Table) -> bool:
     return intended_prevalence(table) is not None
 
 
+def _can_be_judged(table: Table) -> bool:
+    return has_one_promise(table.history)
+
+
 def _is_as_borrowed(table: Table) -> bool:
     """Whether the cutoffs were borrowed, by these groups and under these roles."""
     zoning = table.history.zoning
@@ -67,7 +71,7 @@ SUMMARIES = {
     "decision_curve": Summary(dca_table, ("outcome", "risk")),
     "heterogeneity": Summary(heterogeneity_table, ("outcome",), suits=can_be_pooled, needs_all_sites=True),
     "audit": Summary(audit_table, ("marker",), apart=False, mirrored=False),
-    "verdict": Summary(verdict_table, ("outcome",), needs_all_sites=True),
+    "verdict": Summary(verdict_table, ("outcome",), suits=_can_be_judged, needs_all_sites=True),
     "at_prevalence": Summary(_intervals_at_prevalence, ("outcome",), mirrored=False, suits=_names_prevalence),
     "auc": Summary(auc_table, ("outcome", "marker")),
     "calibration": Summary(calibration_table, ("outcome", "risk")),

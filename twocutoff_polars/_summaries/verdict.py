@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import check_keywords, check_proportion
+from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import Labels, Names, Overrides, Roles, Verification
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import holm
 from twocutoff_polars._stats.metrics import METRICS
@@ -36,6 +37,11 @@ class Targets:
 
     def of_metrics(self, history: History) -> dict[str, float | None]:
         """The metrics to judge. A side without any target still has its rate, so that every group has rows."""
+        if not has_one_promise(history) and not (self.sens_target or self.spec_target):
+            raise OptionError(
+                "The rows of the cutoffs table had different targets. Classify with each part of it in turn, or say "
+                "what to judge by with sens_target= and spec_target=."
+            )
         promised: Mapping[str, float | None] = history.zoning.rule.targets if history.zoning else {}
         sides = (
             ("rule_out_sensitivity", self.sens_target or promised.get("sens_target"), "npv"),
@@ -137,6 +143,11 @@ def verdict_table(table: Table, given: Targets = _AS_PROMISED) -> pl.DataFrame:
     return groups.table(columns, each=len(targets))
 
 
+def has_one_promise(history: History) -> bool:
+    rule = history.zoning and history.zoning.rule
+    return not (isinstance(rule, Fixed) and rule.mixed)
+
+
 def intended_prevalence(table: Table) -> float | None:
     """The prevalence that the cutoffs were made for, if they name one."""
     return table.history.zoning.rule.targets["prevalence"] if table.history.zoning else None
@@ -146,10 +157,21 @@ def _evidence(table: Table) -> Array:
     """What each group's figures rest on. Nothing records which rows fixed cutoffs came from."""
     history, count = table.history, len(table.groups)
     if history.zoning and (how := history.zoning.cross_validation):
-        return np.full(count, "left out" if "leave_out" in how else "cross-validated")
+        if "leave_out" in how:
+            return np.full(count, "left out")
+        return np.full(count, "apparent" if _visits_were_dealt_apart(table, history.roles) else "cross-validated")
     if history.derived_rule or (history.on_risk and history.fit_options):
-        return np.where(table.groups.count(table.train) > 0, "apparent", "test rows")
+        leaks = history.scoring is not None and _visits_were_dealt_apart(table, history.scoring.roles)
+        return np.where((table.groups.count(table.train) > 0) | leaks, "apparent", "test rows")
     return np.full(count, "fixed")
+
+
+def _visits_were_dealt_apart(table: Table, of_dealing: Roles) -> bool:
+    """Whether people have several rows, and the step that held rows out did not know it."""
+    if table.subject is None or table.roles.subject == of_dealing.subject:
+        return False
+    visits = pl.DataFrame({"marker": table.grouped([]).ids, "person": table.subject}).filter(table.subject > 0)
+    return visits.n_unique() < visits.height
 
 
 def _adjusted(p_values: Array, biomarkers: Array) -> Array:

@@ -159,6 +159,8 @@ def draw_roc(analysis: Analysis, overlay: bool = False, look: Look = PLAIN) -> F
     entries = dict(_SCORES[name] for name in scores) | cutoffs
     palette = layout.colours_of_markers(look) if overlay else look.palette(entries)
     notes = [_INTERVALS, "Dots mark the cutoffs." if overlay and cutoffs else "", _pooled_note(table, scores)]
+    if overlay and table.history.on_risk:
+        notes.insert(0, "Each curve is that of the marker's adjusted risk.")
     legend = layout.legend_of_markers(palette) if overlay else []
     with layout.drawing(("1 − specificity", "Sensitivity"), notes, legend) as (figure, panels):
         for axes, groups in panels:

@@ -28,10 +28,15 @@ class _Panel(NamedTuple):
     frame: int  # the place of its analysis among those drawn
     method: str
     site: str
-    axis: str  # the biomarker, or "adjusted_risk"
+    biomarker: str
+    on_risk: bool
     sample: Sample
     cutoffs: Array
     counts: Array  # a row for each outcome, and a column for each zone
+
+    @property
+    def axis(self) -> str:
+        return _RISK if self.on_risk else self.biomarker
 
 
 def draw_zones(
@@ -53,7 +58,7 @@ def draw_zones(
         own = [panel for panel in panels if panel.axis == axis]
         values = np.concatenate([panel.sample.marker for panel in own])
         scales[axis] = Scale.of(values, np.concatenate([panel.cutoffs for panel in own]))
-    names = look.labels({panel.axis: "Adjusted risk" if panel.axis == _RISK else panel.axis for panel in panels})
+    names = look.labels({panel.biomarker: panel.biomarker for panel in panels})
     palette = look.palette(ZONE_COLOURS)
     each = {len(own) for own in by_frame}
     across = len(by_frame[0]) if len(by_frame) > 1 and each in ({2}, {3}, {4}) else None  # then a row for each frame
@@ -62,7 +67,8 @@ def draw_zones(
         figure, all_axes = canvas.panels(len(panels), (3.7, 3.2), across, strip=0.75 if with_table else 0)
         for index, (axes, panel) in enumerate(zip(all_axes, panels, strict=False)):
             notes += _draw_points(axes, panel.sample, panel.cutoffs, scales[panel.axis], labels, palette)
-            scales[panel.axis].apply(axes, "y", names[panel.axis])
+            name = names[panel.biomarker]
+            scales[panel.axis].apply(axes, "y", f"Adjusted risk\n({name})" if panel.on_risk else name)
             if titles is not None and len(titles) == len(panels):
                 axes.set_title(titles[index])
             else:
@@ -89,8 +95,8 @@ def _panels_of(analyses: Sequence[Analysis], place: int, most: int) -> tuple[lis
     for group in chosen:
         cutoffs = analysis.printed_cutoffs[table.together.groups.ids[groups.row_numbers(group)[0]]]
         site = canvas.title(groups, group, biomarker=False)
-        axis = _RISK if table.history.on_risk else str(groups.shown_labels[group][0])
-        panels.append(_Panel(place, analysis.method, site, axis, samples[group], cutoffs, counts[group]))
+        biomarker, on_risk = str(groups.shown_labels[group][0]), table.history.on_risk
+        panels.append(_Panel(place, analysis.method, site, biomarker, on_risk, samples[group], cutoffs, counts[group]))
     if table.weight is not None or table.correction:
         note += " Points and counts are rows, without their weights."
     return panels, note.strip()

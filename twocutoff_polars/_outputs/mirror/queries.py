@@ -4,20 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import OptionError
-from twocutoff_polars._frame.labels import name_text
-from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.model import Model
+from twocutoff_polars._model.provenance import may_have_scored
 from twocutoff_polars._outputs.mirror.database import Connection, literal
-from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._sql.query import to_sql
 from twocutoff_polars._summaries.analysis import Analysis
 
-_SAME = 1e-5  # the most by which one model's scores differ between devices
 _NO_QUERY = (
     "tc_classify: run, method and biomarker must choose one row of tc_queries. "
     "A run has rows there if to_duckdb was given model=."
@@ -37,7 +32,7 @@ def queries_for(analyses: Sequence[Analysis], model: Model) -> list[Query]:
         zoning = analysis.table.history.zoning
         if zoning is None or zoning.cross_validation:
             continue
-        if not _may_have_scored(model, analysis.table):
+        if not may_have_scored(model, analysis.table):
             raise OptionError(
                 f"model= is not the model that gave the risk in the frame of the method {analysis.method!r}. Derive "
                 "the cutoffs from model.data or model.predict(), or store that frame in a run of its own."
@@ -66,34 +61,3 @@ def query_choice(connection: Connection) -> str:
 
 def _names(argument: str, name: str, alone: bool) -> str:
     return f"coalesce({argument}, {literal(name)}) = {literal(name)}" if alone else f"{argument} = {literal(name)}"
-
-
-def _may_have_scored(model: Model, table: Table) -> bool:
-    """False if the frame shows that its risk came from elsewhere."""
-    scoring, stored = table.history.scoring, model._stored
-    if table.history.on_risk and (scoring is None or table.history.roles.risk != "adjusted_risk"):
-        return False
-    if scoring is None:
-        return True
-    theirs, ours = scoring.roles, stored.roles
-    if _inputs(theirs) != _inputs(ours) or scoring.options not in (None, stored.options):
-        return False
-    if not all(map(table.has, (theirs.marker, *theirs.keys, *theirs.confounders, "adjusted_risk"))):
-        return True
-    rows = Table(table.rows, theirs, table.history)
-    scores = model._predictor.scores(rows)
-    if rows.has("p_disease") and not _agree(rows.floats("p_disease"), scores.p_disease):
-        return False
-    # A row that trained the model has the risk of the one fold that did not see it, which predict does not repeat.
-    untrained = np.ones(rows.height, bool)
-    if scoring.options:
-        untrained = ~rows.train | ((rows.outcome < 0) & rows.has(theirs.outcome))
-    return _agree(rows.floats("adjusted_risk")[untrained], scores.risk[untrained])
-
-
-def _inputs(roles: Roles) -> list[list[str]]:
-    return [[name_text(name) for name in names] for names in (roles.markers, roles.by, roles.confounders)]
-
-
-def _agree(found: Array, expected: Array) -> bool:
-    return np.allclose(found, expected, rtol=0, atol=_SAME, equal_nan=True)

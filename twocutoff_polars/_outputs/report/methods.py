@@ -23,7 +23,7 @@ def methods(analysis: Analysis) -> list[str]:
 
 def _rows(roles: Roles) -> Iterator[str]:
     yield f"The outcome was “{roles.outcome}”" + (
-        f", with {_quoted(roles.positive)} as disease." if roles.positive else "."
+        f", with {_quoted(roles.positive)} as disease, whatever the letter case." if roles.positive else "."
     )
     if roles.by:
         yield f"Results are given for each value of {_quoted(roles.by)}."

@@ -129,7 +129,7 @@ def _flag_notes(analysis: Analysis) -> list[tuple[str, str, bool]]:
             for flag in _flags.split(text):
                 flagged[flag].append(group)
     return [
-        (flag.meaning, listing(dict.fromkeys(flagged[name]), 15), flag.advice is not None)
+        (flag.meaning, listing((f"“{group}”" for group in dict.fromkeys(flagged[name])), 15), flag.advice is not None)
         for name, flag in _flags.FLAGS.items()
         if name in flagged
     ]

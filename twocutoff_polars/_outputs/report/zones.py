@@ -11,6 +11,8 @@ def sentences(analysis: Analysis) -> list[tuple[str, str]]:
     """Names, each with its sentence. Many groups, or cutoffs that differ between rows, share one."""
     groups, history = analysis.table.together.groups, analysis.table.history
     directions, pairs = analysis.summary("cutoffs")["direction"].to_list(), analysis.printed_cutoffs.tolist()
+    if history.vary_with and history.zoning and history.zoning.cross_validation:
+        return [("Every group", "Each held-out part had its own look-up table, so none is shown.")]
     if len(groups) > FEW_GROUPS or history.vary_with:
         ways = [way for way in ("higher", "lower") if way in directions]
         subject = "A risk" if history.on_risk else "A value"
