@@ -266,5 +266,5 @@ def test_intervals_go_to_the_frame_that_they_came_from(adjusted, tmp_path):
 def test_figures_of_zones_on_risk_say_whose_risk_it_is(registry):
     zones = tc.cutoffs_empirical(tc.adjust(registry, ["ptau217", "gfap"], "amyloid", "age"), "adjusted_risk")
     labels = {axes.get_ylabel() for axes in tc.plot(zones, label={"gfap": "GFAP"}).axes}
-    assert labels == {"Adjusted risk\n(ptau217)", "Adjusted risk\n(GFAP)"}
+    assert labels == {"Adjusted risk (ptau217)", "Adjusted risk (GFAP)"}
     assert "adjusted risk" in tc.plot_roc(zones, overlay=True).get_supxlabel()

@@ -34,8 +34,8 @@ def test_the_published_table():
     found = tc.tabulate(
         tc.confusion(tc.classify(published(), "x", 0.223, 0.378, outcome="y", closed="right")), digits=4
     )
-    assert found.columns[2:] == ["zone", "cases", "controls", "probability", "likelihood_ratio"]
-    assert found.row(2)[3:] == (285, 37, "88.5 (84.6–91.5)", "11.82 (8.65–16.25)")
+    assert found.columns[2:] == ["zone", "cases", "controls", "probability", "likelihood_ratio", "flags"]
+    assert found.row(2)[3:-1] == (285, 37, "88.5 (84.6–91.5)", "11.82 (8.65–16.25)")
 
 
 def test_p_values_and_prediction_intervals():

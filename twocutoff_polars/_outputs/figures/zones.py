@@ -68,7 +68,7 @@ def draw_zones(
         for index, (axes, panel) in enumerate(zip(all_axes, panels, strict=False)):
             notes += _draw_points(axes, panel.sample, panel.cutoffs, scales[panel.axis], labels, palette)
             name = names[panel.biomarker]
-            scales[panel.axis].apply(axes, "y", f"Adjusted risk\n({name})" if panel.on_risk else name)
+            scales[panel.axis].apply(axes, "y", f"Adjusted risk ({name})" if panel.on_risk else name)
             if titles is not None and len(titles) == len(panels):
                 axes.set_title(titles[index])
             else:
