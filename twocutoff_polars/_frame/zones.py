@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
-from twocutoff_polars._frame.labels import tidy_text
+from twocutoff_polars._frame.labels import as_text, tidy_text
 from twocutoff_polars._frame.numbers import numbers, picked, whole_numbers
 from twocutoff_polars._frame.privacy import examples
 from twocutoff_polars._rules.fixed import CLOSED
@@ -36,6 +36,9 @@ class Words:
         return codes
 
     def _from_text(self, column: pl.Series) -> pl.Series:
+        exact = as_text(column).cast(self.dtype, strict=False)
+        if exact.null_count() == column.null_count():  # as after a trip through Arrow or a file
+            return exact
         text, spellings = tidy_text(column), {word.lower(): word for word in self.words}
         found = text.str.to_lowercase().replace_strict(spellings, default=None, return_dtype=self.dtype)
         if len(odd := text.filter(found.is_null()).drop_nulls()):
