@@ -200,3 +200,12 @@ def test_a_marker_is_corrected_for_the_one_that_led_to_verification(pattern):
     ):
         truth = tc.evaluate(zones, outcome="disease", verification="ignore")
         np.testing.assert_allclose(tc.evaluate(zones)["npv", "ppv"], truth["npv", "ppv"], atol=0.015)
+
+
+def test_markers_differ_in_the_gray_share_of_everyone_who_was_tested(referred):
+    rows = referred.with_columns(other=pl.col("marker") * 1.2)
+    table = pl.DataFrame({"biomarker": ["marker", "other"], "c_L": 0.2, "c_H": 0.35})
+    zones = tc.classify(rows, ["marker", "other"], cutoffs=table, outcome="outcome", verification="correct")
+    first, second = tc.evaluate(zones)["pct_indeterminate"]
+    found = tc.compare_biomarkers(zones).filter(metric="pct_indeterminate")["difference"].item()
+    assert found == pytest.approx(first - second)

@@ -24,7 +24,7 @@ from twocutoff_polars._stats.inference import holm
 from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._stats.paired import Contrast, Difference
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._summaries.common import summarise, texts
+from twocutoff_polars._summaries.common import describes_everyone, summarise, texts
 
 _ZONE_METRICS = ("accuracy", "pct_indeterminate")
 
@@ -113,15 +113,17 @@ def _pairs_table(table: Table, level: float, visit: str | None) -> pl.DataFrame:
     signs = np.ones(len(groups)) if on_risk else signs_for_summary(table)
     metrics = _ZONE_METRICS if table.history.zoning else ()
     sample = sample_to_compare(table, table.score, zones=bool(metrics))
+    everyone = bool(metrics) and describes_everyone(table)
 
     def differences(pair: _Pair) -> list[Difference]:
         first = sample.take(pair.first_rows).oriented(signs[pair.first])
         second = sample.take(pair.second_rows).oriented(signs[pair.second])
         contrast = Contrast(first, second, paired=True)
-        of_zones = dict(zip(METRICS, contrast.metrics(level), strict=True)) if metrics else {}
+        of_zones = dict(zip(METRICS, contrast.metrics(level, everyone), strict=True)) if metrics else {}
         return [contrast.auc(level), *(of_zones[metric] for metric in metrics)]
 
-    pairs = sorted((pair for of_site in _pairs_by_site(table, visit) for pair in of_site), key=lambda pair: pair.first)
+    by_site = _pairs_by_site(table, visit, everyone)
+    pairs = sorted((pair for of_site in by_site for pair in of_site), key=lambda pair: pair.first)
     sites = [groups.labels[pair.first][1:] for pair in pairs]
     first, second = np.repeat(np.array([pair[:2] for pair in pairs], np.intp).reshape(-1, 2), 1 + len(metrics), 0).T
     columns = difference_columns(["auc", *metrics], list(map(differences, pairs)), sites)
@@ -154,14 +156,15 @@ def difference_columns(
     }
 
 
-def _pairs_by_site(table: Table, visit: str | None) -> Iterator[list[_Pair]]:
+def _pairs_by_site(table: Table, visit: str | None, everyone: bool) -> Iterator[list[_Pair]]:
+    """`everyone` pairs the rows without an outcome too."""
     groups = table.groups
     specimen = source_rows(table, exact=visit is None) if table.roles.stacked else table.subject
     assert specimen is not None
     if visit is not None:
         visits = tidy_key(table.column(visit)).rank("dense").fill_null(0).to_numpy()
         specimen = specimen.astype(np.int64) * (int(visits.max(initial=0)) + 1) + visits
-    usable = ~np.isnan(table.score) & (table.outcome >= 0) & table.counted
+    usable = ~np.isnan(table.score) & ((table.outcome >= 0) | everyone) & table.counted
     sites = defaultdict(list)
     for group, label in enumerate(groups.labels):
         rows = groups.row_numbers(group, usable)
@@ -178,11 +181,12 @@ def _pairs_by_site(table: Table, visit: str | None) -> Iterator[list[_Pair]]:
             place = np.searchsorted(specimen[b], specimen[a])
             shared = np.append(specimen[b], [-1])[place] == specimen[a]
             pair = _Pair(first, second, a[shared], b[place[shared]])
-            if (table.outcome[pair.first_rows] != table.outcome[pair.second_rows]).any():
+            own, other = table.outcome[pair.first_rows], table.outcome[pair.second_rows]
+            if ((own != other) & (own >= 0) & (other >= 0)).any():
                 raise DataError(
                     f"Some people have one outcome at {groups.name(first)} and another at {groups.name(second)}. "
                     "Correct it, or pass visit= if these are different visits."
                 )
-            pairs.append(pair)
+            pairs.append(_Pair(first, second, pair.first_rows[own == other], pair.second_rows[own == other]))
         if pairs:
             yield pairs
