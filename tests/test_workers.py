@@ -64,26 +64,54 @@ except KeyboardInterrupt:
             child.kill()
 
 
-def test_blas_has_one_thread_during_a_fit_and_gets_its_own_back():
+# Stand-ins for the two kinds of BLAS, with no more than the methods that threadpoolctl asks of any library.
+OTHER_BLAS = """
+import threading, types, threadpoolctl
+class Other(threadpoolctl.LibController):
+    user_api, internal_api, filename_prefixes, state = "blas", "other", ("_multiarray_umath",), {}()
+    get_num_threads = lambda self: getattr(self.state, "count", 7)
+    set_num_threads = lambda self, count: setattr(self.state, "count", count)
+    get_version = lambda self: None
+threadpoolctl.register(Other)
+"""
+
+
+@pytest.mark.parametrize("state", [None, "threading.local", "types.SimpleNamespace"])
+def test_any_blas_has_one_thread_during_a_fit_and_gets_its_own_back(state):
     """In a process of its own, since an earlier fit that lost the setting would hide the loss."""
     script = """
-import twocutoff_polars as tc
+import scipy.linalg, twocutoff_polars as tc
 from concurrent.futures import ThreadPoolExecutor
-from threadpoolctl import threadpool_info
+from threadpoolctl import ThreadpoolController
 from twocutoff_polars._risk import stages
-from twocutoff_polars._runtime.threads import serial_blas
-blas = lambda: {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
-before, during, real = blas(), set(), stages._finish
+from twocutoff_polars._runtime.threads import map_on_threads, serial_blas
+libraries = ThreadpoolController().select(user_api="blas")
+blas = lambda *_: {pool["num_threads"] for pool in libraries.info()}
+during, real = set(), stages._finish
 stages._finish = lambda *arguments: during.update(blas()) or real(*arguments)
-for sites in (1, 2, 3, 4, 1):
-    tc.adjust(tc.datasets.registry(sites, 300), "ptau217", "amyloid", by="site")
-    assert during <= {1} and blas() == before, (before, during, blas())
-with ThreadPoolExecutor(1) as other:  # the first to begin is not the last to end
+def work():
+    before = blas()
+    for sites in (1, 2, 3, 4, 1):
+        rows = tc.datasets.registry(sites, 300)
+        tc.fit(rows, "ptau217", "amyloid", by="site").predict(rows)
+        tc.cutoffs_empirical(rows, "ptau217", "amyloid", by="site", vary_with="egfr")
+        assert during == {1} and blas() == before, (before, during, blas())
+    assert map_on_threads(blas, range(4), 2) == [{1}] * 4 and blas() == before
+work()
+with ThreadPoolExecutor(1) as other:
+    before = blas(), other.submit(blas).result()
     other.submit((first := serial_blas()).__enter__).result()
-    with serial_blas():
+    with serial_blas():  # the first to begin is not the last to end
         other.submit(first.__exit__, None, None, None).result()
-    assert blas() == before"""
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+        assert blas() == {1}
+    assert (blas(), other.submit(blas).result()) == before
+    with libraries.limit(limits=1):  # no thread of ours has kept control of OpenBLAS
+        assert blas() == {1}
+with libraries.limit(limits=2):  # the user's own limit
+    work()"""
+    subprocess.run(
+        [sys.executable, "-c", (OTHER_BLAS.format(state) if state else "") + script], check=True, timeout=120
+    )
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="OpenMP's limit is not per thread there")
@@ -150,3 +178,15 @@ os.kill(os.getpid(), 9)""")
     while any(map(running, words[3:])) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not any(map(running, words[3:]))
+
+
+def test_a_helper_leaves_when_the_handle_of_its_parent_says_so():
+    """As on Windows, where `os.getppid()` does not change when the parent dies."""
+    script = """
+import multiprocessing, os, threading, types
+from twocutoff_polars._runtime.processes import _leave_with
+handle, alive = multiprocessing.Pipe(duplex=False)
+threading.Timer(0.6, lambda: (print("parent gone", flush=True), alive.close())).start()
+_leave_with(types.SimpleNamespace(pid=os.getppid(), sentinel=handle))"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (1, "parent gone\n", "")

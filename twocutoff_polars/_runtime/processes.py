@@ -9,6 +9,8 @@ import threading
 import time
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 _COST_A_PROCESS = 60_000  # the work, in rows, that repays the start of one more process
@@ -47,7 +49,7 @@ class HelperProcesses:
             with suppress(BrokenExecutor):  # it was killed
                 return self._executors[number], self._executors[number].submit(int)
         fresh = self._executors[number] = ProcessPoolExecutor(
-            1, timeout=_IDLE_SECONDS, initializer=_start, initargs=(os.getpid(),), env=_ONE_THREAD
+            1, timeout=_IDLE_SECONDS, initializer=_start, env=_ONE_THREAD
         )
         return fresh, fresh.submit(int)
 
@@ -57,17 +59,19 @@ class HelperProcesses:
                 self._executors.popitem()[1].shutdown(wait=False, kill_workers=True)
 
 
-def _start(parent: int) -> None:
-    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+def _start() -> None:
+    threading.Thread(target=_leave_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     # XGBoost imports scikit-learn if it can, which takes longer than all the rest and is of no use here.
     sys.modules["sklearn"] = None  # type: ignore[assignment]
     import xgboost  # noqa: F401
 
 
-def _leave_with(parent: int) -> None:
+def _leave_with(parent: BaseProcess) -> None:
     """A parent that is killed cannot dismiss its helpers, and one that waits on a pipe to it would wait for ever."""
-    while os.getppid() == parent:
-        time.sleep(0.25)
+    # Windows goes on giving a dead parent's id. There, and only there, loky gives a handle to wait on.
+    handles = [] if parent.sentinel is None else [parent.sentinel]
+    while os.getppid() == parent.pid and not wait(handles, 0.25):
+        pass
     os._exit(1)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, array_module, gpu_speedup
 from twocutoff_polars._runtime.processes import HELPERS
 from twocutoff_polars._runtime.processor import GPU_BLOCK, Hardware
-from twocutoff_polars._runtime.threads import cores
+from twocutoff_polars._runtime.threads import cores, serial_blas
 from twocutoff_polars._runtime.workers import run_all
 
 G = TypeVar("G", bound=Sized)
@@ -55,7 +55,7 @@ def run_groups(
     cost = sum(costs[index] for index in by_size[large:])
     if batches := _batches(by_size[large:], costs, min(_BATCH_COST, cost // (4 * cores()))):
         task = partial(_on_one_core, job, device if executor else "cpu")
-        with _pool(executor, task, cost, len(batches)) as (pool, function):
+        with serial_blas(), _pool(executor, task, cost, len(batches)) as (pool, function):
             for number, done in run_all(pool, function, ([groups[i] for i in batch] for batch in batches), tick):
                 finish(batches[number], done)
     return [results[index] for index in range(len(groups))]

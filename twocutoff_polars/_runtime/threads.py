@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -22,11 +22,16 @@ def cores() -> int:
 
 
 def map_on_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Map over `items` on up to `threads` threads. A call made from one of those starts no more."""
+    """Map over `items` on up to `threads` threads. Neither BLAS nor a call made from one of those starts more."""
     if threads == 1 or len(items) < 2 or hasattr(_this_thread, "in_pool"):
         return [function(item) for item in items]
-    with ThreadPoolExecutor(threads, initializer=lambda: setattr(_this_thread, "in_pool", True)) as pool:
+    with serial_blas(), ThreadPoolExecutor(threads, initializer=_join_pool) as pool:
         return list(pool.map(function, items))
+
+
+def _join_pool() -> None:
+    _this_thread.in_pool = True
+    _libraries("blas").limit(limits=1)  # a limit that is per thread ends with the thread
 
 
 @contextmanager
@@ -63,54 +68,68 @@ def repeating(steps: Sequence[Callable[[], None]], at_once: int) -> Iterator[Cal
 
 
 @cache
-def _libraries(api: str) -> list[Any]:
+def _libraries(api: str) -> Any:
+    """Microsoft's OpenMP is left out, since its limit holds for the whole process."""
     from threadpoolctl import ThreadpoolController
 
-    return list(ThreadpoolController().select(user_api=api).lib_controllers)
+    found = ThreadpoolController()
+    return found.select(user_api=api) if api == "blas" else found.select(prefix=["libgomp", "libiomp", "libomp"])
 
 
 @contextmanager
-def openmp_limit(threads: int) -> Iterator[None]:
-    """Limits OpenMP on this thread. Microsoft's is left alone, since its limit holds for the whole process."""
-    before = [(library, library.get_num_threads()) for library in _libraries("openmp") if library.prefix != "vcomp"]
+def _limit(api: str, threads: int) -> Iterator[None]:
+    """Limits "blas" or "openmp" from this thread. The library decides whether that holds for other threads too."""
+    limiter = _libraries(api).limit(limits=threads)
     try:
-        for library, _ in before:
-            library.set_num_threads(threads)
         yield
     finally:
-        for library, count in before:
-            library.set_num_threads(count)
+        limiter.restore_original_limits()
 
 
-def _set_blas_threads(counts: Sequence[int]) -> None:
-    for library, count in zip(_libraries("blas"), counts, strict=True):
-        library.set_num_threads(count)
-        # Or threadpoolctl would ignore the thread that restores the count, unless it is this one.
-        library.clear_controlling_thread()
+def openmp_limit(threads: int) -> AbstractContextManager[None]:
+    return _limit("openmp", threads)
 
 
 class _SerialBlas:
-    """Holds BLAS to one thread while any fit runs; overlapping fits restore the setting only once."""
+    """Holds BLAS to one thread, whether its limit is per thread (MKL) or for the process (OpenBLAS on pthreads).
+
+    Each user sets and restores its own limit. Users overlap in any order, so the limit of the process is held by a
+    thread that outlives them all: a user then finds it at one, and leaves it at one.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._before: list[int] = []
+        self._holder = ExitStack()
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._before = [library.get_num_threads() for library in _libraries("blas")]
-                _set_blas_threads([1] * len(self._before))
-            self._users += 1
         try:
-            yield
+            with self._lock:
+                self._users += 1
+                if self._users == 1:
+                    self._start_holder()
+            with _limit("blas", 1):
+                yield
         finally:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    _set_blas_threads(self._before)
+                    self._holder.close()
+
+    def _start_holder(self) -> None:
+        held, done = threading.Event(), threading.Event()
+
+        def hold() -> None:
+            with _limit("blas", 1):
+                held.set()
+                done.wait()
+
+        _libraries("blas")  # found on this thread, so that an error reaches the caller
+        (holder := threading.Thread(target=hold, daemon=True)).start()
+        self._holder.callback(holder.join)
+        self._holder.callback(done.set)
+        held.wait()
 
 
 serial_blas = _SerialBlas()
