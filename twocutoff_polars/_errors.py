@@ -11,6 +11,7 @@ from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_NEAREST = 1e-12  # to 0 or 1 that a proportion may come
 
 
 class TwoCutoffError(ValueError):
@@ -71,10 +72,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_proportion(name: str, value: object, *, zero: bool = False, one: bool = False) -> float:
-    """Return `value` if it lies between 0 and 1; `zero` and `one` admit the ends."""
+    """Return `value` if it lies between 0 and 1; `zero` and `one` admit the ends, but nothing that rounds to them."""
     if isinstance(value, Real) and not isinstance(value, bool):
         number = float(value)
-        if 0 < number < 1 or (zero and number == 0) or (one and number == 1):
+        if _NEAREST <= number <= 1 - _NEAREST or (zero and number == 0) or (one and number == 1):
             return number
     raise OptionError(f"{name} must be a proportion between 0 and 1 (0.95 for 95%), got {value!r}.")
 

@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError
+from twocutoff_polars._frame.confounders import places_of
 from twocutoff_polars._frame.labels import key_text
 from twocutoff_polars._frame.numbers import numbers
 from twocutoff_polars._runtime.arrays import Array
@@ -60,6 +61,13 @@ def bands_from_json(bands: pl.Series) -> dict[str, pl.Series]:
     return {name: pl.Series(name, [row.get(name) for row in rows], strict=False) for name in rows[0]}
 
 
+def _spelt_alike(labels: Sequence[str | None]) -> list[str | None]:
+    """Sites that were fitted apart may spell one category in different ways."""
+    first: dict[str, str] = {}
+    spelling = {own: first.setdefault(next(iter(places_of([own]))), own) for own in dict.fromkeys(filter(None, labels))}
+    return [label and spelling[label] for label in labels]
+
+
 class BandColumns:
     """Those columns of a table of cutoffs that hold bands."""
 
@@ -71,7 +79,7 @@ class BandColumns:
         for column, values in columns.items():
             name, _, suffix = column.rpartition("_")
             if suffix == "is" and name:
-                self._labels[name], own = key_text(values), [column]
+                self._labels[name], own = _spelt_alike(key_text(values)), [column]
             elif suffix == "from" and f"{name}_below" in columns:
                 own = [column, f"{name}_below"]
                 self._ends[name] = np.column_stack([numbers(columns[end]).to_numpy() for end in own])

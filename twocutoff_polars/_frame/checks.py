@@ -43,7 +43,7 @@ def check_risk(table: Table) -> None:
     if table.history.fit_options and table.changes.outcomes_edited and not _other_labelling(table):
         _refuse(str(table.roles.outcome))
     if changed := table.seal.changed_model_columns():
-        _refuse(*changed, advice=" To use the risk as it stands, pass risk='adjusted_risk'.")
+        _refuse(*changed, advice=" A cutoff step uses the risk as it stands if you pass risk='adjusted_risk'.")
 
 
 def check_zones(table: Table) -> None:

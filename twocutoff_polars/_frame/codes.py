@@ -11,7 +11,6 @@ _HIGH = {*_REPEATED, 98.0, 998.0, 9998.0, 88.8, 99.9, 99.99, 888.8, 999.9, 999.9
 _STATA = {float(2**bits - place) for bits in (7, 15, 31) for place in range(1, 28)}
 _CODES = np.array(sorted({*_HIGH, *_STATA, *(-code for code in _HIGH), *map(float, range(-9, 1))}))
 _ANY_PRECISION = {*_CODES.tolist(), *_CODES.astype(np.float32).tolist()}
-_HUGE = 1e36  # from here on lie the codes of Stata's floats and doubles, and no measurement
 _SAS_ZERO = 16.0**-65  # what a zero or a code in a SAS transport file can be read as
 _MANY = 10  # distinct values, from which a column is a measurement rather than a scale of scores
 _ABSURD = 100  # times further from the median than any other value
@@ -34,19 +33,18 @@ def _far_out(values: Array, low: float, high: float) -> list[float]:
     """Values beyond a gap that is out of all proportion, even to the long tail of a skewed marker."""
     some = sorted(value for value in thinned(values, 16).tolist() if value == value)
     middle_half = some[-1 - len(some) // 4] - some[len(some) // 4] if some else 0
-    if high - low < _ABSURD / 2 * middle_half and max(-low, high) < _HUGE:  # the usual case, seen at a glance
+    if high - low < _ABSURD / 2 * middle_half:  # the usual case, seen at a glance
         return []
     if high - low <= _MANY and low == np.floor(low):  # a scale of scores
         return []
     different = distinct(values[np.isfinite(values)].astype(float))
-    huge, different = different[np.abs(different) >= _HUGE], different[np.abs(different) < _HUGE]
     if len(different) > _MANY:
         distance = np.abs(different - np.median(different))
         ascending = np.sort(distance)[len(distance) // 2 :]
         gaps = np.flatnonzero(ascending[1:] > ascending[:-1] * np.maximum(_ABSURD, 10 * ascending[:-1] / ascending[0]))
         if len(gaps):
-            return [*huge.tolist(), *different[distance > ascending[gaps[0]]].tolist()]
-    return list(huge.tolist())
+            return list(different[distance > ascending[gaps[0]]].tolist())
+    return []
 
 
 def _usual_codes(values: Array, low: float, high: float) -> list[float]:

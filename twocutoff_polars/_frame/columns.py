@@ -1,7 +1,7 @@
 """Finding the columns that an argument names, and saying why one cannot be found."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import polars as pl
@@ -62,11 +62,21 @@ def _misread(name: str, frame: Frame) -> str | None:
             )
     if any("\r" in column for column in columns):
         return "The file's lines end in a carriage return alone. Read it again with eol_char='\\r'."
-    title = "the file probably has a title above its header. Read it again with skip_rows"
+    title = "the file probably has a title above its header. Read it again with"
     if isinstance(frame, pl.DataFrame):
         for number, row in enumerate(frame.head(_HEADER_WITHIN).select(pl.col(pl.String)).iter_rows(), 1):
             if any(cell and holds_name(cell, separator) for cell in row for separator in _SEPARATORS):
-                return f"Row {number} of the data has that name, so {title}={number} (in pandas, skiprows=)."
+                return f"Row {number} of the data has that name, so {title} {_skipping(columns, number)}"
     if len(columns) > 1 and all(_NO_HEADING.fullmatch(column) for column in columns[1:]):
-        return f"Only its first column has a name, so {title}= (in pandas, skiprows=)."
+        return f"Only its first column has a name, so {title} {_skipping(columns, 'n')}"
     return None
+
+
+def _skipping(columns: Sequence[str], rows: int | str) -> str:
+    """How to skip rows, in the reader that gives these names to columns without a heading."""
+    blank_too = "Add any blank rows above the header to that number."
+    if any(column.startswith("__UNNAMED__") for column in columns):
+        return f"read_options={{'header_row': {rows}}}. {blank_too}"
+    if any(column.startswith("Unnamed: ") for column in columns):
+        return f"skiprows={rows}. {blank_too}"
+    return f"skip_rows={rows} (in read_excel, read_options={{'header_row': {rows}}}; in pandas, skiprows={rows})."

@@ -1,5 +1,6 @@
 """Reading a confounder as numbers or as categories, and refusing what is neither."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.labels import LOGICALS, as_text, is_text, same_labels, tidy_text
-from twocutoff_polars._frame.numbers import Where, numbers
+from twocutoff_polars._frame.numbers import Where, measurements, numbers
 from twocutoff_polars._frame.privacy import FEW, holds_dates, named_like_identifier, one_for_each_person
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.bins import distinct
@@ -16,14 +17,14 @@ MOST_LEVELS = 1000
 MOST_CONFOUNDERS = 300  # the logistic start's time grows with the cube of their number
 _MOST_NUMERIC_LEVELS = 10  # text with more numbers than this among its values is a numeric column with errors
 _NUMBER = r"^[<>≤≥]?=?\s*[-+−]?[\d.,]*\d"
-_INSTEAD_OF_DATE = "Use a number derived from it, such as age at the visit, the year, or .dt.total_days()."
+_INSTEAD_OF_DATE = "Use a number derived from it, such as the age at the visit or the year."
 
 
 @dataclass(frozen=True)
 class Confounder:
     name: str
     values: Array  # float32, NaN where missing
-    levels: tuple[str, ...] | None = None  # for categories, the label of each code
+    levels: tuple[str, ...] | None = None  # for categories, the label of each code, as the rows spell it
     exact: Array = None  # for numbers, the values before they were narrowed
 
 
@@ -38,16 +39,26 @@ def read_confounder(column: pl.Series, where: Where, repeats: int) -> Confounder
     """Decide what the column holds, and read it. Each source row occurs `repeats` times."""
     name = column.name
     if is_text(column.dtype):
-        levels = _labels(as_text(column).unique()).drop_nulls().unique().sort()
+        spellings = tidy_text(as_text(column).unique()).drop_nulls().sort()
+        levels = _labels(spellings).unique().sort()
         if _logicals_as_digits(levels).cast(pl.Float64, strict=False).null_count():
             if holds_dates(levels):
                 raise DataError(f"The confounder {name!r} holds dates. {_INSTEAD_OF_DATE}")
             if levels.str.contains(_NUMBER + r"\s*\D*$").sum() <= _MOST_NUMERIC_LEVELS:
                 _check_levels(name, len(levels), len(column) // repeats)
-                return as_categories(column, tuple(levels))
+                spelt = dict(zip(_labels(spellings), spellings, strict=True)) | {own: own for own in spellings}
+                return as_categories(column, tuple(spelt[level] for level in levels))
     confounder = as_numbers(column, where)
     _check_not_identifier(name, confounder.values[::repeats])
     return confounder
+
+
+def in_own_order(confounder: Confounder, column: pl.Series) -> Confounder:
+    """With an Enum's categories in its order. A model takes them sorted, so that the type cannot change a risk."""
+    if confounder.levels is None or not isinstance(column.dtype, pl.Enum):
+        return confounder
+    places, ordered = places_of(confounder.levels), dict.fromkeys(_labels(column.dtype.categories))
+    return as_categories(column, tuple(confounder.levels[places[label]] for label in ordered if label in places))
 
 
 def as_numbers(column: pl.Series, where: Where) -> Confounder:
@@ -56,24 +67,28 @@ def as_numbers(column: pl.Series, where: Where) -> Confounder:
     elif is_text(column.dtype):
         column = _logicals_as_digits(as_text(column)).alias(column.name)
     exact = (column if column.dtype in (pl.Float32, pl.Int64) else numbers(column, where)).to_numpy()
-    with np.errstate(over="ignore"):
-        values = exact.astype(np.float32)
-    values[np.isinf(values)] = np.nan
-    return Confounder(column.name, values, exact=exact)
+    exact = measurements(column.name, exact, where)
+    return Confounder(column.name, exact.astype(np.float32), exact=exact)
 
 
 def as_categories(column: pl.Series, levels: tuple[str, ...]) -> Confounder:
     """Codes into `levels`. A category that is not among them gets the next code."""
     text = as_text(column)
     spellings = text.unique().drop_nulls()
-    places = {level: code for code, level in enumerate(levels)}
-    labels = same_labels(column.name, _labels(spellings).to_list(), levels, typed=not is_text(column.dtype))
+    places = places_of(levels)
+    labels = same_labels(column.name, _labels(spellings).to_list(), places, typed=not is_text(column.dtype))
     codes = [
         places.get(spelling) if label is None else places.get(label, len(levels))
         for spelling, label in zip(spellings, labels, strict=True)
     ]
     coded = text.replace_strict(spellings, pl.Series(codes, dtype=pl.Float32), default=None, return_dtype=pl.Float32)
     return Confounder(column.name, coded.to_numpy(), levels)
+
+
+def places_of(levels: Sequence[str]) -> dict[str, int]:
+    """Each level's code, under the one spelling that all of its spellings are tidied to."""
+    labels = _labels(pl.Series(levels, dtype=pl.String))
+    return {label or level: code for code, (label, level) in enumerate(zip(labels, levels, strict=True))}
 
 
 def _labels(spellings: pl.Series) -> pl.Series:

@@ -36,8 +36,17 @@ def _from_pandas(column: Any) -> pl.Series:
     except (pyarrow.ArrowException, TypeError, ValueError, OverflowError):  # such as numbers mixed with text
         values = None
     if values is not None and _is_supported(values.type) and not _numbers_became_dates(column, values.type):
-        return pl.Series(values)
-    return _texts(None if missing else value for value, missing in zip(column, column.isna(), strict=True))
+        series = pl.Series(values)
+    else:
+        series = _texts(None if missing else value for value, missing in zip(column, column.isna(), strict=True))
+    return _ordered(series, column.cat.categories) if getattr(column.dtype, "ordered", False) else series
+
+
+def _ordered(column: pl.Series, levels: Iterable[object]) -> pl.Series:
+    """An ordered factor as an Enum. Numbers and dates have an order of their own."""
+    if column.dtype not in (pl.String, pl.Categorical):
+        return column
+    return column.cast(pl.String).cast(pl.Enum(_texts(levels).drop_nulls().unique(maintain_order=True)))
 
 
 def _numbers_became_dates(column: Any, kind: Any) -> bool:
@@ -48,7 +57,10 @@ def _numbers_became_dates(column: Any, kind: Any) -> bool:
 
 
 def _from_arrow(column: Any) -> pl.Series:
-    return pl.Series(column) if _is_supported(column.type) else _texts(column.to_pylist())
+    series = pl.Series(column) if _is_supported(column.type) else _texts(column.to_pylist())
+    if getattr(column.type, "ordered", False):
+        return _ordered(series, column.combine_chunks().dictionary.to_pylist())
+    return series
 
 
 def _is_supported(kind: Any) -> bool:

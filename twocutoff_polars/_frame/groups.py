@@ -10,7 +10,7 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError
-from twocutoff_polars._frame.labels import is_text, key_text, same_labels, same_names, tidy_text
+from twocutoff_polars._frame.labels import as_text, is_text, key_text, name_labels, same_labels, same_names, tidy_text
 from twocutoff_polars._frame.numbers import picked
 from twocutoff_polars._frame.privacy import shown_keys, shown_labels
 from twocutoff_polars._runtime.arrays import Array
@@ -22,10 +22,13 @@ MOST_GROUPS = 100_000
 
 def tidy_key(column: pl.Series) -> pl.Series:
     """The key with NaN, and text for "missing", as null."""
-    if column.dtype.is_float():
-        return column.alias("key").fill_nan(None)
     key = column.alias("key")
-    return key.set(tidy_text(column).is_null(), None) if is_text(key.dtype) else key
+    if key.dtype.is_float():
+        return key.fill_nan(None)
+    if not is_text(key.dtype):
+        return key
+    text = name_labels(column) if column.name == "biomarker" else tidy_text(column)
+    return key.set(text.is_null(), None)
 
 
 def is_constant(column: pl.Series) -> bool:
@@ -55,7 +58,8 @@ class Groups:
     ) -> None:
         """A key is a column, or one text for all rows. `subject` names the column that identifies people."""
         self.height, self._subject = height, subject
-        varying = {name: key for name, key in keys.items() if isinstance(key, pl.Series)}
+        self._columns = {name: key.name for name, key in keys.items() if isinstance(key, pl.Series)}
+        varying = {name: key.alias(name) for name, key in keys.items() if isinstance(key, pl.Series)}
         self._order: Array | None = None if kept is None else np.flatnonzero(kept)
         found = {name: key.head(1) for name, key in varying.items() if kept is None and _is_one_label(key)}
         if len(found) < len(varying):
@@ -65,8 +69,9 @@ class Groups:
             size = height if self._order is None else len(self._order)
             self.sizes = np.array([size] if size else [], np.intp)
         self._ends = [0, *accumulate(self.sizes.tolist())]
+        if "biomarker" in found:
+            found["biomarker"] = as_text(found["biomarker"])
         self._keys = {name: found.get(name, key) for name, key in keys.items()}
-        self._columns = {name: key.name for name, key in varying.items()}
 
     @cached_property
     def keys(self) -> dict[str, pl.Series]:
@@ -212,7 +217,8 @@ def _partition(keys: list[pl.Series], kept: Array | None) -> tuple[list[pl.Serie
             f"The keys {[key.name for key in keys]} make {len(groups):,} groups; the limit is {MOST_GROUPS:,}. "
             "by= names sites or cohorts. A column that identifies people goes in subject=."
         )
-    if any(tidy_key(groups[name]).null_count() > groups[name].null_count() for name in names):
+    found = [groups[name].alias(key.name) for name, key in zip(names, keys, strict=True)]
+    if any(tidy_key(key).null_count() > key.null_count() for key in found):
         return _partition([tidy_key(key).alias(key.name) for key in keys], kept)
     groups = groups.sort(names, nulls_last=True)
     order = groups["row"].explode()

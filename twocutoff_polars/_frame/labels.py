@@ -66,8 +66,16 @@ def name_text(name: str) -> str:
     return name.replace("\ufeff", "").strip().casefold()
 
 
+def name_labels(column: pl.Series) -> pl.Series:
+    """The names of biomarkers, as text. Only a blank one is missing, since Na is sodium."""
+    names = as_text(column)
+    return names.set(names.str.strip_chars() == "", None)
+
+
 def key_text(column: pl.Series) -> list[str | None]:
     """Keys as text, and None where they are missing. The site 3 and the site 3.0 agree."""
+    if column.name == "biomarker":
+        return name_labels(column).to_list()
     texts = [None if is_missing(text) else text for text in as_text(column).to_list()]
     return [text and text.removesuffix(".0") for text in texts] if column.dtype.is_float() else texts
 

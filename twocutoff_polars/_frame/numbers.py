@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.advice import not_numbers
 from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
 from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.sample import LARGEST
 
+_SMALLEST = 1e-100  # the cube of a smaller spread would underflow
 Where: TypeAlias = Callable[[pl.Series], str]  # names the groups of some row numbers, as " (at ...)"
 
 
@@ -40,6 +43,25 @@ def numbers(column: pl.Series, where: Where = nowhere) -> pl.Series:
     values = values.scatter(rows, tidy.cast(pl.Float64, strict=False))
     if len(bad := rows.filter(values.gather(rows).is_null() & tidy.is_not_null())):
         raise DataError(not_numbers(column, tidy_text(text.gather(bad)), values.drop_nulls(), where(bad)))
+    return values
+
+
+def measurements(name: str, values: Array, where: Where = nowhere) -> Array:
+    """A column's numbers, with NaN for all that are not finite. Sizes that nothing measured can have are refused."""
+    finite = np.isfinite(values)
+    if not finite.all():
+        values = np.where(finite, values, np.nan)
+    largest = max(float(np.fmax.reduce(values, initial=0)), -float(np.fmin.reduce(values, initial=0)))
+    if largest >= LARGEST:
+        rows = np.flatnonzero(np.abs(values) >= LARGEST)
+        codes = [float(f"{code:.7g}") for code in np.unique(values[rows])[:30]]
+        raise DataError(
+            f"Column {name!r} has values of {LARGEST:g} or more in size in {len(rows):,} row(s)"
+            f"{where(pl.Series(rows))}. If they are codes for missing, as Stata's are, remove them with "
+            f"pl.col({name!r}).twocutoff.parse(missing={codes}). Otherwise use a larger unit."
+        )
+    if 0 < largest < _SMALLEST:
+        raise DataError(f"All values of column {name!r} are under {_SMALLEST:g} in size. Use a smaller unit.")
     return values
 
 

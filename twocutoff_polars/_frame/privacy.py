@@ -65,4 +65,5 @@ def shown_keys(keys: Mapping[str, pl.Series], rows: int, subject: str | None = N
 
 
 def shown_labels(keys: Mapping[str, pl.Series], rows: int, subject: str | None = None) -> list[tuple[str | None, ...]]:
-    return list(zip(*map(key_text, shown_keys(keys, rows, subject).values()), strict=True))
+    shown = shown_keys(keys, rows, subject)
+    return list(zip(*(key_text(key.alias(name)) for name, key in shown.items()), strict=True))

@@ -17,7 +17,7 @@ _MOST_CODES = 5  # listed for one column
 
 
 def codes_by_group(table: Table, groups: Groups, confounders: Sequence[Confounder]) -> list[list[str]]:
-    """Each group's suspected codes, as text such as "age=999 (3 rows)"."""
+    """Each group's suspected codes, as text such as "age=999 (3 rows)". Only rows with a marker count."""
     found: list[list[str]] = [[] for _ in range(len(groups) + 1)]
     if not len(groups):
         return []
@@ -27,11 +27,12 @@ def codes_by_group(table: Table, groups: Groups, confounders: Sequence[Confounde
         own = values[starts[group] : starts[group] + groups.sizes[group]]
         for code in suspected_codes(own, low, high)[:_MOST_CODES]:
             found[group].append(_text(groups.biomarkers[group], code, int((own == code).sum())))
+    measured = ~np.isnan(table.marker)
     for confounder in confounders:
-        own = confounder.exact
-        if own is not None:
+        if confounder.exact is not None and measured.any():
+            own = confounder.exact[measured]
             for code in suspected_codes(own, float(np.fmin.reduce(own)), float(np.fmax.reduce(own)))[:_MOST_CODES]:
-                for group, count in Counter(groups.ids[own == code].tolist()).items():
+                for group, count in Counter(groups.ids[measured][own == code].tolist()).items():
                     found[group].append(_text(confounder.name, code, count))
     return found[:-1]
 
@@ -75,8 +76,10 @@ def data_flags(
     for group in without_a_confounder(groups, confounders):
         flags[group].append("empty_confounder")
     for confounder in confounders:
-        if confounder.levels and (alike := _lookalikes(confounder.levels)):
-            rows = np.isin(confounder.values, [confounder.levels.index(level) for level in alike])
+        if confounder.levels and _lookalikes(confounder.levels):
+            values = np.where(np.isnan(table.marker), np.nan, confounder.values)
+            used = {level: code for code, level in enumerate(confounder.levels) if (values == code).any()}
+            rows = np.isin(values, [used[level] for level in _lookalikes(used)])
             for group in np.unique(groups.ids[rows]).tolist():
                 flags[group].append("similar_names")
     return flags

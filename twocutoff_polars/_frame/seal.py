@@ -168,7 +168,7 @@ def _confounder_fields(roles: Roles) -> Iterator[tuple[Field, tuple[str, ...]]]:
 
 def _hash_numbers(values: Array) -> Array:
     """At single precision, so that a trip through text changes nothing. All that is not finite hashes alike."""
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         single = values.astype(np.float32)
     if values.dtype.kind == "f":
         single[~np.isfinite(single)] = np.inf

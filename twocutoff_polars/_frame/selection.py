@@ -114,19 +114,24 @@ def refuse_if_moved(
     suspects: Mapping[str | None, Array], found: Mapping[str | None, Impact], about: About, targets: Iterable[str]
 ) -> None:
     for name, own in suspects.items():
-        if consequence := _consequence(found[name], about, targets):
+        start = f"Having an outcome depends on {name!r}: {_in_words(shares_by_third(own))}."
+        leave_out = 'pass verification="ignore" to leave them out.'
+        if (unreached := ratio(*found[name].reach)) > NEGLIGIBLE:
             raise DataError(
-                f"Having an outcome depends on {name!r}: {_in_words(shares_by_third(own))}. {consequence} If the rows "
-                "without an outcome are the same population, not sent for the reference test, pass "
-                'verification="correct" to describe everyone. If they are another population, pass '
-                'verification="ignore" to leave them out.'
+                f"{start} {unreached:.0%} of the rows lie in a range where nobody has one, and no correction can reach "
+                f"those. Verify some of them. If the rows without an outcome are another population, {leave_out}"
+            )
+        if consequence := _consequence(found[name], about, targets):
+            without = ", and no confidence=," if "confidence" in targets else ""
+            raise DataError(
+                f"{start} {consequence} If the rows without an outcome are the same population, not sent for the "
+                f'reference test, pass verification="correct"{without} to describe everyone. If they are another '
+                f"population, {leave_out}"
             )
 
 
 def _consequence(impact: Impact, about: About, targets: Iterable[str]) -> str | None:
     """A sentence on the result that moves most, if that matters."""
-    if (unreached := ratio(*impact.reach)) > NEGLIGIBLE:
-        return f"{unreached:.0%} of the rows lie in a range where nobody has one, and no correction can reach those."
     if about == "zones":
         names = _PROMISES | {name[:3]: name[:3].upper() for name in targets if name in ("npv_target", "ppv_target")}
         values = estimates(impact.sums) / SCALE

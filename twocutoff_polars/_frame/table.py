@@ -14,7 +14,7 @@ from twocutoff_polars._frame.correction import NEGLIGIBLE, Correction, correctio
 from twocutoff_polars._frame.groups import Groups, is_constant, tidy_key
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
-from twocutoff_polars._frame.numbers import numbers
+from twocutoff_polars._frame.numbers import measurements, numbers
 from twocutoff_polars._frame.outcomes import read_outcome, read_verified
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.seal import Changes, Seal
@@ -92,7 +92,7 @@ class Table:
         if (choice := (by, biomarker and roles.name_column, kept is None)) not in self._groupings:
             keys: dict[str, pl.Series | str | None] = {"biomarker": roles.marker}
             if roles.name_column and biomarker:
-                keys["biomarker"] = as_text(self.named(roles.name_column)).alias(roles.name_column)
+                keys["biomarker"] = self.named(roles.name_column)
             self._groupings[choice] = Groups(
                 keys | {name: self.named(name) for name in by}, self.height, kept, roles.subject
             )
@@ -145,9 +145,7 @@ class Table:
     @cached_property
     def marker(self) -> Array:
         """NaN where the marker is missing or infinite."""
-        values = self.floats(self.roles.marker)
-        infinite = np.isinf(values)
-        return np.where(infinite, np.nan, values) if infinite.any() else values
+        return measurements(str(self.roles.marker), self.floats(self.roles.marker), self.where)
 
     @cached_property
     def risk(self) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, FormatError
-from twocutoff_polars._frame.confounders import Confounder, as_categories, as_numbers, read_confounder
+from twocutoff_polars._frame.confounders import Confounder, as_categories, as_numbers, in_own_order, read_confounder
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import TABLE_COLUMN, Zoning
 from twocutoff_polars._frame.labels import is_text
@@ -43,7 +43,8 @@ class Covariates:
     @classmethod
     def read(cls, table: "Table", zoning: Zoning) -> "Covariates":
         repeats = len(table.roles.markers) if table.roles.stacked else 1
-        found = [read_confounder(table.named(name), table.where, repeats) for name in zoning.vary_with]
+        columns = map(table.named, zoning.vary_with)
+        found = [in_own_order(read_confounder(column, table.where, repeats), column) for column in columns]
         for own, categorical in zip(found, zoning.categorical, strict=True):
             if categorical != bool(own.levels):
                 raise DataError(
@@ -81,7 +82,7 @@ def _exact(table: "Table", column: Confounder) -> Array:
     if column.levels:
         return column.values.astype(float)
     values = table.floats(column.name) if column.exact.dtype == np.float32 else column.exact.astype(float)
-    return np.where(np.isfinite(values), values, np.nan)
+    return np.where(np.isnan(column.values), np.nan, values)
 
 
 def table_column(groups: Groups, lookups: Sequence[Lookup | None]) -> pl.Series:

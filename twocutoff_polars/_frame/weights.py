@@ -7,6 +7,8 @@ from twocutoff_polars._errors import DataError
 from twocutoff_polars._frame.numbers import Where
 from twocutoff_polars._runtime.arrays import Array
 
+_WIDEST = 1e12  # the largest ratio of two weights. Beyond it, a sum in double precision loses the lighter rows
+
 
 def read_weights(name: str, values: Array, measured: Array, where: Where) -> Array | None:
     """The weights, or None if they are all the same. A row without a value needs none."""
@@ -27,5 +29,10 @@ def read_weights(name: str, values: Array, measured: Array, where: Where) -> Arr
         raise DataError(f"The weight {name!r} is 0 in every row.")
     if lowest == highest:
         return None
+    if len(light := np.flatnonzero((values > 0) & (values < highest / _WIDEST))):
+        raise DataError(
+            f"The weight {name!r} is as large as {highest:.3g}, which is over {_WIDEST:g} times that of {len(light):,} "
+            f"row(s){where(pl.Series(light))}. Check the largest weights, or give such light rows a weight of 0."
+        )
     # Their squares must not overflow. A power of two loses no digit.
-    return values if 1e-30 < highest < 1e30 else np.ldexp(values, -np.frexp(highest)[1])
+    return values if 1 / _WIDEST < highest < _WIDEST else np.ldexp(values, -np.frexp(highest)[1])

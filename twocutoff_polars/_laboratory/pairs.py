@@ -9,7 +9,7 @@ from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.columns import check_plain, find_column, find_columns
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.lazy import Frame, dtype_of
-from twocutoff_polars._frame.numbers import check_numeric_type, numbers
+from twocutoff_polars._frame.numbers import check_numeric_type, measurements, numbers
 from twocutoff_polars._stats.passing_bablok import Line
 
 FEWEST_PAIRS, MOST_PAIRS = 10, 5_000  # in a group; the slopes of the most take 100 MB
@@ -31,6 +31,8 @@ class PairColumns:
             check_numeric_type(name, dtype_of(frame, name))
         for name in keys:
             check_plain("key", name, frame)
+            if name in ("c_L", "c_H", "flags"):
+                raise OptionError(f"The key {name!r} has the name of a column of the cutoffs. Rename it first.")
         return columns
 
     @property
@@ -41,7 +43,9 @@ class PairColumns:
 class Pairs:
     def __init__(self, rows: pl.DataFrame, columns: PairColumns) -> None:
         self._columns = columns
-        self._old, self._new = (numbers(rows.get_column(name)).to_numpy() for name in (columns.old, columns.new))
+        self._old, self._new = (
+            measurements(name, numbers(rows.get_column(name)).to_numpy()) for name in (columns.old, columns.new)
+        )
         self._complete = np.isfinite(self._old) & np.isfinite(self._new)
         keys = {name: rows.get_column(name) for name in columns.by}
         measured = np.isfinite(self._old) | np.isfinite(self._new)

@@ -33,12 +33,19 @@ def effects_table(stored: Stored, predictor: Predictor) -> pl.DataFrame:
         sign = SIGNS[direction]
         points = zip((sign * of_marker.values)[::sign], np.exp(of_marker.log_odds)[::sign], strict=True)
         own: list[tuple[object, ...]] = [(biomarker, of_marker.importance, value, None, odds) for value, odds in points]
-        confounders = zip(stored.roles.confounders, stored.levels, scorer.levels, of_confounders, strict=True)
-        for name, labels, codes, effect in confounders:
-            for value, odds in zip(effect.values.tolist(), np.exp(effect.log_odds).tolist(), strict=True):
-                level = None if labels is None or codes is None or value != value else labels[int(codes[int(value)])]
-                number = float(str(np.float32(value))) if labels is None and value == value else None
-                own.append((name, effect.importance, number, level, odds))
+        for place, (name, effect) in enumerate(zip(stored.roles.confounders, of_confounders, strict=True)):
+            labels, shown, codes = stored.levels[place], stored.shown_levels[place], scorer.levels[place]
+            odds_at = zip(effect.values.tolist(), np.exp(effect.log_odds).tolist(), strict=True)
+            if labels is None or shown is None or codes is None or not len(codes):
+                own += [(name, effect.importance, _as_printed(value), None, odds) for value, odds in odds_at]
+            else:
+                odds_of = {labels[int(codes[int(value)])]: odds for value, odds in odds_at if value == value}
+                own += [(name, effect.importance, None, level, odds_of[level]) for level in shown if level in odds_of]
         groups += [group] * len(own)
         rows += own
     return pl.DataFrame(stored.keys)[groups].hstack(pl.DataFrame(rows, _SCHEMA, orient="row"))
+
+
+def _as_printed(value: float) -> float | None:
+    """A confounder is held in single precision."""
+    return float(str(np.float32(value))) if value == value else None

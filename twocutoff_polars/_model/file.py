@@ -40,6 +40,7 @@ def write_model(model: Stored, path: str | os.PathLike[str]) -> None:
         "written_by": __version__,
         "roles": encode_scoring(Scoring(model.roles, model.options)),
         "levels": model.levels,
+        "shown_levels": model.shown_levels,
         "groups": groups,
         "newcomers": [_encode_site(scorer, group) for group, scorer in model.newcomers.items()],
     }
@@ -70,7 +71,8 @@ def read_model(path: str | os.PathLike[str]) -> Stored:
             return Stored(
                 decode_roles(manifest["roles"]),
                 FitOptions(**manifest["roles"]["options"]),
-                tuple(None if levels is None else tuple(levels) for levels in manifest["levels"]),
+                _decode_levels(manifest["levels"]),
+                _decode_levels(manifest.get("shown_levels", manifest["levels"])),
                 pl.read_parquet(io.BytesIO(archive.read("summary.parquet"))),
                 tuple(scorers),
                 tuple(trees),
@@ -80,6 +82,10 @@ def read_model(path: str | os.PathLike[str]) -> Stored:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
         raise FormatError(f"{path} is damaged, or is not a model saved by twocutoff_polars ({error}).") from error
+
+
+def _decode_levels(stored: list[list[str] | None]) -> tuple[tuple[str, ...] | None, ...]:
+    return tuple(None if levels is None else tuple(levels) for levels in stored)
 
 
 def _encode_groups(model: Stored) -> list[Json | None]:

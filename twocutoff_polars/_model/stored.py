@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
+from twocutoff_polars._frame.confounders import in_own_order
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._model.fitting import Fitting, Scores
@@ -25,6 +26,7 @@ class Stored:
     roles: Roles
     options: FitOptions
     levels: tuple[tuple[str, ...] | None, ...]  # of each categorical confounder
+    shown_levels: tuple[tuple[str, ...] | None, ...]  # the same, in the order of an Enum
     summary: pl.DataFrame
     scorers: tuple[Scorer | None, ...]
     trees: tuple[tuple[bytes, ...], ...]
@@ -38,12 +40,14 @@ class Stored:
     def of(cls, fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> "Stored":
         table = fitting.table
         levels = tuple(confounder.levels for confounder in table.confounders)
+        shown = tuple(in_own_order(own, table.named(own.name)).levels for own in table.confounders)
         scorers, trees = tuple(fit.scorer for fit in fits), tuple(fit.trees for fit in fits)
         first = {
             name: group for group, name in reversed(list(enumerate(table.groups.biomarkers))) if fits[group].newcomer
         }
         newcomers = {group: scorer for group in first.values() if (scorer := fits[group].newcomer)}
-        return cls(table.roles, fitting.options, levels, _summary(fitting, scores, fits), scorers, trees, newcomers)
+        summary = _summary(fitting, scores, fits)
+        return cls(table.roles, fitting.options, levels, shown, summary, scorers, trees, newcomers)
 
 
 def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.DataFrame:

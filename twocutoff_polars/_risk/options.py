@@ -15,6 +15,7 @@ from twocutoff_polars._errors import (
     suggestion,
 )
 from twocutoff_polars._risk.recipes import RECIPES
+from twocutoff_polars._stats.sample import LARGEST
 
 _ALIASES = {"learning_rate": "eta", "min_split_loss": "gamma", "reg_lambda": "lambda", "reg_alpha": "alpha"}
 _SHARES = ("eta", "subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
@@ -109,7 +110,9 @@ def _check_xgb_param(given: str, value: object) -> tuple[str, object]:
     if name in _SHARES:
         return name, check_proportion(label, value, one=True)
     if name in _AMOUNTS:
-        return name, _check_amount(label, value)
+        if (amount := _check_amount(label, value)) and not 1 / LARGEST < amount < LARGEST:
+            raise OptionError(f"{label} must be 0 or lie between {1 / LARGEST:g} and {LARGEST:g}, got {value!r}.")
+        return name, amount
     if name in _LEAST_COUNTS:
         return name, check_integer(label, value, _LEAST_COUNTS[name], 65_536)
     if name in _WORDS:

@@ -4,7 +4,6 @@ The marker enters as a bent line in its normal scores. It and the numeric confou
 show one, since a clinic that refers by cutoffs has a chance that jumps.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from twocutoff_polars._risk.linear.design import SCALES, plan_design
 from twocutoff_polars._risk.linear.logistic import fit_ridge
 from twocutoff_polars._runtime.arrays import Array, expit
 from twocutoff_polars._stats.bins import tie_starts
-from twocutoff_polars._stats.sample import LARGEST, Sample
+from twocutoff_polars._stats.sample import Sample
 
 _BENDS = np.array([[-1.0], [0.0], [1.0]])  # in normal scores
 _FREE, _STEP, _SHRUNK, _BENT = 1e-6, 0.05, 2.0, 30.0  # ridges
@@ -34,7 +33,6 @@ def fit_chances(sample: Sample) -> Chances:
     """The sample's outcome is 1 for a row that has one and 0 for the others. Both must occur."""
     order = sample.order()
     ranked = sample.take(order)
-    ranked = replace(ranked, marker=ranked.marker.clip(-LARGEST, LARGEST))
     model = _Regression(ranked)
     steps: list[Step] = []
     while len(steps) < _MOST_STEPS and (step := model.best_step(steps)):
@@ -44,7 +42,7 @@ def fit_chances(sample: Sample) -> Chances:
         steps += filter(None, [model.best_step(steps)])
     terms, chance = model.fit(steps)
     back = np.argsort(order)
-    return Chances(chance[back], (terms * model.weight * (ranked.outcome - chance)).T[back])
+    return Chances(np.maximum(chance, _FREE)[back], (terms * model.weight * (ranked.outcome - chance)).T[back])
 
 
 class _Column(NamedTuple):

@@ -11,7 +11,7 @@ from twocutoff_polars._runtime.arrays import Array, module_of, to_host
 from twocutoff_polars._stats.ranked import Ranked
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
-LARGEST = 1e30  # models and smoothers hold a marker within this, so that its powers cannot overflow
+LARGEST = 1e30  # no measurement is this large, so the powers of a sample's values cannot overflow
 _COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "chance", "chance_scores", "site")
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
@@ -164,7 +164,7 @@ class Sample:
     def digest(self) -> Array:
         """A hash of everything in a row but its marker."""
         xp = module_of(self.marker)
-        parts = [(column + np.float32(0)).view(np.uint32) for column in self.recoded(self.levels()).confounders]
+        parts = [_bits(column) for column in self.recoded(self.levels()).confounders]
         if self.subject is not None:
             parts.append(xp.unique(self.subject, return_inverse=True)[1])
         if self.weight is not None:
@@ -172,6 +172,12 @@ class Sample:
         if self.site is not None:
             parts.append(self.site)
         return row_hash([self.outcome + 2, *parts])
+
+
+def _bits(column: Array) -> Array:
+    """The same for 0 and -0, and for every NaN, whichever processor or operation made it."""
+    xp = module_of(column)
+    return xp.where(xp.isnan(column), np.uint32(0x7FC00000), (column + np.float32(0)).view(np.uint32))
 
 
 def row_hash(parts: Sequence[Array]) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from twocutoff_polars._runtime.arrays import Array, expit
 from twocutoff_polars._stats.bins import rank_edges, tie_starts
 from twocutoff_polars._stats.ranked import Ranked
-from twocutoff_polars._stats.sample import LARGEST, Sample
+from twocutoff_polars._stats.sample import Sample
 
 SPAN = 0.75
 GRID = 200
@@ -108,7 +108,7 @@ def by_marker(sample: Sample) -> tuple[Array, Array, Array | None]:
     cannot matter.
     """
     assert sample.risk is not None
-    marker = sample.marker.clip(-LARGEST, LARGEST) + 0.0
+    marker = sample.marker + 0.0
     bits = marker.view(np.int64)
     bits = bits ^ (bits >> 63) & np.int64(2**63 - 1)  # negative doubles order backwards
     packed = (bits & ~_TICKS) | (sample.risk * _TICKS + 0.5).astype(np.int64)

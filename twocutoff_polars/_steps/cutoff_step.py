@@ -133,7 +133,7 @@ class CutoffStep(Generic[FrameT]):
             lookups = lookups_of(found.cutoffs, found.signs)
             low, high = found.covariates.pairs(groups, lookups, np.column_stack([values["c_L"], values["c_H"]])).T
             columns |= {"c_L": pl.Series(low, nan_to_null=True), "c_H": pl.Series(high, nan_to_null=True)}
-            uncovered = np.isnan(low) & groups.on_rows(np.array([own is not None for own in lookups]), False)
+            uncovered = np.isnan(low) & groups.on_rows(np.array([own is not None for own in lookups], bool), False)
         zone = zone_rule(self.values(table), low, high, groups.on_rows(found.signs, 0) * ~barred, rule.boundary)
         if barred.any():
             columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}

@@ -61,6 +61,8 @@ def _covariates(call: Call[Any], rule: Rule, given: Names | None) -> tuple[str, 
     for name in names:
         if name in (roles.marker, roles.outcome, roles.subject, *roles.keys, *call.history.columns):
             raise OptionError(f"vary_with cannot have {name!r}, which has another role or is a step's result.")
+        if taken := {f"{name}_is", f"{name}_from", f"{name}_below"} & {*roles.keys}:
+            raise OptionError(f"The key {taken.pop()!r} has the name of a column of {name!r}'s bands. Rename it first.")
         check_confounder_type(name, dtype_of(call.frame, name))
     return names
 
@@ -76,7 +78,7 @@ def _borrows(call: Call[Any], zoning: Zoning, asked: bool | None) -> bool:
         if zoning.vary_with or zoning.rule.targets["confidence"]:
             raise OptionError(
                 "Cutoffs with vary_with= or confidence= come from a group's own rows, so they cannot borrow. Pass "
-                "borrow=False, or pool the sites with by=[]."
+                "borrow=False, and by=[] too if the sites should be pooled."
             )
     return asked
 

@@ -10,7 +10,7 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_keywords
 from twocutoff_polars._frame.columns import find_columns
-from twocutoff_polars._frame.confounders import check_confounder_type, read_confounder
+from twocutoff_polars._frame.confounders import check_confounder_type, in_own_order, read_confounder
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.privacy import FEW, is_private
@@ -87,7 +87,7 @@ def cohort(
         frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification)
     )
     call.require("marker", "outcome", "subject")
-    usual = (*call.roles.confounders, *call.history.vary_with)
+    usual = dict.fromkeys((*call.roles.confounders, *call.history.vary_with))
     names = find_columns("columns", usual if columns is None else columns, call.frame)
     if not names:
         raise OptionError("cohort needs the columns to describe. Name them, or run adjust first.")
@@ -154,7 +154,8 @@ def _read(table: Table, name: str) -> tuple[Array, Sequence[str] | None]:
         raise OptionError(f"The column {name!r} identifies people, so a cohort table cannot describe it.")
     column = table.named(name)
     check_confounder_type(name, column.dtype)
-    read = read_confounder(column, table.where, len(table.roles.markers) if table.roles.stacked else 1)
+    repeats = len(table.roles.markers) if table.roles.stacked else 1
+    read = in_own_order(read_confounder(column, table.where, repeats), column)
     if read.levels or column.dtype == pl.Boolean:
         return read.values, read.levels or ("False", "True")
     missing = np.isnan(read.values)

@@ -208,7 +208,7 @@ def _aligned(tables: Sequence[Table], shared: Sequence[str], leader: int) -> lis
 
 
 def _digest(table: Table, names: Sequence[str]) -> Array:
-    return table.rows[list(names)].hash_rows().to_numpy()
+    return table.rows[list(names)].fill_nan(None).hash_rows().to_numpy()
 
 
 def _other_rows(tables: Sequence[Table], shared: Sequence[str]) -> DataError:

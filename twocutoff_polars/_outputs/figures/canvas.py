@@ -174,7 +174,7 @@ class Scale:
 
     @classmethod
     def of(cls, values: Array, include: Sequence[float] | Array = ()) -> "Scale":
-        values = np.sort(thinned(values[np.isfinite(values)], 50_000)).clip(-LARGEST, LARGEST)
+        values = np.sort(thinned(values[np.isfinite(values)], 50_000))
         if not len(values):
             return cls(0.0, 1.0, log=False)
         tail = min(max(1, len(values) // 100), (len(values) - 1) // 2)

@@ -46,7 +46,7 @@ def draw_effects(model: Stored, effects: pl.DataFrame, look: Look = PLAIN) -> Fi
 
 
 def _draw_column(axes: Axes, rows: pl.DataFrame, palette: dict[str, str], label: str) -> None:
-    levels = rows["level"].drop_nulls().unique().sort().to_list()
+    levels = rows["level"].drop_nulls().unique(maintain_order=True).to_list()
     for own in rows.partition_by("site"):
         across = own["level"].replace_strict(levels, range(len(levels)), default=None) if levels else own["value"]
         colour, alpha = (palette["Each site"], 0.3) if "Each site" in palette else (palette[own["site"][0]], 1)

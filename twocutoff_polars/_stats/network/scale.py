@@ -6,7 +6,6 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, thinned
 from twocutoff_polars._stats.network.cells import Cells
-from twocutoff_polars._stats.sample import LARGEST
 
 _KNEES = (1e-6, 0.1, 0.5, 2, 1e6)  # as multiples of the typical value
 _FAVOUR = 12  # in chi-squared, for the logarithm: assays differ by a factor, which it turns into a shift
@@ -21,7 +20,7 @@ class Scale:
     knee: float
 
     def forth(self, values: Array) -> Array:
-        return np.arcsinh(np.clip(values, -LARGEST, LARGEST) / self.knee)
+        return np.arcsinh(values / self.knee)
 
     def back(self, scaled: Array) -> Array:
         return self.knee * np.sinh(np.clip(scaled, -200, 200))
