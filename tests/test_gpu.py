@@ -1,4 +1,7 @@
-"""CUDA against the CPU. XGBoost bins and samples columns differently on a GPU, so risks agree as two seeds do."""
+"""CUDA against the CPU. XGBoost bins and samples columns differently on a GPU, so risks agree as two seeds do.
+
+Each test also runs on the stand-in for CuPy, so that it stays in working order where there is no GPU.
+"""
 
 import os
 
@@ -7,12 +10,21 @@ import polars as pl
 import pytest
 from cohorts import CONFOUNDERS, cohort
 from polars.testing import assert_frame_equal
+from stand_in import stand_in
 from support import python
 
 import twocutoff_polars as tc
 from twocutoff_polars._runtime import device
 
-pytestmark = pytest.mark.skipif(bool(device.gpu_problem()), reason=f"no GPU: {device.gpu_problem()}")
+RISK_BITS = 0x3F << 16  # of twocutoff_check
+
+
+@pytest.fixture(autouse=True, params=["cuda", "stand_in"])
+def gpu(request, monkeypatch):
+    if request.param == "stand_in":
+        stand_in(monkeypatch)
+    elif problem := device.gpu_problem():
+        pytest.skip(f"no GPU: {problem}")
 
 
 def fit(data, **options):
@@ -54,7 +66,9 @@ def test_categories_gaps_ties_subjects_and_a_falling_marker(rows):
         tc.adjust(data, "ab_ratio", "amyloid", ["age", "sex", "egfr"], device=where, **options)
         for where in ("cuda", "cpu")
     )
-    assert_frame_equal(cuda.drop("adjusted_risk", "twocutoff"), cpu.drop("adjusted_risk", "twocutoff"), abs_tol=1e-4)
+    of_risk = ["adjusted_risk", "twocutoff_check", "twocutoff"]
+    assert_frame_equal(cuda.drop(of_risk), cpu.drop(of_risk), abs_tol=1e-4)
+    assert (cuda["twocutoff_check"] | RISK_BITS).equals(cpu["twocutoff_check"] | RISK_BITS)
     assert cuda["adjusted_risk"].is_null().equals(cpu["adjusted_risk"].is_null())
     assert rmse(cuda["adjusted_risk"], cpu["adjusted_risk"]) < 0.03
     shuffled = tc.adjust(data.reverse(), "ab_ratio", "amyloid", ["age", "sex", "egfr"], device="cuda", **options)

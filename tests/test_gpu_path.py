@@ -4,8 +4,9 @@ This checks the logic and the transfers on any machine. Only test_gpu.py checks 
 """
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import polars as pl
@@ -13,90 +14,14 @@ import pytest
 import xgboost
 from cohorts import CONFOUNDERS as NOISE
 from cohorts import cohort
+from stand_in import MOVED, cupy_error, stand_in
 from support import scored
 
 import twocutoff_polars as tc
 from twocutoff_polars._risk.boosting import trainer as boosting
 from twocutoff_polars._risk.boosting.folds import Training
-from twocutoff_polars._runtime import device, scheduler
+from twocutoff_polars._runtime import device, processor, scheduler
 from twocutoff_polars._runtime.workers import InlineExecutor
-
-MOVED = []  # the size of each array that crossed, either way
-
-
-def inner(value, strict=True):
-    if isinstance(value, list | tuple):
-        return type(value)(inner(item, strict) for item in value)
-    if isinstance(value, dict):
-        return {name: inner(item, strict) for name, item in value.items()}
-    if strict and isinstance(value, np.ndarray) and value.ndim:
-        raise TypeError("a host array met a device array")
-    return value.data if isinstance(value, OnDevice) else value
-
-
-def outer(value):
-    if isinstance(value, tuple):
-        return tuple(map(outer, value))
-    return OnDevice(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
-
-
-def on_device(function):
-    return lambda *args, **kwargs: outer(function(*inner(args), **inner(kwargs)))
-
-
-class OnDevice(np.lib.mixins.NDArrayOperatorsMixin):
-    __cuda_array_interface__ = None
-
-    def __init__(self, data):
-        self.data = data
-
-    def get(self):
-        MOVED.append(self.data.size)
-        return self.data.copy()
-
-    def __array__(self, *args, **kwargs):
-        raise TypeError("a device array was read on the host")
-
-    def __array_ufunc__(self, ufunc, method, *args, **kwargs):
-        return on_device(getattr(ufunc, method))(*args, **kwargs)
-
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        found = getattr(self.data, name)
-        return on_device(found) if callable(found) else outer(found)
-
-
-for name in ("getitem", "setitem", "len", "bool", "int", "float", "index"):
-    setattr(OnDevice, f"__{name}__", on_device(getattr(np.ndarray, f"__{name}__")))
-
-
-def asarray(array):
-    if not isinstance(array, OnDevice):
-        MOVED.append(np.size(array))
-    return OnDevice(np.asarray(inner(array, strict=False)))
-
-
-def stand_in(monkeypatch):
-    cupy = ModuleType("cupy")
-    cupy.__getattr__, cupy.asarray = lambda name: on_device(getattr(np, name)), asarray
-    cupy.cuda = SimpleNamespace(runtime=SimpleNamespace(getDevice=lambda: 1))
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(device, "gpu_problem", lambda: None)
-
-    def patch(owner, name, wrap):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, **kwargs: wrap(real)(*args, **kwargs))
-
-    for name in ("DMatrix", "QuantileDMatrix"):
-        patch(xgboost, name, on_device)
-    for name in ("boost", "inplace_predict"):
-        patch(xgboost.Booster, name, on_device)
-    patch(
-        xgboost.Booster,
-        "__init__",
-        lambda real: lambda self, p=(), *rest: real(self, dict(p, device="cpu"), *rest),
-    )
 
 
 def boost_as_a_gpu_does(monkeypatch):
@@ -157,18 +82,63 @@ def test_each_column_crosses_once(monkeypatch):
     assert ((frame["adjusted_risk"] - frame["true_risk"]) ** 2).mean() ** 0.5 < 0.02
 
 
-def test_xgboost_gets_cupys_device(monkeypatch):
-    stand_in(monkeypatch)
+@pytest.mark.parametrize("threads", [False, True])
+@pytest.mark.parametrize("call", ["eager", "in-memory", "streaming", "cross_validate", "partitioned"])
+def test_every_thread_and_xgboost_use_the_callers_device(call, threads, monkeypatch, tmp_path):
+    cupy, data = stand_in(monkeypatch), cohort("plasma", 2, 300)
     devices, build = [], xgboost.Booster.__init__
     monkeypatch.setattr(
         xgboost.Booster, "__init__", lambda self, p, *rest: devices.append(p["device"]) or build(self, p, *rest)
     )
-    scored(cohort("plasma", 1, 300), device="cuda")
-    assert devices == ["cuda:1"]
+    with ThreadPoolExecutor(1) as pool, cupy.cuda.Device(1):
+        options = {"device": "cuda", "executor": pool if threads else None}
+        if call == "partitioned":
+            data.write_parquet(tmp_path / "sites", partition_by="site")
+            tc.run_partitioned(tmp_path / "sites", tmp_path / "results", "marker", "disease", **options)
+        elif call == "cross_validate":
+            tc.cross_validate(tc.cutoffs_percentile(scored(data, device="cuda")), executor=options["executor"])
+        elif call == "eager":
+            scored(data, **options)
+        else:
+            scored(data.lazy(), **options).collect(engine=call)
+        assert pool.submit(cupy.cuda.runtime.getDevice).result() == 0
+    assert set(devices) == {"cuda:1"}
 
 
-def cupy_error(name, text, base=RuntimeError):
-    return type(name, (base,), {"__module__": "cupy_backends.cuda"})(text)
+@pytest.mark.parametrize("borrow", [False, True])
+def test_blocks_shrink_as_the_terms_grow(borrow, monkeypatch):
+    data = cohort("nonlinear", 4 if borrow else 1, 5000 if borrow else 20_000, 4)
+    stand_in(monkeypatch)
+    expected = scored(data, device="cuda", borrow=borrow)["adjusted_risk"]
+    monkeypatch.setattr(processor, "_GPU_VALUES", 100_000)
+    sizes, real = [], processor.Processor.blocks
+
+    def blocks(self, function, *rest, **named):
+        def measured(rows):
+            (pool := sys.modules["cupy"].get_default_memory_pool()).largest = 0
+            found = function(rows)
+            sizes.append(pool.largest)
+            return found
+
+        return real(self, measured, *rest, **named)
+
+    monkeypatch.setattr(processor.Processor, "blocks", blocks)
+    np.testing.assert_allclose(scored(data, device="cuda", borrow=borrow)["adjusted_risk"], expected, atol=1e-5)
+    assert 8 * 90_000 < max(sizes) <= 8 * 100_000
+
+
+def test_the_stand_in_is_strict(monkeypatch):
+    cupy = stand_in(monkeypatch)
+    values = cupy.asarray(np.array([1, np.nan], np.float32))
+    assert (values + np.float32(0)).view(np.uint32).get()[1] == 0x7FFFFFFF
+    for refused in (
+        lambda: range(cupy.arange(3)[2]),
+        lambda: values + np.ones(2),
+        lambda: cupy.sum(values, initial=0),
+        lambda: cupy.nanquantile,
+    ):
+        with pytest.raises((TypeError, AttributeError)):
+            refused()
 
 
 FAILURES = [

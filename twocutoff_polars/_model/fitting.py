@@ -128,7 +128,7 @@ class Fitting:
 
     def _fit_each(self, samples: Sequence[Sample], keep: bool, advance: Callable[[int], object]) -> list[GroupFit]:
         job = partial(fit_batch, options=self.options, keep=keep)
-        return run_groups(job, samples, self.options.device, self.workers.executor, advance)
+        return run_groups(job, samples, self.options.device, self.workers, advance)
 
     def run(self, keep: bool = False, decided: Decided | None = None) -> tuple[Scores, list[GroupFit]]:
         """Fit every group. The directions are already `decided` where this table is only a part of the data."""

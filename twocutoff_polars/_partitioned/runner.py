@@ -1,6 +1,5 @@
 """`run_partitioned`: the driver, which holds only summaries."""
 
-import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -28,6 +27,7 @@ from twocutoff_polars._partitioned.site import Decisions, Job, Site, Survey
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import Rule
+from twocutoff_polars._runtime.device import with_gpu
 from twocutoff_polars._runtime.workers import InlineExecutor, Workers, check_not_forking, run_all
 from twocutoff_polars._steps.cutoff_step import check_weights_suit
 from twocutoff_polars._summaries.analysis import analyses
@@ -269,7 +269,7 @@ def _decide(roles: Roles, surveys: Sequence[Survey]) -> Decisions:
 def _each(workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:
     results: dict[int, R] = {}
     with workers.bar(len(tasks), "site") as advance:
-        for number, result in run_all(workers.executor or InlineExecutor(), operator.call, tasks):
+        for number, result in run_all(workers.executor or InlineExecutor(), partial(with_gpu, workers.gpu), tasks):
             results[number] = result
             advance(1)
     return [results[number] for number in range(len(tasks))]

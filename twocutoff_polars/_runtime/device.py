@@ -2,13 +2,17 @@
 
 import json
 import re
-from contextlib import suppress
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from twocutoff_polars._errors import DeviceError
+
+R = TypeVar("R")
 
 # Rows of one group from which a stage is faster on the GPU. benchmarks/gpu.py measures them.
 MIXTURE_CROSSOVER = 20_000
@@ -58,6 +62,19 @@ def current_gpu() -> str:
     import cupy
 
     return f"cuda:{cupy.cuda.runtime.getDevice()}"
+
+
+def chosen_gpu() -> int | None:
+    """The number of this thread's device. A program that has not imported CuPy has chosen none."""
+    with suppress(Exception):  # if CUDA does not start, the probe says why
+        return int(sys.modules["cupy"].cuda.runtime.getDevice())
+    return None
+
+
+def with_gpu(number: int | None, function: Callable[..., R], *arguments: Any) -> R:
+    """Call the function with that device current. CUDA starts every thread on the first."""
+    with nullcontext() if number is None or number == chosen_gpu() else sys.modules["cupy"].cuda.Device(number):
+        return function(*arguments)
 
 
 def require_gpu() -> None:

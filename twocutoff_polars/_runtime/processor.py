@@ -18,6 +18,7 @@ R = TypeVar("R")
 # Block sizes are fixed, so that sums do not depend on the number of threads.
 CPU_BLOCK = 1 << 14
 GPU_BLOCK = 1 << 21
+_GPU_VALUES = 1 << 26  # in a block's widest array: 512 MB of doubles
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,10 @@ class Processor:
     def xgboost_device(self) -> str:
         return device.current_gpu() if self.device == "cuda" else "cpu"
 
-    def blocks(self, function: Callable[[slice], R], length: int, width: int = 1) -> list[R]:
-        """Call `function` on consecutive slices of `length` items, each item holding `width` rows."""
+    def blocks(self, function: Callable[[slice], R], length: int, width: int = 1, terms: int = 1) -> list[R]:
+        """Call `function` on consecutive slices of `length` items, each holding `width` rows of `terms` values."""
         on_gpu = self.device == "cuda"
-        step = max(1, (GPU_BLOCK if on_gpu else CPU_BLOCK) // width)
+        step = max(1, (min(GPU_BLOCK, _GPU_VALUES // terms) if on_gpu else CPU_BLOCK) // width)
         slices = [slice(start, min(start + step, length)) for start in range(0, length, step)]
         return map_on_threads(function, slices, 1 if on_gpu else self.threads)
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, array_module, gpu_speedup
+from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, array_module, gpu_speedup, with_gpu
 from twocutoff_polars._runtime.processes import HELPERS
 from twocutoff_polars._runtime.processor import GPU_BLOCK, Hardware
 from twocutoff_polars._runtime.threads import cores, serial_blas
-from twocutoff_polars._runtime.workers import run_all
+from twocutoff_polars._runtime.workers import Workers, run_all
 
 G = TypeVar("G", bound=Sized)
 R = TypeVar("R")
@@ -31,14 +31,15 @@ def run_groups(
     job: Callable[[Sequence[G], Hardware], list[R]],
     groups: Sequence[G],
     device: str,
-    executor: Executor | None,
+    workers: Workers,
     advance: Callable[[int], object],
 ) -> list[R]:
     """Each group's result from `job`, which takes a batch of them. `advance` hears how many have just finished."""
     sizes = [len(group) for group in groups]
     costs = [size + _GROUP_COST for size in sizes]
     by_size = sorted(range(len(groups)), key=lambda index: -sizes[index])
-    large = 0 if executor else _count_large([sizes[index] for index in by_size], device)
+    executor, gpu = workers.executor, workers.gpu
+    large = 0 if executor else with_gpu(gpu, _count_large, [sizes[index] for index in by_size], device)
     results: dict[int, R] = {}
 
     def tick() -> None:
@@ -50,11 +51,11 @@ def run_groups(
 
     for batch in _batches(by_size[:large], costs, GPU_BLOCK if device == "cuda" else 0):
         threads = min(cores(), max(1, sizes[batch[0]] // _ROWS_A_THREAD))
-        finish(batch, Hardware(device, threads, tick).run(job, [groups[index] for index in batch]))
+        finish(batch, with_gpu(gpu, Hardware(device, threads, tick).run, job, [groups[index] for index in batch]))
 
     cost = sum(costs[index] for index in by_size[large:])
     if batches := _batches(by_size[large:], costs, min(_BATCH_COST, cost // (4 * cores()))):
-        task = partial(_on_one_core, job, device if executor else "cpu")
+        task = partial(with_gpu, gpu, _on_one_core, job, device) if executor else partial(_on_one_core, job, "cpu")
         with serial_blas(), _pool(executor, task, cost, len(batches)) as (pool, function):
             for number, done in run_all(pool, function, ([groups[i] for i in batch] for batch in batches), tick):
                 finish(batches[number], done)

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from twocutoff_polars._errors import OptionError, check_switch
+from twocutoff_polars._runtime.device import chosen_gpu
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,6 +21,7 @@ class Workers:
 
     executor: Executor | None = None
     progress: bool | None = None
+    gpu: int | None = field(default=None, init=False)  # the caller's, for work on other threads, Polars' included
 
     def __post_init__(self) -> None:
         if self.executor is not None and not isinstance(self.executor, Executor):
@@ -29,6 +31,8 @@ class Workers:
             )
         if self.progress is not None:
             check_switch("progress", self.progress)
+        if isinstance(self.executor, ThreadPoolExecutor | InlineExecutor | None):  # a process has devices of its own
+            object.__setattr__(self, "gpu", chosen_gpu())
 
     @contextmanager
     def bar(self, total: int, unit: str) -> Iterator[Callable[[int], object]]:

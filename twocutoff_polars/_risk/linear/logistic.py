@@ -47,7 +47,8 @@ def fit_folds(design: Design, sample: Sample, fold: Array, folds: int, processor
             return _derivatives(design.matrix(block), block.outcome, _training(block, fold[rows], folds), coefficients)
 
         processor.tick()
-        loss, gradient, hessian = map(sum, zip(*processor.blocks(of_block, len(sample)), strict=True))
+        parts = processor.blocks(of_block, len(sample), terms=design.size)
+        loss, gradient, hessian = map(sum, zip(*parts, strict=True))
         return loss, gradient, hessian
 
     if large:

@@ -99,7 +99,10 @@ def _polish(problem: Problem, rough: Mixture, maxit: int, epsilon: float, proces
         def of_block(block: slice) -> Moments:
             return _moments(xp, lines[block, :], None if counts is None else counts[block, :], parameters)
 
-        parts = [*processor.blocks(of_block, full, _WIDTH), _moments(xp, rest, rest_counts, parameters)]
+        parts = [
+            *processor.blocks(of_block, full, _WIDTH, parameters[0].size),
+            _moments(xp, rest, rest_counts, parameters),
+        ]
         loglik, within, between = (np.concatenate(p).sum(axis=0, keepdims=True) for p in zip(*parts, strict=True))
         return loglik, within, between
 
@@ -114,7 +117,7 @@ def _batch_moments(processor: Processor, values: Array, counts: Array, active: A
         rows = xp.asarray(active[block])
         return _moments(xp, xp.take(values, rows, axis=0), xp.take(counts, rows, axis=0), parameters[block])
 
-    parts = processor.blocks(of_block, len(active), values.shape[1])
+    parts = processor.blocks(of_block, len(active), values.shape[1], parameters[0].size)
     loglik, within, between = (np.concatenate(part) for part in zip(*parts, strict=True))
     return loglik, within, between
 

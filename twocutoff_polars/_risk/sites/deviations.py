@@ -46,7 +46,7 @@ class SiteStart(LogisticStart):
             block = sample.take(rows)
             margins[rows] = xp.einsum("rft,tr->rf", coefficients[block.site], self.design.matrix(block))
 
-        processor.blocks(fill, len(sample))
+        processor.blocks(fill, len(sample), terms=coefficients[0].size)
         return margins
 
 
