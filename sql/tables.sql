@@ -16,6 +16,7 @@ CREATE TABLE IF NOT EXISTS tc_stored_cutoffs (
     sens_target DOUBLE, spec_target DOUBLE, npv_target DOUBLE, ppv_target DOUBLE, prevalence DOUBLE, confidence DOUBLE,
     bands JSON
 );
+ALTER TABLE tc_stored_cutoffs ADD COLUMN IF NOT EXISTS risk_from VARCHAR;  -- a file of format 2 may lack it
 
 CREATE TABLE IF NOT EXISTS tc_stored_performance (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
@@ -64,6 +65,10 @@ CREATE TABLE IF NOT EXISTS tc_stored_heterogeneity (
 
 -- For a run that was written with a model. Each query classifies a table named tc_samples.
 CREATE TABLE IF NOT EXISTS tc_stored_queries (run VARCHAR, method VARCHAR, biomarker VARCHAR, query VARCHAR);
+
+-- The last number that a subject was given, in any run, so that none is given twice. It starts far above the numbers in
+-- files that had no counter, and above the usual identifiers, which a run that keeps them stores as its subjects.
+CREATE TABLE IF NOT EXISTS tc_stored_counter AS SELECT 2000000000::BIGINT AS last_subject;
 
 -- Always empty. Each run's rows are in a table of this shape, tc_stored_rows_<run_id>, plus the columns that it keeps.
 -- A zone is stored as 0, 1 or 2, and a direction as whether the marker falls. A subject is a running number.

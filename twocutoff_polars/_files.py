@@ -24,6 +24,7 @@ def replacing(path: str | os.PathLike[str], scratch: Path | None = None) -> Iter
         if earlier:
             with suppress(PermissionError, AttributeError):  # only members may give a file to a group
                 os.chown(temporary, -1, earlier.st_gid)
+                os.chown(temporary, earlier.st_uid, -1)  # and only root to a user
             temporary.chmod(stat.S_IMODE(earlier.st_mode))
         temporary.replace(path)
     finally:

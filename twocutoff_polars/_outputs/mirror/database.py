@@ -1,10 +1,12 @@
 """One transaction on the user's database, which leaves everything else in it as it was."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, TypeAlias
 
 import polars as pl
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 Connection: TypeAlias = "DuckDBPyConnection"
 Target: TypeAlias = "str | os.PathLike[str] | DuckDBPyConnection"
+_IN_USE = re.compile("same database|already attached")
+_IN_A_FILE = "FROM duckdb_databases() WHERE database_name = current_database() AND path NOT NULL AND type = 'duckdb'"
 
 
 @contextmanager
@@ -35,9 +39,43 @@ def transaction(target: Target) -> Iterator[Connection]:
                 raise
             connection.commit()
     except duckdb.Error as error:
-        busy = isinstance(error, duckdb.IOException | duckdb.TransactionException) or "same database" in str(error)
+        busy = isinstance(error, duckdb.IOException | duckdb.TransactionException) or _IN_USE.search(str(error))
         advice = " If another program or thread has the database open, let it finish and try again." if busy else ""
         raise TwoCutoffError(f"The run was not stored ({error}).{advice}") from error
+
+
+def wipe_free_space(target: Target) -> str | None:
+    """Take deleted values out of the file's bytes. If that cannot be done, gives the reason."""
+    import duckdb
+
+    if isinstance(target, duckdb.DuckDBPyConnection):
+        return "it was written through an open connection" if target.execute(_IN_A_FILE).fetchall() else None
+    try:
+        _rebuild(Path(target).expanduser().resolve())
+    except (duckdb.Error, OSError) as error:
+        return f"it could not be rebuilt ({error})"
+    return None
+
+
+def _rebuild(path: Path) -> None:
+    """DuckDB never wipes a block, so all that is live, the user's own objects too, moves to a new file.
+
+    Attaching the old file fails if this process has it open, and keeps writers out until the new one has its place.
+    """
+    import duckdb
+
+    with TemporaryDirectory(".tmp", f".{path.name}.", path.parent) as private, duckdb.connect() as connection:
+        connection.execute(f"ATTACH {literal(str(path))} AS old (READ_ONLY)")
+        if Path(f"{path}.wal").exists():
+            raise OSError("another writer has left its log")
+        [(tags,)] = connection.execute("SELECT tags FROM duckdb_databases() WHERE database_name = 'old'").fetchall()
+        with replacing(path, Path(private)) as fresh:
+            fresh.unlink()  # DuckDB does not take an empty file
+            version = literal(tags["storage_version"].split()[0].rstrip("+"))
+            connection.execute(f"ATTACH {literal(str(fresh))} AS new (STORAGE_VERSION {version})")
+            connection.execute("COPY FROM DATABASE old TO new; CHECKPOINT new; DETACH new")
+            if os.name == "nt":  # Windows replaces only a file that nobody has open
+                connection.close()
 
 
 def _begin(connection: Connection) -> None:
@@ -64,10 +102,7 @@ def _connected(target: Target) -> Iterator[Connection]:
         _create(path)
     with duckdb.connect(path) as connection:
         # DuckDB opens a Parquet or CSV file as a database in memory.
-        stored = (
-            "FROM duckdb_databases() WHERE database_name = current_database() AND path NOT NULL AND type = 'duckdb'"
-        )
-        if not connection.execute(stored).fetchall():
+        if not connection.execute(_IN_A_FILE).fetchall():
             raise OptionError(f"{path} exists, and is not a DuckDB database. Choose another path.")
         yield connection
 

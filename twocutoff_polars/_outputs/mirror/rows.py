@@ -26,6 +26,7 @@ class RowWriter:
         self._connection, self._run_id, self._keep = connection, run_id, keep
         self._table = f"tc_stored_rows_{run_id}"
         self._people: dict[str | None, int] = {}
+        [(self._first,)] = connection.execute("SELECT last_subject + 1 FROM tc_stored_counter").fetchall()
         connection.execute(f"CREATE TABLE {self._table} AS FROM tc_stored_rows")
 
     def write(self, table: Table, first_group: int) -> None:
@@ -54,7 +55,7 @@ class RowWriter:
                 self._connection.execute(f"ALTER TABLE {self._table} ALTER {quoted(name)} TYPE {kind}")
 
     def _subjects(self, table: Table) -> pl.Series | None:
-        """A running number, which is the same for one person throughout the run, unless their column is kept."""
+        """A running number that one person has throughout the run, and nobody in another; or their kept identifier."""
         if table.roles.subject is None:
             return None
         ids = table.column(table.roles.subject)
@@ -62,7 +63,8 @@ class RowWriter:
             return as_text(ids)
         different = ids.unique(maintain_order=True)
         labels = (label and label.strip() for label in key_text(different))
-        numbers = [label and self._people.setdefault(label, len(self._people) + 1) for label in labels]
+        numbers = [label and self._people.setdefault(label, self._first + len(self._people)) for label in labels]
+        self._connection.execute("UPDATE tc_stored_counter SET last_subject = ?", [self._first + len(self._people) - 1])
         return ids.replace_strict(different, numbers, default=None, return_dtype=pl.Int64).cast(pl.String)
 
     def _results(self, table: Table, first_group: int) -> dict[str, pl.Series | None]:

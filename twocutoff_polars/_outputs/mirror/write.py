@@ -1,6 +1,8 @@
 """`to_duckdb`: a run and its summaries."""
 
 import json
+import os
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -8,17 +10,17 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import OptionError, check_keywords
+from twocutoff_polars._errors import OptionError, TwoCutoffWarning, check_keywords
 from twocutoff_polars._frame.bands import bands_as_json
 from twocutoff_polars._frame.codec import encode_history
 from twocutoff_polars._frame.labels import as_text, key_text
 from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._model.model import Model
-from twocutoff_polars._outputs.mirror.database import Connection, Target, incoming, transaction
+from twocutoff_polars._outputs.mirror.database import Connection, Target, incoming, transaction, wipe_free_space
 from twocutoff_polars._outputs.mirror.queries import Query, queries_for
 from twocutoff_polars._outputs.mirror.rows import RowWriter
-from twocutoff_polars._outputs.mirror.schema import define_views, prepare_schema
+from twocutoff_polars._outputs.mirror.schema import column_types, define_views, prepare_schema
 from twocutoff_polars._sql.triage import check_model
 from twocutoff_polars._summaries.analysis import SUMMARIES, Analysis, analyses
 from twocutoff_polars._version import __version__
@@ -47,6 +49,7 @@ def to_duckdb(
 ) -> None:
     """Store classified frames and their summaries in DuckDB, replacing the run of that name in one transaction.
 
+    Given a path, it also wipes the replaced run from the file's bytes.
     A role that is not given is taken from the earlier steps.
 
     Args:
@@ -103,7 +106,7 @@ def write_mirror(
     """Write a run from parts that hold different groups, one at a time. `whole` says that one part holds all."""
     with transaction(target) as connection:
         prepare_schema(connection)
-        run_id = _clear(connection, run)
+        run_id, identifying = _clear(connection, run)
         rows, first_group, options = RowWriter(connection, run_id, keep), 0, {}
         for part in parts:
             curves: list[pl.DataFrame] = []
@@ -128,16 +131,30 @@ def write_mirror(
         for query in queries:
             connection.execute("INSERT INTO tc_stored_queries VALUES (?, ?, ?, ?)", [run, *query])
         define_views(connection)
+    obstacle = None if identifying is None else wipe_free_space(target)
+    # A path warns whatever this run held, since it may be the retry that an earlier warning asked for.
+    if obstacle and (identifying or isinstance(target, str | os.PathLike)):
+        warnings.warn(
+            f"The run {run!r} is stored, but what it held before, identifiers included, may still be in the file's "
+            f"bytes, because {obstacle}. To remove that, close every connection to the file, and write the run again "
+            "with the file's path as the target. If that fails too, write the runs to a new file and delete this one.",
+            TwoCutoffWarning,
+            stacklevel=4,
+        )
 
 
-def _clear(connection: Connection, run: str) -> int:
-    """Remove the run, and give the number for its new rows."""
+def _clear(connection: Connection, run: str) -> tuple[int, bool | None]:
+    """Remove the run. Gives the number for its new rows and, if it was there, whether it may have held identifiers."""
     runs = dict(connection.execute("SELECT run, run_id FROM tc_stored_runs").fetchall())
     for name in (*_TABLES.values(), "groups", "queries", "runs"):
         connection.execute(f"DELETE FROM tc_stored_{name} WHERE run = ?", [run])
-    if run in runs:
-        connection.execute(f"DROP TABLE tc_stored_rows_{int(runs[run])}")
-    return int(runs.get(run, max(runs.values(), default=0) + 1))
+    if run not in runs:
+        return int(max(runs.values(), default=0) + 1), None
+    rows = f"tc_stored_rows_{int(runs[run])}"
+    # Its columns differ if it kept some, or if it is of format 1, which stored the subjects' own identifiers.
+    identifying = column_types(connection, rows) != column_types(connection, "tc_stored_rows")
+    connection.execute(f"DROP TABLE {rows}")
+    return int(runs[run]), identifying
 
 
 def _summaries(analysis: Analysis, first_group: int, whole: bool) -> dict[str, pl.DataFrame]:
