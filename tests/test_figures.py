@@ -208,7 +208,7 @@ class Page(HTMLParser):
 
 
 def test_the_report(registry, tmp_path):
-    data = pl.concat([registry, registry.head(4).with_columns(site=pl.lit("tiny"))])
+    data = pl.concat([registry, registry.head(6).with_columns(site=pl.lit("tiny"))])
     data = data.with_columns(pl.col("site") + NASTY, who=pl.format("PATIENT-{}", "id"))
     adjusted = adjust(data, "ab_ratio", subject="who", validate=True)
     zones = tc.cutoffs_empirical(adjusted)

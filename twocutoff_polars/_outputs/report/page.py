@@ -15,7 +15,8 @@ import jinja2
 from matplotlib.figure import Figure
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import listing
+from twocutoff_polars._errors import DataError, listing
+from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._outputs.figures.canvas import NothingToDrawError, png
 from twocutoff_polars._outputs.figures.curves import draw_calibration, draw_dca, draw_roc
 from twocutoff_polars._outputs.figures.forest import draw_forest
@@ -24,14 +25,16 @@ from twocutoff_polars._outputs.figures.sites import draw_sites
 from twocutoff_polars._outputs.figures.zones import draw_zones
 from twocutoff_polars._outputs.printing import method_name
 from twocutoff_polars._outputs.report import tables
+from twocutoff_polars._outputs.report.disclosure import described, evaluated
 from twocutoff_polars._outputs.report.grid import row_names
 from twocutoff_polars._outputs.report.methods import methods
 from twocutoff_polars._outputs.report.subgroups import Subgroups
 from twocutoff_polars._outputs.report.verdicts import Verdicts
 from twocutoff_polars._outputs.report.zones import sentences
 from twocutoff_polars._rules.base import percent
-from twocutoff_polars._summaries.analysis import Analysis
+from twocutoff_polars._summaries.analysis import Analysis, share_intervals
 from twocutoff_polars._summaries.audit import audit_groups
+from twocutoff_polars._summaries.cohort import FEWEST_PEOPLE
 from twocutoff_polars._summaries.verdict import Targets, intended_prevalence
 from twocutoff_polars._version import __version__
 
@@ -47,7 +50,7 @@ class Request:
     subgroups: Sequence[str]
 
 
-def render(title: str, analyses: Sequence[Analysis], request: Request) -> str:
+def render(title: str, analyses: Sequence[Analysis], intervals: FrameLike | None, request: Request) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -56,12 +59,20 @@ def render(title: str, analyses: Sequence[Analysis], request: Request) -> str:
     )
     environment.filters["percent"] = percent
     sections, origins = [], []
-    for analysis in analyses:
-        table, section = analysis.table, _of_cutoffs(analysis, request)
+    parts = [described(whole) for whole in analyses]
+    performances = [evaluated(part) for part in parts]
+    if not all(len(part.table.groups) for part in performances):
+        raise DataError(
+            f"The report describes no group of fewer than {FEWEST_PEOPLE} people, and every group is that small, or "
+            "has that few with a diagnosis. Pool groups with by=[], or use evaluate() instead."
+        )
+    share_intervals(parts, intervals)
+    for whole, analysis, judged in zip(analyses, parts, performances, strict=True):
+        table, section = analysis.table, _of_cutoffs(whole, analysis, judged, request)
         # Analyses of the same rows and model share their account of who was included, and of the test itself.
-        test = _of_test(analysis, request)
+        test = _of_test(analysis, judged, request)
         origin = (test, table.roles.weights, table.roles.verification, table.history.scoring)
-        sections.append(section | {"test": None if origin in origins else test | {"curves": _curves(analysis)}})
+        sections.append(section | {"test": None if origin in origins else test | {"curves": _curves(judged)}})
         origins.append(origin)
     versions = {"twocutoff_polars": __version__} | {
         name: import_module(name).__version__ for name in ("polars", "numpy", "xgboost")
@@ -70,61 +81,67 @@ def render(title: str, analyses: Sequence[Analysis], request: Request) -> str:
     return page.render(title=title, sections=sections, versions=versions, today=date.today())
 
 
-def _of_test(analysis: Analysis, request: Request) -> dict[str, Any]:
+def _of_test(analysis: Analysis, judged: Analysis, request: Request) -> dict[str, Any]:
     """The tables that do not depend on the cutoffs."""
     return {
         "included": tables.included(analysis),
         "cohort": tables.cohort(analysis, request.cohort),
-        "areas": tables.areas(analysis),
-        "calibration": tables.calibration(analysis),
+        "areas": tables.areas(judged),
+        "calibration": tables.calibration(judged),
     }
 
 
-def _of_cutoffs(analysis: Analysis, request: Request) -> dict[str, Any]:
-    table, sites = analysis.table, analysis.by_site
-    zoning = table.history.zoning
-    rule = sites if zoning and zoning.cross_validation else analysis  # each left-out site has cutoffs of its own
-    lookups, heterogeneity = tables.lookups(analysis), tables.heterogeneity(analysis)
+def _of_cutoffs(whole: Analysis, analysis: Analysis, judged: Analysis, request: Request) -> dict[str, Any]:
+    """`analysis` has the groups that may be described, and `judged` those whose performance may be."""
+    table, zoning = analysis.table, analysis.table.history.zoning
+    sites = judged if analysis.by_site is analysis else evaluated(analysis.by_site)
+    sites = sites if len(sites.table.groups) else judged
+    # Each left-out site has cutoffs of its own.
+    rule = described(analysis.by_site) if zoning and zoning.cross_validation and sites is not judged else analysis
+    pooled = judged.offers("heterogeneity") and not table.roles.by  # it would take its sites from the earlier steps
+    across = evaluated(judged.grouped_by(table.history.sites)) if pooled else judged
+    (lookups, hidden_bands), heterogeneity = tables.lookups(analysis), tables.heterogeneity(across)
     compares_cutoffs = table.roles.by and not lookups and analysis.summary("cutoffs")["c_L", "c_H"].n_unique() > 1
     verdicts = Verdicts.of(sites, request.targets)
-    promises_shown = sites is analysis and verdicts.grid.columns.keys() >= {*tables.PROMISES.values()}
+    promises_shown = sites is judged and verdicts.grid.columns.keys() >= {*tables.PROMISES.values()}
     return {
         "name": method_name(analysis.method),
         "roles": table.roles,
         "history": table.history,
         "verdicts": verdicts,
+        "hidden_groups": any(part.table.height < whole.table.height for part in (judged, sites, across)),
+        "hidden_bands": hidden_bands,
         "subgroups": [Subgroups.of(analysis, column) for column in request.subgroups],
         "sentences": sentences(rule),
-        "flags": _flag_notes(analysis),
+        "flags": _flag_notes(analysis, judged),
         "codes": listing(dict.fromkeys(code for code in analysis.summary("audit")["missing_codes"] if code), 10),
         "cutoffs": None if lookups else tables.cutoffs(rule),
         "lookups": lookups,
-        "borrowing": tables.borrowing(analysis),
+        "borrowing": tables.borrowing(whole, table.together.groups),
         "verified": tables.verified(analysis),
-        "confusion": tables.confusion(analysis),
-        "promises": None if promises_shown else tables.metrics(analysis, tables.PROMISES),
-        "metrics": tables.metrics(analysis, tables.DECIDED),
+        "confusion": tables.confusion(judged),
+        "promises": None if promises_shown else tables.metrics(judged, tables.PROMISES),
+        "metrics": tables.metrics(judged, tables.DECIDED),
         "prevalence": intended_prevalence(table),
         "at_prevalence": tables.at_prevalence(sites),
         "heterogeneity": heterogeneity,
-        "methods": methods(analysis),
-        "zones": _image(lambda: draw_zones([analysis], None, ("No disease", "Disease"), add_table=False)),
+        "methods": methods(judged),
+        "zones": _image(lambda: draw_zones([judged], None, ("No disease", "Disease"), add_table=False)),
         "sites": _image(lambda: draw_sites(analysis)) if compares_cutoffs else None,
-        "steps": _image(lambda: draw_lookups(table.together)) if lookups else None,
-        "forests": [_image(partial(draw_forest, table, metric)) for metric in _FORESTS] if heterogeneity else [],
+        "steps": _image(lambda: draw_lookups(table.together)) if lookups and not hidden_bands else None,
+        "forests": [_image(partial(draw_forest, across.table, metric)) for metric in _FORESTS] if heterogeneity else [],
     }
 
 
-def _flag_notes(analysis: Analysis) -> list[tuple[str, str, bool]]:
+def _flag_notes(analysis: Analysis, judged: Analysis) -> list[tuple[str, str, bool]]:
     """Each flag's meaning, the groups that have it, and whether it is serious."""
     table, flagged = analysis.table, defaultdict(list)
-    for name, groups in (
-        ("cutoffs", table.together.groups),
-        ("audit", audit_groups(table.together)),
-        ("intervals", table.groups),
-        ("auc", table.groups),
+    for summary, groups in (
+        (analysis.summary("cutoffs"), table.together.groups),
+        (analysis.summary("audit"), audit_groups(table.together)),
+        (judged.summary("intervals"), judged.table.groups),
+        (judged.summary("auc"), judged.table.groups),
     ):
-        summary = analysis.summary(name)
         for group, text in zip(row_names(summary, groups), summary["flags"], strict=True):
             for flag in _flags.split(text):
                 flagged[flag].append(group)

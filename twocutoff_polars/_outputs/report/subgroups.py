@@ -9,6 +9,7 @@ from twocutoff_polars._frame.privacy import FEW, is_private
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._outputs.manuscript import tabulate
 from twocutoff_polars._outputs.report import tables
+from twocutoff_polars._outputs.report.disclosure import evaluated
 from twocutoff_polars._outputs.report.grid import Grid, row_names
 from twocutoff_polars._summaries.analysis import Analysis
 from twocutoff_polars._summaries.subgroups import subgroups_table
@@ -21,12 +22,17 @@ class Subgroups:
     column: str
     reference: str | None
     levels: Grid | None
-    differences: Grid
+    differences: Grid | None
+    hidden: bool  # whether a level is left out
 
     @classmethod
     def of(cls, analysis: Analysis, column: str) -> "Subgroups":
         _check_column(analysis.table, column)
-        apart = analysis.grouped_by([*(key for key in analysis.table.roles.by if key != column), column])
+        whole = analysis.grouped_by([*(key for key in analysis.table.roles.by if key != column), column])
+        apart = evaluated(whole)
+        levels = tables.metrics(apart, tables.PROMISES) if len(apart.table.groups) else None
+        if apart is not whole and apart.table.groups.keys[column].drop_nulls().n_unique() < 2:
+            return cls(column, None, levels, None, hidden=True)
         summary = tabulate(subgroups_table(apart.table, column))
         summary = summary.filter(summary["metric"].is_in(_COMPARED))
         columns = {
@@ -37,7 +43,7 @@ class Subgroups:
         items = [tables.HEADINGS[metric].replace("%", "points") for metric in summary["metric"]]
         differences = Grid(row_names(summary, apart.table.groups), columns, items)
         reference = next(iter(key_text(summary["versus"])), None)
-        return cls(column, reference, tables.metrics(apart, tables.PROMISES), differences)
+        return cls(column, reference, levels, differences, hidden=apart is not whole)
 
 
 def _check_column(table: Table, column: str) -> None:

@@ -1,16 +1,23 @@
 """The report's tables: summaries as rows of text."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import compress
 from typing import Any
 
 import polars as pl
 
 from twocutoff_polars._errors import DataError
+from twocutoff_polars._frame.bands import bands_of
+from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import TABLE_COLUMN
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.varying import Covariates, stored_lookups
 from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._outputs.manuscript import tabulate
 from twocutoff_polars._outputs.printing import in_full
+from twocutoff_polars._outputs.report.disclosure import measured, people
 from twocutoff_polars._outputs.report.grid import (
     FEW_GROUPS,
     STYLE,
@@ -22,9 +29,10 @@ from twocutoff_polars._outputs.report.grid import (
     percentages,
     row_names,
 )
-from twocutoff_polars._summaries.analysis import Analysis
+from twocutoff_polars._stats.varying.lookup import Axis
+from twocutoff_polars._summaries.analysis import Analysis, labels_in
 from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
-from twocutoff_polars._summaries.cohort import cohort_table
+from twocutoff_polars._summaries.cohort import FEWEST_PEOPLE, cohort_table
 
 PROMISES = {
     "rule_out_sensitivity": "Rule-out sensitivity, %",
@@ -109,18 +117,36 @@ def cutoffs(analysis: Analysis) -> Grid | None:
     return Grid(group_names(analysis.table.together.groups), columns)
 
 
-def lookups(analysis: Analysis) -> Grid | None:
-    """The cutoffs of each band, where they vary with the patient."""
+def lookups(analysis: Analysis) -> tuple[Grid | None, bool]:
+    """The cutoffs of each band, where they vary with the patient, and whether any band is left out."""
     table = analysis.table.together
     if not table.ours(TABLE_COLUMN):
-        return None
+        return None, False
     summary = analysis.summary("rule")
     if not summary["c_L"].count():  # the groups pool several tables
-        return None
+        return None, False
+    names, rare = table.history.vary_with, set(_rare_bands(table))
+    bands = [list(filter(None, (_band(name, row) for name in names))) for row in summary.rows(named=True)]
+    labels = labels_in(summary, list(table.groups.keys))
+    shown = [rare.isdisjoint((label, band) for band in own) for label, own in zip(labels, bands, strict=True)]
+    summary = summary.filter(pl.Series(shown))
     columns = {"Disease goes with": _directions(summary)}
     columns |= {heading: list(map(_cutoff_cell, summary[name])) for name, heading in _CUTOFFS.items()}
-    bands = (filter(None, (_band(name, row) for name in table.history.vary_with)) for row in summary.rows(named=True))
-    return Grid(row_names(summary, table.groups), columns, ["; ".join(own) or "Anyone else" for own in bands])
+    items = ["; ".join(own) or "Anyone else" for own in compress(bands, shown)]
+    return Grid(row_names(summary, table.groups), columns, items), not all(shown)
+
+
+def _rare_bands(table: Table) -> Iterator[tuple[tuple[str | None, ...], str | None]]:
+    """Each group's bands of too few people. Ranges of numbers that came from elsewhere tell nothing of these people."""
+    groups, zoning, counted = table.groups, table.history.zoning, measured(table)
+    read = cache(lambda name, levels: Covariates.like(table, [name], [Axis(levels=levels)]).values[0])
+    for group, lookup in enumerate(stored_lookups(table)):
+        rows = groups.row_numbers(group, counted)
+        for name, axis in zip(table.history.vary_with, lookup.axes if lookup else (), strict=False):
+            if axis.levels or (zoning and zoning.rule.from_data):
+                band = axis.band_of(read(name, axis.levels)[rows])
+                few = people(table, rows[band >= 0], band[band >= 0], len(axis)) < FEWEST_PEOPLE
+                yield from ((groups.labels[group], _band(name, own)) for own in compress(bands_of(name, axis), few))
 
 
 def metrics(analysis: Analysis, headings: Mapping[str, str], summary: str = "intervals") -> Grid | None:
@@ -169,13 +195,16 @@ def heterogeneity(analysis: Analysis) -> Grid | None:
     return Grid(row_names(summary, analysis.table.grouped(())), columns, items)
 
 
-def borrowing(analysis: Analysis) -> Grid | None:
+def borrowing(analysis: Analysis, shown: Groups) -> Grid | None:
+    """It is worked out from all groups, since all of them lent."""
     if not analysis.offers("borrowing"):
         return None
     try:
         summary = analysis.summary("borrowing")
     except DataError:  # some of the rows that lent have been filtered out
         return None
+    labels = set(shown.labels)
+    summary = summary.filter(pl.Series([label in labels for label in analysis.table.together.groups.labels]))
     columns = {
         "Own rows with disease": counts(summary["cases"]),
         "With borrowing, worth (disease)": counts(summary["worth_cases"]),
@@ -185,7 +214,7 @@ def borrowing(analysis: Analysis) -> Grid | None:
         "Rule-in cutoff borrowed, %": percentages(summary["borrowed_rule_in"]),
         "Chance that it is unlike the rest, %": percentages(summary["p_unlike"]),
     }
-    return Grid(group_names(analysis.table.together.groups), columns)
+    return Grid(group_names(shown), columns)
 
 
 def _directions(summary: pl.DataFrame) -> list[str | None]:

@@ -7,7 +7,7 @@ from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.lazy import FrameLike, as_frame
 from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
-from twocutoff_polars._summaries.analysis import analyses, share_intervals
+from twocutoff_polars._summaries.analysis import analyses
 from twocutoff_polars._summaries.verdict import Targets
 
 
@@ -35,6 +35,7 @@ def report(
 ) -> None:
     """Write a self-contained HTML report, which opens with the `verdict`. It holds no patient identifiers.
 
+    Groups, subgroups and bands of fewer than five people are left out.
     A role that is not given is taken from the earlier steps.
 
     Args:
@@ -78,7 +79,6 @@ def report(
     )
     columns = dict.fromkeys((*(request.cohort or ()), *request.subgroups))
     found = analyses(frames, roles, "marker", "outcome", keep=list(columns))
-    share_intervals(found, intervals)
-    page = render(title, found, request)
+    page = render(title, found, intervals, request)
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8")
