@@ -19,7 +19,7 @@ from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOV
 from twocutoff_polars._runtime.processor import Hardware, Processor
 from twocutoff_polars._stats.marginals import marginals
 from twocutoff_polars._stats.resampling import deal_folds
-from twocutoff_polars._stats.sample import CASE, CONTROL, LARGEST, UNLABELLED, Sample
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 from twocutoff_polars._stats.twins import has_twins
 
 FEWEST_PER_CLASS = 5
@@ -80,7 +80,6 @@ def _prepare(sample: Sample, options: FitOptions, processor: Processor) -> _Read
         raise _UnfitError("too_few")
     levels, order = training.levels(), training.order()
     training = training.recoded(levels).apply(lambda column: column.take(order))
-    training.marker.clip(-LARGEST, LARGEST, out=training.marker)
     cases, controls = (training.marker.compress(training.outcome == label) for label in (CASE, CONTROL))
     if min(cases[0], controls[0]) == max(cases[-1], controls[-1]):
         raise _UnfitError("constant")
@@ -127,8 +126,8 @@ def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, optio
     forest, margin = recipe.grow(trainer, scorer.start)
     memorised = _may_memorise(sample, rows, forest) and has_twins(sample.apply(to_host).take(to_host(rows)))
     if memorised and recipe.stands_without_trees:
-        forest, rows = Forest(), rows[:0]
-    risk = processor.xp.full(len(sample), np.nan)
+        forest, margin = Forest(), margin[:0]
+    rows, risk = rows[: len(margin)], processor.xp.full(len(sample), np.nan)
 
     def fill(block: slice) -> None:
         risk[rows[block]] = expit(margin[block].astype(np.float64))

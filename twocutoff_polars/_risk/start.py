@@ -69,7 +69,7 @@ class LogisticStart:
         def fill(rows: slice) -> None:
             margins[rows] = (coefficients @ self.design.matrix(sample.take(rows))).T
 
-        processor.blocks(fill, len(sample))
+        processor.blocks(fill, len(sample), terms=self.design.size)
         return margins
 
     def mean_margin(self, sample: Sample, processor: Processor) -> Array:
@@ -80,10 +80,10 @@ class LogisticStart:
             for weight, term in zip(weights, self.design.matrix(sample.take(rows)), strict=True):
                 margin[rows] += weight * term
 
-        processor.blocks(fill, len(sample))
+        processor.blocks(fill, len(sample), terms=self.design.size)
         return margin
 
     def marker_features(self, marker: Array) -> list[Array]:
         # Without its unit, the marker rounds to the same float32 whatever that unit was.
         low, high = self.design.knots[[0, -1]].tolist()
-        return [((marker.clip(-LARGEST, LARGEST) - low) / (high - low)).clip(-LARGEST, LARGEST)]
+        return [((marker - low) / (high - low)).clip(-LARGEST, LARGEST)]
