@@ -45,7 +45,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
-        """The trees, and the margins of the rows that trained them."""
+        """The trees, and the training rows' out-of-fold margins. With none, they are scored as any other rows are."""
 
 
 class Robust(Recipe):
@@ -108,7 +108,8 @@ class Original(Recipe):
 
     def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
         assert isinstance(start, ConstantStart)
-        return trainer.refit(start.margin, trainer.cross_validate()[0].rounds)
+        forest, margins = trainer.refit(start.margin, trainer.cross_validate()[0].rounds)
+        return forest, margins[:0]  # they are rounded otherwise than a prediction, which would part tied risks
 
 
 def _worth_its_people(sample: Sample, processor: Processor) -> Sample:
