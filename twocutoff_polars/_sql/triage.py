@@ -15,9 +15,10 @@ from twocutoff_polars._frame.labels import key_text, name_text, same_names, tidy
 from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._model.model import Model
+from twocutoff_polars._model.provenance import may_be_origin
 from twocutoff_polars._model.stored import Stored
 from twocutoff_polars._risk.scorer import Scorer
-from twocutoff_polars._steps.frozen import Entry, Frozen, check_not_patients, read_cutoffs
+from twocutoff_polars._steps.frozen import ORIGIN_COLUMN, Entry, Frozen, check_not_patients, read_cutoffs
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def read_triage(cutoffs: FrameLike, model: Model | None) -> Triage:
     triage = Triage(biomarker, replace(frozen, keys=sites), on_risk, stored)
     if stored and not triage.scorers:
         raise DataError(f"The model has no fitted group for {biomarker!r}. See the flags in model.summary().")
+    if model and on_risk:
+        _check_origins(table, model, triage)
     flags = [set(entry.flags) for entry in frozen.entries]
     if stored and any("transferred" in own for own in flags):
         raise OptionError(
@@ -96,6 +99,16 @@ def has_cutoffs(entry: Entry) -> bool:
 def check_model(model: object) -> None:
     if not isinstance(model, Model | None):
         raise OptionError(f"model must be the result of fit() or load(), got {type(model).__name__}.")
+
+
+def _check_origins(table: pl.DataFrame, model: Model, triage: Triage) -> None:
+    stored, origins = model._stored, tidy_text(table.get_column(ORIGIN_COLUMN, default=pl.Series([], dtype=pl.String)))
+    scorers = [*triage.scorers.values(), *stored.newcomers.values()]
+    if not all(may_be_origin(model, own, scorers, triage.model_sign) for own in origins.drop_nulls().unique()):
+        raise OptionError(
+            f"model= is not the model that gave the risk of these cutoffs, as their column {ORIGIN_COLUMN!r} shows. "
+            "Pass that model, or derive the cutoffs from model.data or model.predict()."
+        )
 
 
 def _words(table: pl.DataFrame, name: str) -> set[str]:

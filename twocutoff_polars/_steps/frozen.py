@@ -27,7 +27,11 @@ from twocutoff_polars._rules.base import TARGETS
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._stats.varying.lookup import Axis, Lookup
 
-_OF_THE_RULE = ("method", "direction", "c_L", "c_H", *RULE_COLUMNS, "closed", "applies_to", *TARGETS, "flags")
+ORIGIN_COLUMN = "risk_from"
+_OF_THE_RULE = (
+    *("method", "direction", "c_L", "c_H", *RULE_COLUMNS),
+    *("closed", "applies_to", *TARGETS, "flags", ORIGIN_COLUMN),
+)
 _ROW_NUMBERS = re.compile(
     r"(?i)|unnamed: \d+|_duplicated_\d+|\.\.\.\d+|x|v1|index|row_?(nr|names?|id|number)?|column0+"
 )

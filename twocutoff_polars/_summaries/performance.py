@@ -16,11 +16,13 @@ from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import stored_lookups
 from twocutoff_polars._frame.zones import ZONES
+from twocutoff_polars._model.provenance import origins
 from twocutoff_polars._rules.base import TARGETS
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._stats.rounding import shortest
 from twocutoff_polars._steps.cutoffs import cutoffs_percentile, cutoffs_sensspec
+from twocutoff_polars._steps.frozen import ORIGIN_COLUMN
 from twocutoff_polars._summaries.common import (
     checked_prevalence,
     classified,
@@ -69,8 +71,9 @@ def cutoffs(
 
     Returns:
         A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H`, the boundary rule
-        `closed`, what the cutoffs `applies_to`, the rule's targets, and `flags`. Cutoffs that vary with the
-        patient have a row for each band, and one with no band for patients who lack a value.
+        `closed`, what the cutoffs `applies_to`, the rule's targets, `flags`, and `risk_from`, by which `to_sql` knows
+        the model of a risk. Cutoffs that vary with the patient have a row for each band, and one with no band for
+        patients who lack a value.
 
     Examples:
         >>> zones = tc.classify(pl.DataFrame({"ptau217": [0.1, 0.5]}), "ptau217", 0.223, 0.378)
@@ -80,7 +83,7 @@ def cutoffs(
     roles = Overrides(
         biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
     )
-    return summarise(classified(frame, roles), rule_table, about=None, apart=False)
+    return summarise(classified(frame, roles), rule_table, "p_disease", about=None, apart=False)
 
 
 def cutoffs_table(table: Table) -> pl.DataFrame:
@@ -101,8 +104,8 @@ def cutoffs_table(table: Table) -> pl.DataFrame:
 
 
 def rule_table(table: Table) -> pl.DataFrame:
-    """`cutoffs_table`, with a row for each band where the cutoffs vary with the patient."""
-    summary, names = cutoffs_table(table), table.history.vary_with
+    """`cutoffs_table`, with the origin of its risk, and a row for each band where the cutoffs vary with the patient."""
+    summary, names = cutoffs_table(table).hstack([texts(origins(table)).alias(ORIGIN_COLUMN)]), table.history.vary_with
     if table.history.zoning is None or not table.ours(TABLE_COLUMN):
         return summary
     groups, bands, pairs = [], [], [np.empty((0, 2))]
