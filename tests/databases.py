@@ -1,5 +1,6 @@
 """DuckDB, SQLite and a PostgreSQL server of the tests' own, each of which runs a query on a frame."""
 
+import datetime
 import os
 import secrets
 import shutil
@@ -19,8 +20,21 @@ import pytest
 ACCOUNT = {"user": "tests", "password": secrets.token_hex(), "dbname": "postgres"}
 ERRORS = (duckdb.Error, sqlite3.Error, psycopg.Error)
 TYPES = {pl.Float64: "DOUBLE PRECISION", pl.Float32: "REAL", pl.Int64: "BIGINT", pl.Boolean: "BOOLEAN"}
-TYPES[pl.Decimal(6, 2)] = "NUMERIC(6, 2)"
+TYPES |= {pl.Decimal(6, 2): "NUMERIC(6, 2)", pl.Date: "DATE", pl.Time: "TIME", pl.Datetime("us"): "TIMESTAMP"}
+# What makes each database ignore letter case or accents, print fewer digits, or read dates and backslashes otherwise.
+ODD_SETTINGS = {
+    "duckdb": ["SET default_collation = 'nocase.noaccent'"],
+    "sqlite": [],
+    "postgres": [
+        "SET extra_float_digits = -3",
+        "SET DateStyle = 'German, DMY'",
+        "SET standard_conforming_strings = off",
+        "CREATE COLLATION nocase (provider = icu, locale = 'und-u-ks-level1', deterministic = false)",
+    ],
+}
 sqlite3.register_adapter(Decimal, float)
+for kind in (datetime.date, datetime.time, datetime.datetime):
+    sqlite3.register_adapter(kind, str)
 
 
 def quoted(name):
@@ -28,13 +42,15 @@ def quoted(name):
 
 
 class Database:
-    def __init__(self, dialect, connection):
-        self.dialect, self.connection = dialect, connection
+    def __init__(self, dialect, connection, odd=False):
+        self.dialect, self.connection, self._text = dialect, connection, "TEXT COLLATE nocase" if odd else "TEXT"
+        for setting in ODD_SETTINGS[dialect] if odd else ():
+            connection.execute(setting)
 
     def load(self, rows, table="samples"):
         """The rows as a table, numbered in the column `row`."""
         rows, name = rows.with_row_index("row").cast({"row": pl.Int64}), quoted(table)
-        columns = ", ".join(f"{quoted(own.name)} {TYPES.get(own.dtype, 'TEXT')}" for own in rows)
+        columns = ", ".join(f"{quoted(own.name)} {TYPES.get(own.dtype, self._text)}" for own in rows)
         self.connection.execute(f"DROP TABLE IF EXISTS {name}")
         self.connection.execute(f"CREATE TABLE {name} ({columns})")
         if self.dialect == "duckdb":
@@ -54,13 +70,13 @@ class Database:
 
 
 @contextmanager
-def opened(dialect):
+def opened(dialect, odd=False):
     if dialect == "postgres":
         with postgres_server() as port, psycopg.connect(host="127.0.0.1", port=port, **ACCOUNT, autocommit=True) as own:
-            yield Database(dialect, own)
+            yield Database(dialect, own, odd)
     else:
         with closing({"duckdb": duckdb, "sqlite": sqlite3}[dialect].connect(":memory:")) as own:
-            yield Database(dialect, own)
+            yield Database(dialect, own, odd)
 
 
 @contextmanager
@@ -83,7 +99,7 @@ def postgres_server():
             "initdb", "--username=tests", "--pwfile=password", "--auth=scram-sha-256", "-E", "UTF8", "--no-locale", "-N"
         )
         port = free_port()
-        settings = f"-p {port} -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c fsync=off -c jit=off"
+        settings = f"-p {port} -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c fsync=off"
         run("pg_ctl", "start", "--wait", "--log", "log", "-o", settings)
         try:
             yield port

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+from itertools import product
 
 import duckdb
 import polars as pl
@@ -144,6 +145,41 @@ def test_another_model_is_refused(connection, registry):
     with pytest.raises(tc.OptionError, match="needs a frame with cutoffs"):
         tc.to_duckdb(tc.cross_validate(on_risk(own.data), folds=2), connection, model=own)
     assert connection.sql("SHOW TABLES").fetchall() == [("results",)]
+
+
+@pytest.mark.parametrize("options", [{}, {"borrow": True}, {"recipe": "original", "xgb_params": {"eta": 0.3}}])
+def test_to_sql_takes_the_model_of_the_risk_and_no_other(connection, registry, new, options):
+    own = fit(registry, "ab_ratio", **options)
+    others = [
+        fit(registry, "ab_ratio", ["age"], **options),
+        fit(registry, "ab_ratio", by=[]),
+        fit(registry.head(1400), "ab_ratio", **options),
+        fit(registry, "ab_ratio", seed=1, **options),
+    ]
+    tc.to_duckdb(zones := on_risk(own.data), connection)
+    tables = [tc.cutoffs(zones), tc.cutoffs(zones.lazy()), connection.sql("FROM tc_cutoffs").pl()]
+    tables += [pl.read_csv(tables[0].write_csv().encode())]
+    predicted = tc.cutoffs(tc.classify(own.predict(new), "adjusted_risk", 0.1, 0.9))  # it records no options
+    for table in [*tables, predicted]:
+        tc.to_sql(table, model=own)
+        for other, write in product(others[:3] if table is predicted else others, (tc.to_sql, tc.acceptance_cases)):
+            with pytest.raises(tc.OptionError, match="not the model that gave the risk"):
+                write(table, model=other)
+    assert tc.to_sql(tables[0].drop("risk_from"), model=own) == tc.to_sql(tables[0], model=own)
+    with pytest.raises(tc.DataError, match="damaged"):
+        tc.to_sql(tables[0].with_columns(pl.col("risk_from").str.head(20)), model=own)
+
+
+def test_to_sql_refuses_a_model_for_a_risk_from_elsewhere(registry, model):
+    foreign = tc.classify(model.data.with_columns(p=0.5), "p", 0.1, 0.9, risk="p")
+    with pytest.raises(tc.OptionError, match="not the model that gave the risk"):
+        tc.to_sql(tc.cutoffs(foreign).drop("biomarker"), model=model)
+
+
+def test_a_run_without_a_model_says_so(connection, model):
+    tc.to_duckdb(on_risk(model.data), connection)
+    with pytest.raises(duckdb.Error, match="if to_duckdb was given model="):
+        connection.execute("SELECT zone FROM tc_classify('results')")
 
 
 @pytest.mark.skipif(not OLD_DUCKDB.is_dir(), reason="DuckDB 1.1 is not installed beside the environment")

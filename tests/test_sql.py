@@ -5,6 +5,7 @@ import json
 import math
 import sqlite3
 from functools import cache
+from itertools import takewhile
 
 import cohorts
 import numpy as np
@@ -19,7 +20,7 @@ from twocutoff_polars._risk.boosting.forest import Forest
 from twocutoff_polars._sql import trees
 from twocutoff_polars._sql.dialects import DIALECTS
 
-EXTREMES = [None, math.nan, math.inf, -math.inf, 0.0, -1.0, 5e-324, 1e-200, 1e-40, 1e39, 1e300, -1e300]
+EXTREMES = [None, math.nan, math.inf, -math.inf, 0.0, -1.0, 5e-324, 1e-200, 1e-40, 9e29, -9e29]
 CONFOUNDERS = ["c1", "c2", "c3", "c4", "c5", "kind"]
 MODELS = {
     "plain": {},
@@ -271,7 +272,7 @@ def test_a_single_precision_marker_counts_as_it_prints(database):
 def test_text_is_read_as_a_number_or_as_missing_or_stops_the_query(database):
     rows = pl.DataFrame({"x": ["0.1", " 0.378 ", "1e1", "", "NA", None]})
     assert zones_in(database, rows, rule()) == ["Negative", "Indeterminate", "Positive", None, None, None]
-    for text in (">5", "0,5", "5 pg/mL"):
+    for text in (">5", "0,5", "5 pg/mL", "1_0", "0x10"):
         with pytest.raises(ERRORS, match=text):
             zones_in(database, pl.DataFrame({"x": [text]}), rule())
 
@@ -399,6 +400,60 @@ def test_labels_in_a_decimal_column_or_before_a_line_end_and_a_note_beside_the_c
         "Indeterminate",
         "Negative",
     ]
+
+
+@pytest.mark.parametrize("column", ["marker", "c1"])
+def test_a_size_that_predict_refuses_stops_the_query(database, column):
+    model, rows = fitted("plain"), study(2, 1, 5).with_columns(pl.lit(8.98846567431158e307).alias(column))
+    with pytest.raises(tc.DataError, match="in size"):
+        model.predict(rows)
+    with pytest.raises(ERRORS, match="too large to be a measurement"):
+        answers(database, rows, on_risk(model), model)
+
+
+@pytest.mark.parametrize(("marker", "eta"), [("ab_ratio", 0.05), ("ptau217", 0.01)])
+def test_tied_risks_on_a_cutoff_have_one_zone_in_the_data_the_prediction_and_the_query(database, marker, eta):
+    rows = tc.datasets.registry(3, 300, seed=1).with_columns(pl.col("ptau217").round(1))
+    confounders = ["age", "sex", "egfr"] if marker == "ab_ratio" else ["apoe4"]
+    model = tc.fit(rows, marker, "amyloid", confounders, by="site", recipe="original", xgb_params={"eta": eta})
+    assert model.data["adjusted_risk"].equals(model.predict(rows)["adjusted_risk"])
+    zones = tc.cutoffs_empirical(model.data, "adjusted_risk")
+    assert (zones["adjusted_risk"] - zones["c_L"]).abs().lt(1e-12).sum() > 3
+    assert zones_in(database, rows, tc.cutoffs(zones), model) == zones["zone"].to_list()
+
+
+def test_every_risk_counts_as_on_a_cutoff_that_equals_it_after_many_rounds():
+    rows = tc.datasets.registry(1, 3000).select("ptau217", "amyloid", "age", "egfr")
+    model = tc.fit(rows, "ptau217", "amyloid", ["age", "egfr"], recipe="original", xgb_params={"eta": 0.01})
+    assert model.summary()["rounds"][0] == 500
+    risks = model.data["adjusted_risk"]
+    cutoffs = rule(risks, risks, biomarker=["ptau217"] * len(risks), applies_to="risk", ward=range(len(risks)))[::10]
+    with opened("sqlite") as database:
+        found = zones_in(database, rows.with_columns(ward=pl.int_range(pl.len()))[::10], cutoffs, model)
+    assert set(found) == {"Indeterminate"}
+
+
+def test_postgresql_gives_the_same_zones_when_it_compiles_the_query(registry):
+    model = tc.fit(registry, "ptau217", "amyloid", ["age", "sex", "egfr"], by="site")
+    rows = tc.datasets.registry(3, 12_000)
+    expected = tc.classify(model.predict(rows), "adjusted_risk", cutoffs=on_risk(model))["zone"].to_list()
+    with opened("postgres") as database:
+        if database.connection.execute("SELECT pg_jit_available()").fetchall() != [(True,)]:
+            pytest.skip("this PostgreSQL has no JIT")
+        database.load(rows)
+        database.connection.execute("ANALYZE")
+        query = tc.to_sql(on_risk(model), model=model, dialect="postgres")
+        assert ("JIT:",) in database.connection.execute(f"EXPLAIN {query}").fetchall()
+        assert database.run(query)["zone"].to_list() == expected
+
+
+def test_the_comment_says_what_a_laboratory_needs_and_keeps_names_as_text(database):
+    name = "x\r*/ SELECT 1; \n\u2028--"
+    query = tc.to_sql(cutoffs := rule(biomarker=[name], site="S1"), dialect=database.dialect)
+    comment = " ".join(line[3:] for line in takewhile(lambda line: line.startswith("-- "), query.splitlines()))
+    assert all(part in comment for part in (json.dumps(name), '"site"', "units", "acceptance cases"))
+    assert ("SET jit = off" in comment) == (database.dialect == "postgres")
+    assert zones_in(database, pl.DataFrame({name: 0.5, "site": "S1"}), cutoffs) == ["Positive"]
 
 
 def test_patients_whose_risk_is_the_cutoff_keep_their_zone(database):

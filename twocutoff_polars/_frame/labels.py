@@ -12,7 +12,7 @@ from twocutoff_polars._errors import DataError
 # The usual words, Stata's and SAS's . and .a to .z, and a spreadsheet's error cells in any language.
 _MISSING = r"(?i)^(|na|n/a|nan|null|<na>|\.[a-z_]?|#n/?[abdv]|#[^\s#]+[!?]|err:\d+)$"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.ASCII)
-_WHOLE_SECOND = re.compile(r"(\d{4}-\d\d-\d\d)[ t](\d\d:\d\d)(?::00|(:\d\d))?(\.0+)?")
+_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[ t](\d\d:\d\d)(?:(?::00|(:\d\d))?(?:\.0+)?|(:\d\d\.\d*[1-9])0*)")
 _READ_AS_LOGICAL = {"true": "1", "t": "1", "yes": "1", "false": "0", "f": "0", "no": "0"}  # by DuckDB
 _SAS_ZERO = 16.0**-65  # what pandas reads for a 0 in a transport file
 LOGICALS = {"true": "1", "false": "0"}
@@ -51,8 +51,8 @@ def label_text(value: object) -> str | None:
     text = " ".join(str(value).split()).casefold()
     if value is None or is_missing(text):
         return None
-    if time := _WHOLE_SECOND.fullmatch(text):
-        return time.expand(r"\1 \2\3").removesuffix(" 00:00")
+    if time := _TIMESTAMP.fullmatch(text):
+        return time.expand(r"\1 \2\3\4").removesuffix(" 00:00")
     if not _NUMBER.fullmatch(text):
         return LOGICALS.get(text, text)
     number = Decimal(text)

@@ -1,17 +1,22 @@
-"""What differs between the databases: names, literals, reading a number, and computing a column in steps."""
+"""What differs between the databases: names, literals, reading a value, and computing a column in steps."""
 
 import math
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from typing import ClassVar
 
 from twocutoff_polars._errors import OptionError
-from twocutoff_polars._sql.syntax import Sql, Step, bracketed, case, indented
+from twocutoff_polars._sql.spelling import composing_swaps
+from twocutoff_polars._sql.syntax import Branch, Sql, Step, bracketed, case, indented
 
 SOURCE = "source"  # what a query calls the table that it reads
 _LONGEST_IN = 4
+_BLANKS = (*range(9, 14), 32, 133, 160, 5760, *range(8192, 8203), 8232, 8233, 8239, 8287, 12288)  # Unicode's
+# What `labels.is_missing` takes for missing, and DuckDB's way to print a NaN whose sign is set.
+_MISSING = "^(|n/?a|-?nan|null|<na>|[.][a-z_]?|#n/?[abdv]|#[^{}#]+[!?]|err:[0-9]+)$"
+_NUMBER = "^[-+]?(([0-9]+[.]?[0-9]*|[.][0-9]+)(e[-+]?[0-9]+)?|inf|infinity)$"
 _OWN_LINE_BREAK = "\0"  # stands for a line break in a user's text until the query is laid out, so that none is indented
 
 
@@ -20,8 +25,10 @@ class Dialect(ABC):
     title: ClassVar[str]
     least: ClassVar[str] = "least"
     greatest: ClassVar[str] = "greatest"
-    character: ClassVar[str] = "chr"
     deepest_tree: ClassVar[int] = 30
+    needs: ClassVar[str]  # what the query's comment says of the database
+    bytewise: ClassVar[str] = '"C"'  # the collation under which only the same text is equal
+    blanks: ClassVar[str]  # _BLANKS, for a pattern's brackets
 
     def identifier(self, name: str) -> Sql:
         from sqlglot import exp
@@ -44,10 +51,33 @@ class Dialect(ABC):
         """Databases disagree on what this makes of a null."""
         return f"{self.least}({self.greatest}({value}, {self.number(low)}), {self.number(high)})"
 
+    def as_text(self, column: Sql) -> Sql:
+        """Free of the column's collation and the connection's."""
+        return f"CAST({column} AS TEXT) COLLATE {self.bytewise}"
+
+    def as_iso(self, column: Sql) -> Sql:
+        """The same, with a date or a timestamp in the order of ISO 8601."""
+        return self.as_text(column)
+
     def trimmed(self, text: Sql) -> Sql:
-        """Without the spaces, tabs and line ends around it."""
-        blanks = " || ".join(["' '", *(f"{self.character}({code})" for code in (9, 10, 13))])
-        return f"ltrim(rtrim({text}, {blanks}), {blanks})"
+        return f"regexp_replace({text}, {self.text(f'^[{self.blanks}]+|[{self.blanks}]+$')}, '', 'g')"
+
+    def tidied(self, text: Sql, labels: Collection[str]) -> Sql:
+        """Trimmed text with single spaces. If it is one of the labels in another Unicode form, it is that label."""
+        text = f"regexp_replace({text}, {self.text(f'[{self.blanks}]+')}, ' ', 'g')"
+        return self.composed(text, labels)
+
+    def composed(self, text: Sql, labels: Collection[str]) -> Sql:
+        for old, new in composing_swaps(labels):
+            text = f"replace({text}, {self.text(old)}, {self.text(new)})"
+        return text
+
+    def is_missing(self, word: Sql) -> Sql:
+        """A word is text, trimmed and in lower case."""
+        return f"{word} ~ {self.text(_MISSING.format(self.blanks))}"
+
+    def is_number(self, word: Sql) -> Sql:
+        return f"{word} ~ '{_NUMBER}'"
 
     def is_among(self, value: Sql, choices: Sequence[Sql]) -> Sql:
         return f"{value} = {choices[0]}" if len(choices) == 1 else f"{value} IN ({', '.join(choices)})"
@@ -64,22 +94,16 @@ class Dialect(ABC):
         """A literal of double precision."""
 
     @abstractmethod
-    def as_number(self, column: Sql) -> Sql:
-        """The double that a value prints as. Text that is no number stops the query."""
+    def is_typed(self, column: Sql) -> Sql:
+        """Whether the value is held as a number, a logical, a date or a time, and so has no spelling of its own."""
 
-    def as_label(self, column: Sql) -> Sql:
-        """The column as text. A decimal loses the zeros that its type pads it with."""
-        text, decimal = f"CAST({column} AS TEXT)", self.is_decimal(column)
-        return (
-            case([(f"{decimal} AND {text} LIKE '%.%'", f"rtrim(rtrim({text}, '0'), '.')")], text) if decimal else text
-        )
+    @abstractmethod
+    def typed_numbers(self, column: Sql) -> list[Branch]:
+        """For the types of number that need not go through text, or must not: the double that a value prints as."""
 
-    def is_decimal(self, column: Sql) -> Sql | None:
-        return None
-
-    def is_plain_number(self, column: Sql) -> Sql | None:
-        """A quick test for values that need only a cast to DOUBLE, if there is one."""
-        return None
+    @abstractmethod
+    def stop(self, message: Sql) -> Sql:
+        """In place of a number, an error that shows the message."""
 
     @abstractmethod
     def with_column(self, table: Sql, name: str, steps: Sequence[Step]) -> Sql:
@@ -92,6 +116,8 @@ class Dialect(ABC):
 class DuckDB(Dialect):
     name = "duckdb"
     title = "DuckDB"
+    needs = "DuckDB 1.1 or later."
+    blanks = r"\t-\r\x85\pZ"
 
     def number(self, value: float) -> Sql:
         text = repr(float(value))
@@ -99,11 +125,17 @@ class DuckDB(Dialect):
             return f"'{text}'::DOUBLE"
         return text if "e" in text else f"{text}e0"  # without an exponent it would be a DECIMAL
 
-    def as_number(self, column: Sql) -> Sql:
-        return f"{column}::TEXT::DOUBLE"
+    def composed(self, text: Sql, labels: Collection[str]) -> Sql:
+        return f"nfc_normalize({text})"
 
-    def is_decimal(self, column: Sql) -> Sql:
-        return f"typeof({column}) LIKE 'DECIMAL%'"
+    def is_typed(self, column: Sql) -> Sql:
+        return f"NOT regexp_matches(typeof({column}), '^(VARCHAR|ENUM|BLOB|UUID)')"
+
+    def typed_numbers(self, column: Sql) -> list[Branch]:
+        return [(f"typeof({column}) ~ 'DOUBLE|BOOLEAN|U?(.*INT|INTEGER)'", f"CAST({column} AS DOUBLE)")]
+
+    def stop(self, message: Sql) -> Sql:
+        return f"error({message})"
 
     def is_among(self, value: Sql, choices: Sequence[Sql]) -> Sql:
         """DuckDB turns each long IN into a join, and trees may have thousands."""
@@ -111,9 +143,6 @@ class DuckDB(Dialect):
             return super().is_among(value, choices)
         halves = choices[: len(choices) // 2], choices[len(choices) // 2 :]
         return f"({' OR '.join(self.is_among(value, half) for half in halves)})"
-
-    def is_plain_number(self, column: Sql) -> Sql:
-        return f"typeof({column}) IN ('DOUBLE', 'BIGINT', 'INTEGER', 'SMALLINT', 'TINYINT', 'BOOLEAN')"
 
     def with_column(self, table: Sql, name: str, steps: Sequence[Step]) -> Sql:
         """Whole columns pass through the steps. Each row travels as one struct, so its names clash with none."""
@@ -135,13 +164,18 @@ class RowByRow(Dialect):
         return (
             f"SELECT {SOURCE}.*, {bracketed(value)} AS {name}\n"
             f"FROM {table} AS {SOURCE}, (SELECT NULL AS {name}) AS added\n"
-            f'WHERE {name} IS NULL  -- always true, but "ambiguous" if the table has that column already'
+            f'-- Always true, but "ambiguous" if the table has that column already\nWHERE {name} IS NULL'
         )
 
 
 class PostgreSQL(RowByRow):
     name = "postgres"
     title = "PostgreSQL"
+    needs = (
+        "PostgreSQL 12 or later, and a database in UTF-8. Run SET jit = off first, or compiling the query may take "
+        "far longer than running it. The results are the same."
+    )
+    blanks = r"\t-\r \u0085\u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 
     def text(self, value: str) -> Sql:
         """A setting decides what a backslash means in plain quotes."""
@@ -150,11 +184,31 @@ class PostgreSQL(RowByRow):
     def number(self, value: float) -> Sql:
         return f"'{float(value)}'::float8" if math.isinf(value) else f"{float(value)}::float8"
 
-    def as_number(self, column: Sql) -> Sql:
-        return f"{column}::text::float8"
+    def as_iso(self, column: Sql) -> Sql:
+        """A cast would follow DateStyle."""
+        iso = f"to_json({column}) #>> ARRAY[]::text[]"
+        return self.as_text(case([(_has_type(column, "date,timestamp"), iso)], f"{column}::text"))
 
-    def is_decimal(self, column: Sql) -> Sql:
-        return f"pg_typeof({column})::text = 'numeric'"
+    def is_typed(self, column: Sql) -> Sql:
+        return _has_type(column, "int2,int4,int8,numeric,float4,float8,bool,date,time,timestamp,timestamptz,interval")
+
+    def typed_numbers(self, column: Sql) -> list[Branch]:
+        """A float's text has the digits that extra_float_digits allows, and a cast would not parse for a boolean.
+
+        So the value goes through a record, whose type is checked only when it is read.
+        """
+        roundings = (f"to_char(v, '9.{'9' * decimals}EEEE')" for decimals in range(5, 9))
+        printed = f"SELECT t::float8 FROM unnest(ARRAY[{', '.join(roundings)}]) AS t WHERE t::float4 = v LIMIT 1"
+        single = case([("abs(v) < 1e38", f"({printed})")], "v")
+        record = f"FROM unnest(ARRAY[ROW({column})]) AS typed"
+        return [
+            (_has_type(column, "int2,int4,int8"), f"{column}::text::float8"),
+            (_has_type(column, "float8"), f"(SELECT v {record}(v float8))"),
+            (_has_type(column, "float4"), bracketed(f"SELECT {single} {record}(v float4)")),
+        ]
+
+    def stop(self, message: Sql) -> Sql:
+        return f"({message})::float8"
 
 
 class SQLite(RowByRow):
@@ -162,19 +216,51 @@ class SQLite(RowByRow):
     title = "SQLite"
     least = "min"
     greatest = "max"
-    character = "char"
+    needs = "SQLite 3.38 or later, with its math functions."
+    bytewise = "BINARY"
+    blanks = f"char({', '.join(map(str, _BLANKS))})"
     deepest_tree = 8  # before release 3.46, its parser has a stack of 100
 
     def number(self, value: float) -> Sql:
         return repr(float(value)).replace("inf", "9e999")
 
-    def as_number(self, column: Sql) -> Sql:
-        """A cast alone would read ">90" as 0. SQLite cannot raise an error, but a bad JSON path does, and is shown."""
-        number = f"CAST({column} AS REAL)"
-        return case([(f"{number} = {column}", number)], f"json_extract('0', 'not a number: ' || {column})")
+    def trimmed(self, text: Sql) -> Sql:
+        return f"trim({text}, {self.blanks})"
 
-    def is_plain_number(self, column: Sql) -> Sql:
-        return f"typeof({column}) IN ('real', 'integer', 'null')"
+    def tidied(self, text: Sql, labels: Collection[str]) -> Sql:
+        """It has no patterns, and its parser no room for a nest of replace(), so the swaps are rows."""
+        swaps = [(f"char({blank})", "' '") for blank in _BLANKS]
+        swaps += [("' '", "char(9, 10)"), ("char(10, 9)", "''"), ("char(9, 10)", "' '")]  # a run of spaces becomes one
+        swaps += [(self.text(old), self.text(new)) for old, new in composing_swaps(labels)]
+        rows = ", ".join(f"({turn}, {old}, {new})" for turn, (old, new) in enumerate(swaps))
+        return bracketed(
+            f"WITH RECURSIVE tc_swaps(turn, was, becomes) AS (VALUES {rows}),\n"
+            f"tc_swapped(turns, label) AS (SELECT 0, {text} UNION ALL\n"
+            "  SELECT turns + 1, replace(label, was, becomes) FROM tc_swapped JOIN tc_swaps ON turn = turns)\n"
+            f"SELECT label FROM tc_swapped WHERE turns = {len(swaps)}"
+        )
+
+    def is_missing(self, word: Sql) -> Sql:
+        forms = [
+            "w IN ('', 'na', 'n/a', 'nan', '-nan', 'null', '<na>', '.') OR w GLOB '.[a-z_]'",
+            "w GLOB '#n[abdv]' OR w GLOB '#n/[abdv]' OR w GLOB 'err:?*' AND w NOT GLOB 'err:*[^0-9]*'",
+            f"w GLOB '#?*[!?]' AND w NOT GLOB '#*[#' || {self.blanks} || ']*'",
+        ]
+        return bracketed("SELECT " + "\nOR ".join(forms) + f"\nFROM (SELECT {word} AS w)")
+
+    def is_number(self, word: Sql) -> Sql:
+        """A cast alone would read ">90" as 0."""
+        return f"CAST({word} AS REAL) = {word}"
+
+    def is_typed(self, column: Sql) -> Sql:
+        return f"typeof({column}) IN ('real', 'integer')"
+
+    def typed_numbers(self, column: Sql) -> list[Branch]:
+        return [(self.is_typed(column), f"CAST({column} AS REAL)")]
+
+    def stop(self, message: Sql) -> Sql:
+        """SQLite cannot raise an error, but a bad JSON path does, and is shown."""
+        return f"json_extract('0', {message})"
 
     def comparable(self, value: Sql, marks: Iterable[float]) -> Sql:
         """SQLite reads about one long decimal in 5,000 as the double next to the one that other programs store."""
@@ -195,6 +281,10 @@ def _checked(text: str) -> str:
     if _OWN_LINE_BREAK in text:
         raise OptionError(f"SQL cannot hold the character NUL, which is in {text!r}. Remove it.")
     return text
+
+
+def _has_type(column: Sql, types: str) -> Sql:
+    return f"pg_typeof({column}) = ANY ('{{{types}}}'::regtype[])"
 
 
 def _select(step: Step, *carried: Sql) -> Sql:

@@ -12,7 +12,6 @@ from twocutoff_polars._sql.triage import Triage, has_cutoffs
 from twocutoff_polars._stats.varying.lookup import Axis, Lookup
 
 Profile: TypeAlias = dict[str, Any]  # a value for each column
-_MOST_LEVELS = 5  # of one confounder
 _SHARES = (0.5, 0.15, 0.85)  # how far along a confounder's range its values lie
 _UNSEEN = "never seen"
 
@@ -35,7 +34,8 @@ def invent_profiles(triage: Triage) -> pl.DataFrame:
         choices.setdefault(name, [_UNSEEN] if axis.levels else [])
     choices |= {key.name: _unseen(key) for key in sites}
     profiles += [first | {name: value} for name, values in choices.items() for value in (*values, None)]
-    columns = [pl.Series(name, [profile.get(name) for profile in profiles], strict=False) for name in choices]
+    kinds = {key.name: key.dtype for key in sites if not key.dtype.is_integer()}  # an unseen one may need more bits
+    columns = [pl.Series(name, [own.get(name) for own in profiles], kinds.get(name), strict=False) for name in choices]
     return pl.DataFrame(columns).unique(maintain_order=True) if columns else pl.DataFrame(height=1)
 
 
@@ -75,7 +75,7 @@ def _confounder_values(triage: Triage) -> dict[str, list[Any]]:
         return {}
     scorer = next(iter(triage.scorers.values()))
     return {
-        name: _round_numbers(*ends or (0, 0)) if levels is None else [*levels[:_MOST_LEVELS], _UNSEEN]
+        name: _round_numbers(*ends or (0, 0)) if levels is None else [*levels, _UNSEEN]
         for name, levels, ends in zip(model.roles.confounders, model.levels, scorer.ranges, strict=True)
     }
 

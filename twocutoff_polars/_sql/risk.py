@@ -1,10 +1,9 @@
 """A model's risk as SQL: the twin of `Predictor.scores`, which gives each row to its group's scorer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
-import numpy as np
-
+from twocutoff_polars._frame.confounders import places_of
 from twocutoff_polars._model.stored import Stored
 from twocutoff_polars._risk.scorer import Scorer
 from twocutoff_polars._runtime.arrays import Array
@@ -14,11 +13,9 @@ from twocutoff_polars._sql.scorer import ScorerSql
 from twocutoff_polars._sql.syntax import NULL, Sql, Step, case, total
 from twocutoff_polars._sql.trees import check_limits, read_trees
 from twocutoff_polars._sql.triage import Triage
-from twocutoff_polars._stats.sample import LARGEST
 
 _MOST_SHARED_TERMS = 200  # each is a column, and PostgreSQL allows 1,664
 _NEGLIGIBLE = 1e-100  # a smaller value counts as 0, since PostgreSQL stops when a product underflows
-_BEYOND_FLOAT32 = 2.0**128 - 2.0**103  # from here on, a double rounds to infinity
 _SPLITTER = 2**29 + 1  # with which Veltkamp's splitting rounds a double to the 24 bits of a float32
 
 
@@ -37,6 +34,7 @@ class RiskSql:
 
     def steps(self) -> list[Step]:
         shared = self._shared_terms()
+        numeric = [raw for raw, levels in zip(self._raw, self._stored.levels, strict=True) if levels is None]
         aligned = self._columns(ScorerSql.aligned)
         ranges = self._columns(ScorerSql.held, ScorerSql.winsorised)
         features = self._columns(ScorerSql.p_disease, ScorerSql.unitless, ScorerSql.normal_score)
@@ -45,6 +43,7 @@ class RiskSql:
         risk = case([(self._can_be_scored(), self._by_model(scorer.risk() for scorer in self._scorers))])
         return [
             Step("tc_inputs", "The columns that the model reads", self._inputs()),
+            inputs.measurements(self._dialect, ["measured", *numeric]),
             Step("tc_models", "Each row's model, and its marker, turned to rise", self._model_and_marker()),
             Step("tc_prepared", "The inputs as the model takes them", aligned | self._prepared_confounders()),
             Step("tc_ranges", "The marker within the model's ranges", ranges),
@@ -74,10 +73,11 @@ class RiskSql:
 
     def _inputs(self) -> dict[str, Sql]:
         dialect, roles = self._dialect, self._stored.roles
-        columns = {"measured": inputs.read_marker(dialect, self._triage)}
-        columns |= {alias: inputs.read_key(dialect, name) for alias, name in zip(self._keys, roles.by, strict=True)}
+        columns = {"any_measured": inputs.read_marker(dialect, self._triage)}
+        for alias, name, key in zip(self._keys, roles.by, self._stored.keys[1:], strict=True):
+            columns[alias] = inputs.read_key(dialect, name, key)
         for alias, name, levels in zip(self._raw, roles.confounders, self._stored.levels, strict=True):
-            columns[alias] = inputs.read_covariate(dialect, name, levels)
+            columns[alias if levels else f"any_{alias}"] = inputs.read_covariate(dialect, name, levels)
         return columns
 
     def _model_and_marker(self) -> dict[str, Sql]:
@@ -88,7 +88,7 @@ class RiskSql:
             groups = zip(inputs.in_each_group(dialect, self._keys, keys), self._groups, strict=True)
             unseen = str(len(numbers)) if self._newcomers else NULL
             model = case(((condition, numbers.get(place, NULL)) for condition, place in groups), unseen)
-        marker = dialect.clipped("measured" if self._triage.model_sign > 0 else "-measured", -LARGEST, LARGEST)
+        marker = "measured" if self._triage.model_sign > 0 else "-measured"
         return {"model": model, "marker": case([self._negligible("measured")], marker)}
 
     def _prepared_confounders(self) -> dict[str, Sql]:
@@ -97,7 +97,8 @@ class RiskSql:
             if levels is None:
                 prepared = self._single_precision(raw)
             else:
-                prepared = self._by_model([self._code(raw, levels, own.levels[index]) for _, own in self._models])
+                labels = {place: label for label, place in places_of(levels).items()}
+                prepared = self._by_model([self._code(raw, labels, own.levels[index]) for _, own in self._models])
             columns[self._confounders[index]] = prepared
         return columns
 
@@ -105,14 +106,14 @@ class RiskSql:
         return f"abs({value}) < {self._dialect.number(_NEGLIGIBLE)}", self._dialect.number(0)
 
     def _single_precision(self, value: Sql) -> Sql:
-        """By arithmetic, since SQLite has no such type. What float32 cannot hold is missing."""
-        spread, fits = f"{value} * {_SPLITTER}", f"abs({value}) < {self._dialect.number(_BEYOND_FLOAT32)}"
-        return case([self._negligible(value), (fits, f"{spread} - ({spread} - {value})")])
+        """By arithmetic, since SQLite has no such type."""
+        spread = f"{value} * {_SPLITTER}"
+        return case([self._negligible(value)], f"{spread} - ({spread} - {value})")
 
-    def _code(self, value: Sql, levels: Sequence[str], in_group: Array) -> Sql:
+    def _code(self, value: Sql, labels: Mapping[int, str], in_group: Array) -> Sql:
         """A category that the group lacked is missing."""
-        own = ((code, levels[int(place)]) for code, place in enumerate(in_group) if not np.isnan(place))
-        branches = [(inputs.has_label(self._dialect, value, level, levels), str(code)) for code, level in own]
+        own = ((code, labels[place]) for code, place in enumerate(in_group.tolist()) if place in labels)
+        branches = [(inputs.has_label(self._dialect, value, label), str(code)) for code, label in own]
         return case(branches) if branches else "CAST(NULL AS INTEGER)"
 
     def _margin(self) -> Sql:
@@ -127,8 +128,6 @@ class RiskSql:
         return self._by_model([margins[dump] for dump in dumps])
 
     def _can_be_scored(self) -> Sql:
-        needed = ["model"]
-        if self._stored.options.complete_cases:  # a category that the model never saw is not a gap
-            columns = zip(self._raw, self._confounders, self._stored.levels, strict=True)
-            needed += [prepared if levels is None else raw for raw, prepared, levels in columns]
-        return " AND ".join([inputs.finite(self._dialect, "measured"), *(f"{name} IS NOT NULL" for name in needed)])
+        """A category that the model never saw is not a gap."""
+        needed = ["measured", "model", *(self._raw if self._stored.options.complete_cases else ())]
+        return " AND ".join(f"{name} IS NOT NULL" for name in needed)

@@ -7,7 +7,7 @@ Sql: TypeAlias = str
 Branch: TypeAlias = tuple[Sql, Sql]  # a condition and its result
 
 NULL = "NULL"
-_SHORT = 80  # characters that share a line
+_SHORT = 89  # characters that share a line
 _TERMS_IN_A_ROW = 50  # databases parse a sum as nested pairs, and allow about 1,000 levels
 
 
@@ -27,16 +27,18 @@ def bracketed(sql: Sql) -> Sql:
     return f"(\n{indented(sql)}\n)" if "\n" in sql else f"({sql})"
 
 
-def case(branches: Iterable[Branch], otherwise: Sql = NULL) -> Sql:
+def case(branches: Iterable[Branch], otherwise: Sql = NULL, of: Sql = "") -> Sql:
+    """With `of`, each branch has a value to compare it with, in place of a condition."""
     lines = [f"WHEN {condition} THEN {result}" for condition, result in branches]
     if not lines:
         return otherwise
     if otherwise != NULL:
         lines.append(f"ELSE {otherwise}")
-    one_line = " ".join(lines)
+    start = f"CASE {of}".rstrip()
+    one_line = " ".join([start, *lines, "END"])
     if len(one_line) <= _SHORT and "\n" not in one_line:
-        return f"CASE {one_line} END"
-    return "\n".join(["CASE", *map(indented, lines), "END"])
+        return one_line
+    return "\n".join([start, *map(indented, lines), "END"])
 
 
 def total(terms: Sequence[Sql]) -> Sql:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from twocutoff_polars._frame.confounders import places_of
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._sql import inputs
 from twocutoff_polars._sql.dialects import Dialect
@@ -14,23 +15,28 @@ from twocutoff_polars._stats.varying.lookup import Axis
 from twocutoff_polars._steps.frozen import Entry
 
 _ROUNDING = 2e-6  # in log odds: XGBoost adds its trees in single precision, and SQL in double
+_ROUNDS = 10  # beyond these, the error grows with the root of their number
 
 
 def zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
     frozen = triage.cutoffs
     keys, bands = inputs.aliases("key", frozen.keys), inputs.aliases("x", frozen.vary_with)
-    read = {"measured": dialect.column("adjusted_risk") if triage.on_risk else inputs.read_marker(dialect, triage)}
-    read |= {alias: inputs.read_key(dialect, name) for alias, name in zip(keys, frozen.keys, strict=True)}
+    read = {"any_measured": dialect.column("adjusted_risk") if triage.on_risk else inputs.read_marker(dialect, triage)}
+    numeric = [alias for alias, axis in zip(bands, frozen.axes, strict=True) if axis.levels is None]
+    read |= {alias: inputs.read_key(dialect, *key) for alias, key in zip(keys, frozen.keys.items(), strict=True)}
     for alias, name, axis in zip(bands, frozen.vary_with, frozen.axes, strict=True):
-        read[alias] = inputs.read_covariate(dialect, name, axis.levels)
+        read[f"any_{alias}" if alias in numeric else alias] = inputs.read_covariate(dialect, name, axis.levels)
 
-    zones = [_Group(dialect, entry, frozen.rule.closed, triage.on_risk).zone(bands) for entry in frozen.entries]
+    rounds = max([_ROUNDS, *(scorer.forest.rounds for scorer in triage.scorers.values())])
+    rounding = _ROUNDING * (rounds / _ROUNDS) ** 0.5 if triage.on_risk else 0
+    zones = [_Group(dialect, entry, frozen.rule.closed, rounding).zone(bands) for entry in frozen.entries]
     zone = (
         case(zip(inputs.in_each_group(dialect, keys, frozen.keys.values()), zones, strict=True)) if keys else zones[0]
     )
     return [
         Step("tc_values", "What is classified, and what chooses its cutoffs", read),
-        Step("tc_zones", "The cutoffs", {"zone": case([(inputs.finite(dialect, "measured"), zone)])}),
+        inputs.measurements(dialect, ["measured", *numeric]),
+        Step("tc_zones", "The cutoffs", {"zone": case([("measured IS NOT NULL", zone)])}),
     ]
 
 
@@ -39,7 +45,7 @@ class _Group:
     dialect: Dialect
     entry: Entry
     closed: str
-    on_risk: bool
+    rounding: float  # in log odds, how near to a cutoff a risk counts as on it
 
     def zone(self, bands: Sequence[Sql]) -> Sql:
         lookup = self.entry.lookup
@@ -51,13 +57,13 @@ class _Group:
 
     def _has_band(self, value: Sql, axis: Axis) -> Sql:
         if axis.levels is None:
-            return inputs.finite(self.dialect, value)
+            return f"{value} IS NOT NULL"
         return f"({' OR '.join(self._in_each_band(value, axis))})"
 
     def _in_each_band(self, value: Sql, axis: Axis) -> Iterator[Sql]:
         """Conditions to try in order. The last band of numbers needs none."""
-        for level in axis.levels or ():
-            yield inputs.has_label(self.dialect, value, level, axis.levels or ())
+        for label in places_of(axis.levels or ()):
+            yield inputs.has_label(self.dialect, value, label)
         for edge in axis.edges:
             yield f"{self.dialect.comparable(value, [edge])} < {self.dialect.number(edge)}"
 
@@ -75,9 +81,9 @@ class _Group:
             closed = "left" if rises else "right"
         if closed == "none" and low == high:  # a value on a single cutoff stays Indeterminate
             closed = "both"
-        if self.on_risk and np.isfinite([low, high]).all():  # many patients may lie on a cutoff, but for rounding
-            low += _ROUNDING * low * (1 - low) * (-1 if closed in ("both", "left") else 1)
-            high += _ROUNDING * high * (1 - high) * (1 if closed in ("both", "right") else -1)
+        if self.rounding and np.isfinite([low, high]).all():  # many patients may lie on a cutoff, but for rounding
+            low += self.rounding * low * (1 - low) * (-1 if closed in ("both", "left") else 1)
+            high += self.rounding * high * (1 - high) * (1 if closed in ("both", "right") else -1)
         value, number = self.dialect.comparable("measured", [low, high]), self.dialect.number
         below = f"{value} {'<' if closed in ('both', 'left') else '<='} {number(low)}"
         above = f"{value} {'>' if closed in ('both', 'right') else '>='} {number(high)}"

@@ -55,7 +55,7 @@ def query_choice(connection: Connection) -> str:
         f"AND {_names('biomarker', biomarker, biomarkers[run, method] == 1)} THEN {literal(query)}"
         for run, method, biomarker, query in stored
     ]
-    refusal = f"error({literal(_NO_QUERY)})"
+    refusal = f"error({literal(_NO_QUERY)})::VARCHAR"  # without a type, it would be taken for a null
     return f"CASE {' '.join(branches)} ELSE {refusal} END" if branches else refusal
 
 
