@@ -4,14 +4,20 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from twocutoff_polars._errors import TwoCutoffWarning, listing
+
+# What a flag is about decides where it carries over. That of "rows" never does, and is found anew for other rows. That
+# of a "model" goes with its predictions, and that of its "fit" does so without a warning. That of a "result" also goes
+# with a table of cutoffs.
+About: TypeAlias = Literal["rows", "fit", "model", "result"]
 
 
 class Flag(NamedTuple):
     meaning: str  # for a reader who does not code
     advice: str | None = None  # a flag with advice also raises a warning
+    about: About = "result"
 
 
 FLAGS = {
@@ -31,17 +37,19 @@ FLAGS = {
     "unverified_range": Flag(
         "Nobody in a range of values has a diagnosis, so nothing is known of such people, and there is no result.",
         "Verify some of them, or filter out that range or site to describe the rest.",
+        "rows",
     ),
     "mixture_unreliable": Flag(
         "The two-population model did not settle, often because of a pile of equal values or one wild value. "
         "The adjusted risk does not depend on it, since it also sees the biomarker.",
         "Do not use p_disease on its own; audit() may show the cause.",
+        "fit",
     ),
     "gpu_out_of_memory": Flag(
-        "The GPU ran out of memory, and the fit finished on the CPU.", 'Pass device="cpu" to go there at once.'
+        "The GPU ran out of memory, and the fit finished on the CPU.", 'Pass device="cpu" to go there at once.', "fit"
     ),
     "gpu_failed": Flag(
-        "The GPU could not be used, and the fit ran on the CPU.", 'Pass device="cpu" to go there at once.'
+        "The GPU could not be used, and the fit ran on the CPU.", 'Pass device="cpu" to go there at once.', "fit"
     ),
     "unseen_group": Flag("The model has no fit for this group, so there is no risk.", "Check the group's spelling."),
     "averaged_over_sites": Flag(
@@ -89,6 +97,7 @@ FLAGS = {
     "empty_zone": Flag(
         "Nobody falls in the Negative zone, or nobody in the Positive zone.",
         "A pile of values at the assay's limit can cause this; see audit().",
+        "rows",
     ),
     "small_sample": Flag(
         "There are so few people with, or without, the disease that this result is unreliable.",
@@ -104,14 +113,17 @@ FLAGS = {
     "missing_codes": Flag(
         "Some values look like codes for 'missing', such as -1 or 999. They were used as real values.",
         "audit() lists them; if they are codes, remove them with pl.col(...).twocutoff.parse(missing=[...]).",
+        "rows",
     ),
     "similar_names": Flag(
         "Some names of sites or categories differ only in letter case, spaces or a final period. They were kept apart.",
         "If they are the same, make their spelling agree.",
+        "rows",
     ),
     "empty_confounder": Flag(
         "A confounder is missing in every row, so the risk does not adjust for it.",
         "Check that it was read, or leave it out.",
+        "model",
     ),
     "outside_data": Flag(
         "A confounder lies outside the values that the model saw, so the result is that of the nearest ones.",
@@ -129,7 +141,7 @@ FLAGS = {
     ),
     "incomplete": Flag("A confounder is missing, and the model takes only complete rows, so there is no result."),
     "no_site": Flag(
-        "These rows have no site, and form a group of their own.", "Fill in their site, or filter them out."
+        "These rows have no site, and form a group of their own.", "Fill in their site, or filter them out.", "rows"
     ),
     "assay_floor": Flag("At least 5% of the values are tied at the lowest value, as at a limit of detection."),
     "assay_ceiling": Flag("At least 5% of the values are tied at the highest value."),
@@ -153,6 +165,11 @@ def joined(flags: Iterable[str]) -> str:
 
 def split(text: str | None) -> list[str]:
     return [flag for flag in (text or "").split(",") if flag]
+
+
+def about(flags: Iterable[str], *kinds: About) -> list[str]:
+    """Those of the flags that are about one of these."""
+    return [flag for flag in flags if flag in FLAGS and FLAGS[flag].about in kinds]
 
 
 def announce(

@@ -9,12 +9,11 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.codec import with_history
-from twocutoff_polars._frame.correction import sites_of
 from twocutoff_polars._frame.history import (
-    CHANCE_COLUMN,
+    CHECKSUM_COLUMN,
     CONTRIBUTION,
+    PROBABILITY_COLUMN,
     ROLES_COLUMN,
-    SEAL_COLUMN,
     History,
 )
 from twocutoff_polars._frame.lazy import (
@@ -24,9 +23,10 @@ from twocutoff_polars._frame.lazy import (
     table_from,
     with_computed,
 )
+from twocutoff_polars._frame.reading import column_gone
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.stacking import source_columns
-from twocutoff_polars._frame.table import Table, column_gone
+from twocutoff_polars._frame.table import Table
 
 _HINTS = {
     "marker": "a biomarker: pass biomarker=, or start from the result of a step",
@@ -63,17 +63,13 @@ class Call(Generic[FrameT]):
             if name is not None and not self.has(name):
                 raise column_gone(name)
 
-    def require_sites(self) -> None:
-        if not self.roles.by:
-            raise OptionError("borrow=True needs sites to borrow from. Name their column with by=.")
-
     def reads(self, *extra: str | None) -> list[str]:
         """The columns to read: those of the roles and of earlier steps, and those in `extra` that exist."""
         roles, history = self.roles, self.history
         self.require_columns(*roles.keys, "split" if "split" in history.columns else None)
         names = [*roles.keys, roles.marker, *roles.markers, roles.outcome, roles.subject, roles.weights, roles.risk]
         if roles.verification == "correct":
-            names += [*sites_of(roles, history), *roles.confounders, *roles.earlier_markers, CHANCE_COLUMN]
+            names += [*roles.confounders, PROBABILITY_COLUMN]
         if not self.anew:
             names += [
                 history.roles.risk,
@@ -110,17 +106,17 @@ class Call(Generic[FrameT]):
     ) -> FrameT:
         """The frame with the columns in `schema`, in place of those in `replaces` that are ours, and its history."""
         corrects = self.roles.verification == "correct" and self.has(self.roles.outcome)
-        schema = {**schema, CHANCE_COLUMN: pl.Float64} if corrects else schema
+        schema = {**schema, PROBABILITY_COLUMN: pl.Float64} if corrects else schema
 
         def of_rows(rows: pl.DataFrame) -> Mapping[str, pl.Series]:
-            table = self.table(rows)
+            table = Table(rows, self.roles, self.history, self.overrides, for_step=True)
             columns = dict(compute(table))
-            if corrects:
-                columns[CHANCE_COLUMN] = pl.Series(table.own_correction.chance, nan_to_null=True)
+            if table.correction:
+                columns[PROBABILITY_COLUMN] = pl.Series(table.correction.probability, nan_to_null=True)
             return columns
 
         refuse_overwrite(self.frame, self.history, [*schema, ROLES_COLUMN])
-        replaced = (*replaces, *schema, CHANCE_COLUMN, SEAL_COLUMN, ROLES_COLUMN)
+        replaced = (*replaces, *schema, PROBABILITY_COLUMN, CHECKSUM_COLUMN, ROLES_COLUMN)
         if "adjusted_risk" in schema:
             replaced += tuple(name for name in self.history.columns if name.startswith(CONTRIBUTION))
         dropped = [name for name in self.history.columns if name in replaced]
@@ -130,7 +126,7 @@ class Call(Generic[FrameT]):
 
 
 def refuse_overwrite(frame: Frame, history: History, names: Iterable[str]) -> None:
-    theirs = set(names_of(frame)) - {*history.columns, SEAL_COLUMN}
+    theirs = set(names_of(frame)) - {*history.columns, CHECKSUM_COLUMN}
     if taken := [name for name in names if name in theirs]:
         raise OptionError(
             f"This step adds the column {taken[0]!r}, but the frame has its own. "

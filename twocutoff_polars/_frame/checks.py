@@ -5,12 +5,14 @@ from typing import NoReturn
 import numpy as np
 import polars as pl
 
+from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError
 from twocutoff_polars._frame.direction import check_one_direction, model_column
 from twocutoff_polars._frame.history import TABLE_COLUMN
 from twocutoff_polars._frame.numbers import numbers
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import stored_pairs
+from twocutoff_polars._frame.verification import About, stop_if_biased
 from twocutoff_polars._frame.zones import zone_rule
 
 _REMEDY = "Make such changes before the first step, and run the steps again."
@@ -27,7 +29,7 @@ def check_for_summary(table: Table) -> None:
 def check_for_step(table: Table, uses_risk: bool) -> None:
     """A step replaces the zones before it, but keeps the risk, the split and the stacking, and may build on them."""
     _check_listed_markers(table)
-    if table.history.scoring or table.ours("split") or (table.roles.stacked and table.changes.added):
+    if table.history.scoring or table.ours("split") or (table.roles.stacked and table.provenance.changes.added):
         _check_inputs(table, new_outcome=_other_labelling(table))
     if table.history.scoring:
         check_one_direction(table, model_column(table))
@@ -35,15 +37,33 @@ def check_for_step(table: Table, uses_risk: bool) -> None:
             check_risk(table)
 
 
-def check_risk(table: Table) -> None:
+def check_risk(table: Table, refit: bool = False) -> None:
     """The risk must be what the model gives for these rows, unless the call vouches for it by naming it."""
     table.risk  # noqa: B018 (a risk in percent has an error of its own)
     if table.overrides.risk is not None:
         return
-    if table.history.fit_options and table.changes.outcomes_edited and not _other_labelling(table):
+    if table.history.fit_options and table.provenance.changes.outcomes_edited and not _other_labelling(table):
         _refuse(str(table.roles.outcome))
-    if changed := table.seal.changed_model_columns():
-        _refuse(*changed, advice=" A cutoff step uses the risk as it stands if you pass risk='adjusted_risk'.")
+    advice = " A cutoff step uses the risk as it stands if you pass risk='adjusted_risk'."
+    if changed := table.provenance.changed_model_columns:
+        _refuse(*changed, advice=advice)
+    keys = table.history.scoring.roles.by if table.history.scoring else ()
+    if all(map(table.has, keys)) and table.provenance.several_models(keys if refit else (*keys, *table.roles.by)):
+        merged = "".join(f"the column {key!r} has changed, or " for key in keys)
+        raise DataError(
+            f"One group holds the risks of several models, as when {merged}frames that were adjusted apart are "
+            f"concatenated. Run the steps on all rows together, with by=.{advice}"
+        )
+
+
+def check_verification(table: Table, about: About) -> None:
+    """For a result that compares `about` with the outcome."""
+    if table.roles.verification == "correct":
+        flags = [_flags.raised(unverified_range=lacking) for lacking in table.uncorrectable]
+        _flags.announce(flags, table.groups.name, notes=table.gap_notes())
+    elif table.roles.verification is None:
+        targets = table.history.zoning.rule.promises if table.history.zoning else ()
+        stop_if_biased(table.together, about, targets, table.zone if about == "zones" else None)
 
 
 def check_zones(table: Table) -> None:
@@ -76,7 +96,7 @@ def _other_labelling(table: Table) -> bool:
 
 def _check_inputs(table: Table, new_outcome: bool) -> None:
     """`new_outcome` says that the call means the outcome to differ."""
-    changes, outcome = table.changes, table.roles.outcome
+    changes, outcome = table.provenance.changes, table.roles.outcome
     if changes.added:
         raise DataError(
             f"{changes.added:,} row(s) were added after the last step, so they have no results: their 'twocutoff' is "

@@ -9,94 +9,85 @@ from typing import Any
 import polars as pl
 
 from twocutoff_polars._errors import FormatError
-from twocutoff_polars._frame.history import ROLES_COLUMN, History, Scoring, Zoning
+from twocutoff_polars._frame.history import (
+    CHECKSUM_COLUMN,
+    FORMAT,
+    ROLES_COLUMN,
+    STACK_COLUMNS,
+    History,
+    Scoring,
+    Zoning,
+)
 from twocutoff_polars._frame.lazy import Frame, dtype_of, names_of
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules import RULES
 
-FORMAT = 2
 _PREFIX = '{"format":'
 
 
-def encode_roles(roles: Roles) -> dict[str, Any]:
-    return {
-        "markers": roles.markers,
-        "stacked": roles.stacked,
-        "biomarker_name": roles.biomarker_name,
-        "outcome": roles.outcome,
-        "positive": roles.positive,
-        "negative": roles.negative,
-        "by": roles.by,
-        "subject": roles.subject,
-        "confounders": roles.confounders,
-        "direction": roles.direction,
-        "risk": roles.risk,
-        "weights": roles.weights,
-        "verification": roles.verification,
-        "earlier_markers": roles.earlier_markers,
-    }
+def decode_roles(stored: Mapping[str, Any], base: Roles = Roles()) -> Roles:  # noqa: B008 (it is frozen)
+    """A role that is not stored is as `base` has it."""
+    given = {name: stored[name] for name in vars(base) if name in stored}
+    given |= {name: tuple(own) for name, own in given.items() if isinstance(own, list)}
+    return replace(base, **given)
 
 
-def decode_roles(stored: Mapping[str, Any]) -> Roles:
-    return Roles(
-        markers=tuple(stored["markers"]),
-        stacked=stored["stacked"],
-        biomarker_name=stored["biomarker_name"],
-        outcome=stored["outcome"],
-        positive=tuple(stored["positive"]),
-        negative=tuple(stored["negative"]),
-        by=tuple(stored["by"]),
-        subject=stored["subject"],
-        confounders=tuple(stored["confounders"]),
-        direction=stored["direction"],
-        risk=stored["risk"],
-        weights=stored.get("weights"),  # format 1 had none of these
-        verification=stored.get("verification"),
-        earlier_markers=tuple(stored.get("earlier_markers", ())),
-    )
-
-
-def encode_scoring(scoring: Scoring) -> dict[str, Any]:
-    return {**encode_roles(scoring.roles), "options": scoring.options and vars(scoring.options)}
-
-
-def decode_scoring(stored: Mapping[str, Any]) -> Scoring:
-    return Scoring(decode_roles(stored), stored["options"] and FitOptions(**stored["options"]))
+def _differences(value: Any, base: Any) -> dict[str, Any]:
+    """The fields in which one dataclass differs from another."""
+    return {name: own for name, own in vars(value).items() if own != getattr(base, name)}
 
 
 def encode_history(history: History) -> dict[str, Any]:
-    zoning = history.zoning
-    return {
-        "format": FORMAT,
-        **encode_roles(history.roles),
-        "fit": history.scoring and encode_scoring(history.scoring),
-        "method": zoning and zoning.rule.name,
-        "options": vars(zoning.rule) if zoning else {},
-        "on_risk": history.on_risk,
-        "cross_validation": zoning and zoning.cross_validation,
-        "borrow": bool(zoning and zoning.borrow),
-        "vary_with": history.vary_with,
-        "categorical": zoning.categorical if zoning else (),
-        "made": [name for name in history.columns if name != ROLES_COLUMN],
-    }
+    """Only what differs from the defaults, since a CSV file repeats it on every row."""
+    stored = {"format": FORMAT, **_differences(history.roles, Roles())}
+    if scoring := history.scoring:
+        options = scoring.options and _differences(scoring.options, FitOptions())
+        stored["fit"] = {**_differences(scoring.roles, history.roles), "options": options}
+    if zoning := history.zoning:
+        stored["method"] = zoning.rule.name
+        stored |= {"options": own} if (own := _differences(zoning.rule, type(zoning.rule)())) else {}
+        stored |= _differences(zoning, Zoning(zoning.rule))
+    if unusual := _usual_columns(history) ^ {*history.columns, ROLES_COLUMN}:
+        stored["columns"] = sorted(unusual)
+    return stored
 
 
 def decode_history(stored: Mapping[str, Any]) -> History:
-    if stored["format"] == 1:
-        stored = _from_format_1(stored)
-    if stored["format"] != FORMAT:
+    if stored["format"] not in (1, 2, FORMAT):
         raise FormatError(
             f"The {ROLES_COLUMN!r} column has format {stored['format']}, and this release reads up to format "
             f"{FORMAT}. Upgrade twocutoff_polars."
         )
-    zoning = None
-    if stored["method"]:
-        rule = RULES[stored["method"]](**stored["options"])
-        varying = tuple(stored["vary_with"]), tuple(stored["categorical"])
-        zoning = Zoning(rule, stored["on_risk"], stored["cross_validation"], stored["borrow"], *varying)
-    scoring = stored["fit"] and decode_scoring(stored["fit"])
-    return History(decode_roles(stored), scoring, zoning, tuple(stored["made"]))
+    if stored["format"] == 1:
+        stored = _from_format_1(stored)
+    roles, scoring, zoning = decode_roles(stored), None, None
+    if fit := stored.get("fit"):
+        scoring = Scoring(decode_roles(fit, roles), None if fit["options"] is None else FitOptions(**fit["options"]))
+    if stored.get("method"):
+        zoning = Zoning(
+            RULES[stored["method"]](**stored.get("options", {})),
+            stored.get("on_risk", False),
+            stored.get("cross_validation"),
+            stored.get("borrow", False),
+            tuple(stored.get("vary_with", ())),
+            tuple(stored.get("categorical", ())),
+        )
+    history = History(roles, scoring, zoning, stored_format=stored["format"])
+    if "made" in stored:  # formats 1 and 2 list every column
+        return replace(history, columns=(*stored["made"], ROLES_COLUMN))
+    return replace(history, columns=tuple(sorted(_usual_columns(history) ^ set(stored.get("columns", ())))))
+
+
+def _usual_columns(history: History) -> set[str]:
+    """Those that steps add by default. The stored `columns` are the exceptions, either way."""
+    columns = {"direction", CHECKSUM_COLUMN, ROLES_COLUMN, *(STACK_COLUMNS if history.roles.stacked else ())}
+    if history.scoring:
+        columns |= {"p_disease", "adjusted_risk", "fit_flags"}
+    if zoning := history.zoning:
+        columns |= {"c_L", "c_H", *zoning.rule.columns, "zone", "cutoff_flags"}
+        columns |= {"cutoff_rows"} if zoning.in_sample else set()
+    return columns
 
 
 def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,7 +96,7 @@ def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
         stored = {**stored, "options": {**stored["options"], "literal": True}}
     predicted = stored["scored"] and not stored["fit"]
     fit = {**stored, "options": None} if predicted else stored["fit"]
-    return {**stored, "format": 2, "fit": fit, "borrow": False, "vary_with": (), "categorical": ()}
+    return {**stored, "fit": fit}
 
 
 def to_json(history: History) -> str:
@@ -146,7 +137,6 @@ def history_of(frame: Frame) -> History:
 @lru_cache(maxsize=64)
 def _parsed(text: str) -> History:
     try:
-        history = decode_history(json.loads(text))
+        return decode_history(json.loads(text))
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise FormatError(f"The {ROLES_COLUMN!r} column is damaged. Drop it, and name the columns instead.") from error
-    return replace(history, columns=(*history.columns, ROLES_COLUMN))

@@ -68,7 +68,7 @@ class Evidence:
     """What the outcomes of each group's usable rows say of a marker."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self._samples = [one if one.chance is None else replace(one, chance=None) for one in samples]
+        self._samples = [replace(one, p_verified=None) if one.p_verified is not None else one for one in samples]
         self.leans = [lean(sample) for sample in self._samples]
 
     def opposed(self, signs: Array, networks: Sequence[str | None] | None = None) -> list[bool]:
@@ -106,7 +106,7 @@ def signs_for_cutoffs(table: Table, uses_risk: bool, evidence: Evidence | None) 
         if table.overrides.direction is None and (uses_risk or same_cases):
             return first_known(asked_signs(roles, table.groups.biomarkers), model_signs(table))
     elif history.derived_rule and not history.on_risk and table.has("direction"):
-        trusted = table.changes.sealed and _unchanged(table)
+        trusted = table.provenance.changes.checked and table.provenance.unchanged
         return decide(table, evidence, _shared(table, "direction") if trusted else None)
     return decide(table, evidence)
 
@@ -114,7 +114,7 @@ def signs_for_cutoffs(table: Table, uses_risk: bool, evidence: Evidence | None) 
 def signs_for_summary(table: Table) -> Array:
     """A summary describes the direction that the frame has, unless the call gives another or relabels the cases."""
     column = _marker_column(table)
-    if column is None or table.overrides.direction is not None or table.changes.relabelled:
+    if column is None or table.overrides.direction is not None or table.provenance.changes.relabelled:
         return decide(table)
     own = table.signs(column)
     return own if own.all() else first_known(own, decide(table))
@@ -139,8 +139,8 @@ def signs_for_fixed_cutoffs(table: Table, frozen: Array) -> Array:
 def _earlier_signs(table: Table, column: str) -> Array:
     """Rows that were added since share their biomarker's."""
     signs = first_known(table.signs(column), _shared(table, column))
-    changed = list(table.changes.columns)
-    if table.changes.relabelled and table.roles.outcome == table.history.roles.outcome:
+    changed = list(table.provenance.changes.columns)
+    if table.provenance.changes.relabelled and table.roles.outcome == table.history.roles.outcome:
         changed.append(str(table.roles.outcome))
     unasked_fall = (signs < 0) & (asked_signs(table.roles, table.groups.biomarkers) == 0)
     if column in changed or (changed and unasked_fall.any()):
@@ -177,15 +177,10 @@ def barred_rows(table: Table) -> Array:
         steps["cutoff_flags"] = history.roles
     barred = np.zeros(table.height, bool)
     for column, roles in steps.items():
-        if (marked := table.marked(column, "opposite_direction")).any() and _unchanged(table):
+        if (marked := table.marked(column, "opposite_direction")).any() and table.provenance.unchanged:
             asked = asked_signs(roles, table.groups.biomarkers) | asked_signs(table.roles, table.groups.biomarkers)
             barred |= marked & table.groups.on_rows(asked == 0, False)
     return barred
-
-
-def _unchanged(table: Table) -> bool:
-    changes = table.changes
-    return not (changes.added or changes.columns or changes.relabelled)
 
 
 def _marker_column(table: Table) -> str | None:

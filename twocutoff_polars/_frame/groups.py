@@ -118,6 +118,14 @@ class Groups:
             return np.array([np.count_nonzero(marked[self.rows(0)])])
         return np.add.reduceat(*self.ordered(marked), dtype=np.int64)
 
+    def sum(self, values: Array) -> Array:
+        return np.bincount(self.ids, values, len(self) + 1)[:-1]
+
+    def varies(self, values: Array) -> Array:
+        """Which groups have more than one value, NaN aside."""
+        values, starts = self.ordered(values)
+        return np.fmin.reduceat(values, starts) < np.fmax.reduceat(values, starts)
+
     def on_rows(self, values: Array, otherwise: object) -> Array:
         """An array with each group's value on its rows."""
         if self._order is None:

@@ -9,9 +9,10 @@ from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import Rule
 
+FORMAT = 3
 ROLES_COLUMN = "twocutoff"
-SEAL_COLUMN = "twocutoff_check"
-CHANCE_COLUMN = "outcome_chance"
+CHECKSUM_COLUMN = "twocutoff_check"
+PROBABILITY_COLUMN = "outcome_chance"
 TABLE_COLUMN = "cutoff_table"
 CONTRIBUTION = "contribution_"  # the start of the columns that explain a risk
 STACK_COLUMNS = ("source_row", "biomarker", "value")
@@ -64,6 +65,7 @@ class History:
     scoring: Scoring | None = None
     zoning: Zoning | None = None
     columns: tuple[str, ...] = ()  # those that steps added, which are ours to replace
+    stored_format: int = FORMAT  # the one that the frame's checksum was written in
 
     @property
     def fit_options(self) -> FitOptions | None:
@@ -88,7 +90,7 @@ class History:
     @property
     def weighting(self) -> list[str]:
         """The columns by which the last step weighted the rows."""
-        return [*filter(None, [self.roles.weights]), *(name for name in self.columns if name == CHANCE_COLUMN)]
+        return [*filter(None, [self.roles.weights]), *(name for name in self.columns if name == PROBABILITY_COLUMN)]
 
     @property
     def on_risk(self) -> bool:

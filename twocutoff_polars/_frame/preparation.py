@@ -13,10 +13,10 @@ from twocutoff_polars._frame.columns import check_plain, find_column, find_colum
 from twocutoff_polars._frame.confounders import check_confounder_type
 from twocutoff_polars._frame.direction import SIGNS, check_direction_names
 from twocutoff_polars._frame.history import (
-    CHANCE_COLUMN,
+    CHECKSUM_COLUMN,
     CUTOFF_COLUMNS,
     FIT_COLUMNS,
-    SEAL_COLUMN,
+    PROBABILITY_COLUMN,
     STACK_COLUMNS,
     History,
 )
@@ -97,14 +97,11 @@ def _start_over(frame: Frame, history: History, overrides: Overrides) -> tuple[F
     """Keep the frame's shape, and how its rows stand for the population."""
     before = history.roles
     roles = Roles(before.markers, before.stacked, before.biomarker_name)
-    stale = {"split", CHANCE_COLUMN}
+    stale = {"split", PROBABILITY_COLUMN}
     if overrides.outcome is not None:  # a prediction has none
         roles = replace(roles, weights=before.weights)
     if overrides.outcome is not None and overrides.outcome == before.outcome:
-        roles, stale = (
-            replace(roles, verification=before.verification, earlier_markers=before.earlier_markers),
-            {"split"},
-        )
+        roles, stale = replace(roles, verification=before.verification), {"split"}
     columns = tuple(name for name in history.columns if name not in stale)
     return without(frame, stale & set(history.columns)), History(roles, columns=columns)
 
@@ -118,10 +115,9 @@ def _forget_marker(frame: Frame, history: History, other: Roles, used: Collectio
     stale = {"direction", "fit_direction"} & set(history.columns)
     roles = replace(before, markers=other.markers, stacked=other.stacked, biomarker_name=other.biomarker_name)
     roles = replace(roles, confounders=(), direction="auto", risk=None)
-    if before.verification == "correct" and not before.biomarker_name:
-        earlier = dict.fromkeys((*before.markers, *before.earlier_markers))
-        roles = replace(roles, earlier_markers=tuple(name for name in earlier if name not in other.markers)[:9])
-    return without(frame, stale), History(roles, columns=tuple(n for n in history.columns if n not in stale))
+    return without(frame, stale), History(
+        roles, None, None, tuple(n for n in history.columns if n not in stale), history.stored_format
+    )
 
 
 def _overridden(history: History, overrides: Overrides, frame: Frame) -> Roles:
@@ -180,7 +176,7 @@ def _check_roles(roles: Roles, frame: Frame) -> None:
 
 
 def _check_confounders(roles: Roles, frame: Frame, history: History) -> None:
-    results = set(history.columns) & {*FIT_COLUMNS, *CUTOFF_COLUMNS, CHANCE_COLUMN, SEAL_COLUMN}
+    results = set(history.columns) & {*FIT_COLUMNS, *CUTOFF_COLUMNS, PROBABILITY_COLUMN, CHECKSUM_COLUMN}
     parts = {roles.outcome: "the outcome", roles.subject: "the subject"}
     parts |= dict.fromkeys((roles.marker, *roles.markers), "the biomarker")
     parts |= dict.fromkeys(results, "a result of an earlier step")

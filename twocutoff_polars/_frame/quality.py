@@ -58,7 +58,7 @@ def _name_flags(groups: Groups) -> list[list[str]]:
     ]
 
 
-def without_a_confounder(groups: Groups, confounders: Sequence[Confounder]) -> list[int]:
+def _without_a_confounder(groups: Groups, confounders: Sequence[Confounder]) -> list[int]:
     """The groups in which a confounder is wholly missing. In a handful of rows that may be chance."""
     lacking = np.zeros(len(groups), bool)
     for confounder in confounders:
@@ -73,7 +73,7 @@ def data_flags(
     """Each group's flags for its keys, its marker and these confounders."""
     codes = codes_by_group(table, groups, confounders) if codes is None else codes
     flags = [own + _flags.raised(missing_codes=found) for own, found in zip(_name_flags(groups), codes, strict=True)]
-    for group in without_a_confounder(groups, confounders):
+    for group in _without_a_confounder(groups, confounders):
         flags[group].append("empty_confounder")
     for confounder in confounders:
         if confounder.levels and _lookalikes(confounder.levels):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias, TypedDict
 
 Names: TypeAlias = str | Sequence[str]
 Label: TypeAlias = str | int | float | bool
@@ -12,8 +12,31 @@ Direction: TypeAlias = Way | Mapping[str, Way]
 Verification: TypeAlias = Literal["correct", "ignore"]
 
 
+class RareRoles(TypedDict, total=False):
+    """The roles that every function takes as keywords, beside `biomarker`, `outcome` and `by`."""
+
+    biomarker_name: Annotated[str | None, None, "For long data, the column that names each row's biomarker."]
+    positive: Annotated[Labels | None, None, "The outcome label or labels that mean disease, if that is not plain."]
+    negative: Annotated[Labels | None, None, "Those that mean its absence. With both, other labels are no outcome."]
+    subject: Annotated[str | None, None, "The column that identifies a person with repeat visits."]
+    weights: Annotated[str | None, None, "A column of sampling weights: how many people each row stands for."]
+    verification: Annotated[
+        Verification | None, None, 'Where the marker decided who got an outcome, "correct" for that, or "ignore" it.'
+    ]
+
+
+class RolesWithRisk(RareRoles, total=False):
+    risk: Annotated[str | None, None, "A column of probabilities, in place of `adjusted_risk`."]
+
+
+class RolesWithDirection(RolesWithRisk, total=False):
+    direction: Annotated[Direction | None, None, '"auto", "higher" or "lower", or a mapping from biomarker to one.']
+
+
 @dataclass(frozen=True)
 class Roles:
+    """The roles in force for a call."""
+
     markers: tuple[str, ...] = ()
     stacked: bool = False  # the markers' columns were turned into rows, in `biomarker` and `value`
     biomarker_name: str | None = None  # for data that came long
@@ -27,7 +50,6 @@ class Roles:
     risk: str | None = None
     weights: str | None = None
     verification: str | None = None  # None stops where the choice would matter
-    earlier_markers: tuple[str, ...] = ()  # of earlier steps, which may have led to verification
 
     @property
     def marker(self) -> str | None:
@@ -44,6 +66,11 @@ class Roles:
         return self.by if self.name_column is None else (self.name_column, *self.by)
 
     @property
+    def weighting(self) -> tuple[str | None, bool]:
+        """All that decides whom a row stands for."""
+        return self.weights, self.verification == "correct"
+
+    @property
     def labelling(self) -> tuple[object, ...]:
         """All that decides who is a case."""
         return self.outcome, self.positive, self.negative
@@ -54,11 +81,11 @@ class Overrides:
     """The roles that one call named, as the user gave them. None leaves a role as the frame has it."""
 
     biomarker: Names | None = None
-    biomarker_name: str | None = None
     outcome: str | None = None
+    by: Names | None = None
+    biomarker_name: str | None = None
     positive: Labels | None = None
     negative: Labels | None = None
-    by: Names | None = None
     subject: str | None = None
     weights: str | None = None
     verification: Verification | None = None

@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError
-from twocutoff_polars._frame.history import ROLES_COLUMN, SEAL_COLUMN, History
+from twocutoff_polars._frame.history import CHECKSUM_COLUMN, PROBABILITY_COLUMN, ROLES_COLUMN, History
 from twocutoff_polars._frame.lazy import Frame, names_of, with_computed, without
 from twocutoff_polars._frame.numbers import whole_numbers
+from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 
 _VALUES = "__twocutoff_values"
@@ -24,8 +24,8 @@ def stack(frame: Frame, roles: Roles) -> Frame:
     schema = {"source_row": pl.UInt32, "biomarker": pl.Array(pl.String, count), "value": pl.Array(pl.Float64, count)}
 
     def compute(rows: pl.DataFrame) -> dict[str, pl.Series]:
-        table = Table(rows, roles)
-        values = np.column_stack([table.floats(name) for name in roles.markers])
+        reader = Reader(rows, roles)
+        values = np.column_stack([reader.floats(name) for name in roles.markers])
         names = pl.Series([roles.markers], dtype=pl.Array(pl.String, count))
         return {
             "source_row": pl.Series(np.arange(rows.height, dtype=np.uint32)),
@@ -44,17 +44,19 @@ def unstack(frame: Frame, history: History, used: Collection[str]) -> tuple[Fram
     """
     roles, present = history.roles, set(names_of(frame))
     absent = [name for name in roles.markers if name not in present]
-    results = [name for name in history.columns if name not in ("split", SEAL_COLUMN, ROLES_COLUMN)]
+    results = [
+        name for name in history.columns if name not in ("split", PROBABILITY_COLUMN, CHECKSUM_COLUMN, ROLES_COLUMN)
+    ]
     shared = [name for name in used if name in present and name not in results]
 
     def compute(rows: pl.DataFrame) -> dict[str, pl.Series]:
-        table = Table(rows, roles, history)
-        _, first, person = np.unique(source_rows(table, exact=True), return_index=True, return_inverse=True)
+        reader = Reader(rows, roles, history)
+        _, first, person = np.unique(source_rows(reader, exact=True), return_index=True, return_inverse=True)
         for name in shared:
-            _check_shared(table.column(name), name, first[person])
-        values = pl.Series(_pivoted(table, absent, used, person).ravel(), nan_to_null=True)
+            _check_shared(reader.column(name), name, first[person])
+        values = pl.Series(_pivoted(reader, absent, used, person).ravel(), nan_to_null=True)
         lists = values.reshape((len(first), len(absent) + 1)).cast(pl.List(pl.Float64))
-        is_first = first[person] == np.arange(table.height)
+        is_first = first[person] == np.arange(reader.height)
         return {_VALUES: lists.gather(pl.Series(person).set(pl.Series(~is_first), None))}
 
     # One branch, in which only a person's first row holds the list of their values.
@@ -73,13 +75,13 @@ def _check_shared(column: pl.Series, name: str, first_rows: Array) -> None:
         )
 
 
-def _pivoted(table: Table, markers: Sequence[str], used: Collection[str], person: Array) -> Array:
+def _pivoted(reader: Reader, markers: Sequence[str], used: Collection[str], person: Array) -> Array:
     """A row for each person, and a column for each marker. A last column takes the values of any others."""
     places = {name: place for place, name in enumerate(markers)}
-    names = table.column("biomarker").cast(pl.String)
+    names = reader.column("biomarker").cast(pl.String)
     place = names.replace_strict(places, default=len(markers), return_dtype=pl.Int64).to_numpy()
     values = np.full((int(person.max(initial=-1)) + 1, len(markers) + 1), np.nan)
-    values[person, place] = table.floats("value")
+    values[person, place] = reader.floats("value")
     lacking = len(values) - np.bincount(place, minlength=len(markers))
     for name in used:
         if name in places and lacking[places[name]]:
@@ -101,25 +103,25 @@ def source_columns(roles: Roles, history: History) -> tuple[str, ...]:
     return ("source_row", *(earlier.by or roles.by)) if roles.stacked else ()
 
 
-def source_rows(table: Table, *, exact: bool = False) -> Array:
+def source_rows(reader: Reader, *, exact: bool = False) -> Array:
     """A code for the row that each stacked row came from.
 
     Frames that were stacked apart and then concatenated repeat their numbers. While each row's biomarkers are still
     side by side, that does no harm. Otherwise several rows share a code, which `exact` refuses.
     """
-    counter, *keys = source_columns(table.roles, table.history)
-    number = whole_numbers(table.column(counter), pl.Int64)
+    counter, *keys = source_columns(reader.roles, reader.history)
+    number = whole_numbers(reader.column(counter), pl.Int64)
     if (number < 0).any():
         raise DataError(f"Some rows have no 'source_row', as when they are added later. {_REMEDY}")
-    biomarker = table.grouped((), blank_rows=True).ids.astype(np.int64)
+    biomarker = reader.grouped((), blank_rows=True).ids.astype(np.int64)
     count = int(biomarker.max(initial=0)) + 1
-    if table.height % count == 0:
+    if reader.height % count == 0:
         numbers, biomarkers = number.reshape(-1, count), biomarker.reshape(-1, count)
         if (numbers == numbers[:, :1]).all() and (biomarkers == biomarkers[:1]).all():
-            return np.arange(table.height) // count
-    sites = table.grouped(filter(table.has, keys), biomarker=False, blank_rows=True)
+            return np.arange(reader.height) // count
+    sites = reader.grouped(filter(reader.has, keys), biomarker=False, blank_rows=True)
     codes = number + (int(number.max()) + 1) * sites.ids.astype(np.int64)
-    if exact and pl.Series(codes * count + biomarker).n_unique() < table.height:
+    if exact and pl.Series(codes * count + biomarker).n_unique() < reader.height:
         raise DataError(
             "Some rows share their 'source_row' and 'biomarker', as after concatenating or joining, so it is not "
             f"clear which belong to one person. {_REMEDY}"

@@ -1,334 +1,109 @@
-"""The one place where a frame's columns become clean arrays. Every step and summary reads through it."""
+"""What every step and summary works on: a frame's columns, their provenance, and the correction for verification."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from twocutoff_polars import _flags
-from twocutoff_polars._errors import DataError, OptionError, listing
-from twocutoff_polars._frame.confounders import Confounder, read_confounder
-from twocutoff_polars._frame.correction import NEGLIGIBLE, Correction, correction_of, for_groups, out_of_reach
-from twocutoff_polars._frame.groups import Groups, is_constant, tidy_key
+from twocutoff_polars._frame.checksum import new_checksum
+from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import History
-from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
-from twocutoff_polars._frame.numbers import measurements, numbers
-from twocutoff_polars._frame.outcomes import read_outcome, read_verified
+from twocutoff_polars._frame.provenance import Provenance
+from twocutoff_polars._frame.reading import NO_HISTORY, NO_OVERRIDES, Reader
 from twocutoff_polars._frame.roles import Overrides, Roles
-from twocutoff_polars._frame.seal import Changes, Seal
-from twocutoff_polars._frame.weights import read_weights
-from twocutoff_polars._frame.zones import SPLITS, ZONES, sign_codes
+from twocutoff_polars._frame.verification import NEGLIGIBLE, Correction, correction_of, gap_note
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
-
-_NO_HISTORY, _NO_OVERRIDES = History(), Overrides()
+from twocutoff_polars._stats.sample import Sample
 
 
-def column_gone(name: str) -> OptionError:
-    return OptionError(
-        f"The frame no longer has the column {name!r}, which an earlier step used or added, and this call needs. "
-        "Keep it under that name, or start again from the raw frame."
-    )
-
-
-class Table:
-    """A frame's rows under some roles. Each column is read on first use, and one that has gone is an error."""
-
+class Table(Reader):
     def __init__(
         self,
         rows: pl.DataFrame,
         roles: Roles,
-        history: History = _NO_HISTORY,
-        overrides: Overrides = _NO_OVERRIDES,
+        history: History = NO_HISTORY,
+        overrides: Overrides = NO_OVERRIDES,
         *,
         apart: bool = False,
+        for_step: bool = False,
     ) -> None:
         """`apart` makes the train and test rows separate groups."""
-        self.rows, self.roles, self.history, self.overrides = rows, roles, history, overrides
-        self.height, self._names = rows.height, set(rows.columns)
+        super().__init__(rows, roles, history, overrides)
         self._apart = apart and self.ours("split") and "split" not in roles.by
-        self._groupings: dict[tuple[object, ...], Groups] = {}
-        self._columns: dict[str, pl.Series] = {}
-        self._read: dict[str, Array] = {}
-
-    @cached_property
-    def together(self) -> "Table":
-        """The same rows, with train and test rows in one group."""
-        return Table(self.rows, self.roles, self.history, self.overrides) if self._apart else self
-
-    def has(self, name: str | None) -> bool:
-        return name in self._names
-
-    def ours(self, name: str) -> bool:
-        """Whether an earlier step added this column."""
-        return name in self.history.columns
-
-    def named(self, name: str) -> pl.Series:
-        if name not in self._columns:
-            if not self.has(name):
-                raise column_gone(name)
-            column = self.rows.get_column(name)
-            in_bytes = not self.ours(name) and isinstance(column.dtype, pl.Binary)
-            self._columns[name] = as_text(column).alias(name) if in_bytes else column
-        return self._columns[name]
-
-    def column(self, name: str) -> pl.Series:
-        """The column under a name that Polars cannot take for a pattern."""
-        return self.named(name).alias("column")
-
-    def where(self, rows: pl.Series) -> str:
-        """The groups of some rows, for a message."""
-        if not (keys := list(filter(self.has, self.roles.keys))):
-            return ""
-        groups = Groups({name: self.named(name) for name in keys}, self.height, subject=self.roles.subject)
-        found = np.unique(groups.ids[rows.to_numpy()]).tolist()
-        return " at " + listing(map(groups.name, found[:3]), 3, len(found))
-
-    def grouped(self, by: Iterable[str], *, biomarker: bool = True, blank_rows: bool = False) -> Groups:
-        roles, by = self.roles, tuple(by)
-        kept = None if blank_rows or self.blank is None else ~self.blank
-        if (choice := (by, biomarker and roles.name_column, kept is None)) not in self._groupings:
-            keys: dict[str, pl.Series | str | None] = {"biomarker": roles.marker}
-            if roles.name_column and biomarker:
-                keys["biomarker"] = self.named(roles.name_column)
-            self._groupings[choice] = Groups(
-                keys | {name: self.named(name) for name in by}, self.height, kept, roles.subject
-            )
-        return self._groupings[choice]
+        self._for_step = for_step
 
     @cached_property
     def groups(self) -> Groups:
         return self.grouped([*self.roles.by, "split"] if self._apart else self.roles.by)
 
     @cached_property
-    def blank(self) -> Array | None:
-        """Which rows are wholly empty, if any are. Steps give them a null direction, which marks them from then on."""
-        roles = self.roles
-        if self.ours("direction") and self.has("direction") and not self.named("direction").null_count():
-            return None
-        names = ["direction" if self.ours("direction") else None, roles.marker, roles.outcome, "zone", roles.risk]
-        rows = None
-        for name in [*names, roles.biomarker_name, *roles.by, roles.subject, *roles.confounders]:
-            if name is not None and self.has(name):
-                column = self.column(name) if rows is None else self.column(name).gather(rows)
-                if column.dtype.is_float():
-                    column = pl.Series(column.to_numpy(), nan_to_null=True)
-                elif is_text(column.dtype) and name != names[0]:
-                    column = tidy_text(column)
-                if not column.null_count():
-                    return None
-                rows = column.is_null().arg_true() if rows is None else rows.filter(column.is_null())
-        if rows is None:
-            return None
-        blank = np.zeros(self.height, bool)
-        blank[rows.to_numpy()] = True
-        return blank
+    def together(self) -> "Table":
+        """The same rows, with train and test rows in one group."""
+        return Table(self.rows, self.roles, self.history, self.overrides) if self._apart else self
 
     @cached_property
-    def seal(self) -> Seal:
-        return Seal(self)
-
-    @property
-    def changes(self) -> Changes:
-        return self.seal.changes
-
-    def floats(self, name: str | None) -> Array:
-        """A numeric column, NaN where it is missing. A role that is not set is missing throughout."""
-        if name is None:
-            return np.full(self.height, np.nan)
-        if name not in self._read:
-            self._read[name] = numbers(self.named(name), self.where).to_numpy()
-        return self._read[name]
-
-    @cached_property
-    def marker(self) -> Array:
-        """NaN where the marker is missing or infinite."""
-        return measurements(str(self.roles.marker), self.floats(self.roles.marker), self.where)
-
-    @cached_property
-    def risk(self) -> Array:
-        values = self.floats(self.roles.risk)
-        if len(odd := np.flatnonzero((values < 0) | (values > 1))):
-            raise DataError(
-                f"The risk {self.roles.risk!r} must lie between 0 and 1, but lies outside in {len(odd):,} row(s)"
-                f"{self.where(pl.Series(odd))}. Divide percentages by 100."
-            )
-        if self._cases_and_controls_swapped():
-            raise DataError(
-                f"The risk was modelled with other labels of {self.roles.outcome!r} as the disease, so it points the "
-                "wrong way. Run adjust again with this positive=."
-            )
-        return values
-
-    def _cases_and_controls_swapped(self) -> bool:
-        model = self.history.scoring and self.history.scoring.roles
-        if not model or model.labelling == self.roles.labelling or model.outcome != self.roles.outcome:
-            return False
-        if not self.has(model.outcome):
-            return False
-        then = read_outcome(self.column(str(model.outcome)), model, self.where)
-        return all(((then == a) & (self.outcome == b)).any() for a, b in ((CASE, CONTROL), (CONTROL, CASE)))
-
-    @property
-    def zone_columns(self) -> tuple[str | None, ...]:
-        """The column that the frame's cutoffs apply to, and the others that make up its zones."""
-        score = self.history.roles.risk if self.history.on_risk else self.roles.marker
-        return score, "c_L", "c_H", "direction", "zone"
-
-    @property
-    def score(self) -> Array:
-        """The values that the frame's cutoffs apply to."""
-        return self.floats(self.history.roles.risk) if self.history.on_risk else self.marker
-
-    @cached_property
-    def outcome(self) -> Array:
-        if self.roles.outcome is None or not self.has(self.roles.outcome):
-            return np.full(self.height, UNLABELLED, np.int8)
-        return read_outcome(self.column(self.roles.outcome), self.roles, self.where, strict=self.overrides.names_labels)
-
-    @property
-    def tested(self) -> Array:
-        """The values that may have decided who got an outcome."""
-        return self.marker if self.has(self.roles.marker) else self.risk
-
-    @cached_property
-    def verified(self) -> Array:
-        """Which rows have an outcome, though it may be one that the labels leave out."""
-        return read_verified(self.column(str(self.roles.outcome)), self.outcome, self.roles)
-
-    @cached_property
-    def weight(self) -> Array | None:
-        name = self.roles.weights
-        return None if name is None else read_weights(name, self.floats(name), ~np.isnan(self.tested), self.where)
-
-    @cached_property
-    def counted(self) -> Array:
-        """Which rows stand for somebody; True for all."""
-        return True if self.weight is None or self.weight.min() > 0 else self.weight > 0
-
-    @property
-    def corrects(self) -> bool:
-        return self.roles.verification == "correct" and self.has(self.roles.outcome)
-
-    @cached_property
-    def own_correction(self) -> Correction:
-        return correction_of(self) if self.together is self else self.together.own_correction
+    def provenance(self) -> Provenance:
+        return Provenance(self)
 
     @cached_property
     def correction(self) -> Correction | None:
-        """For these groups, if it was asked for."""
-        return for_groups(self.own_correction, self) if self.corrects else None
+        """For selective verification, if the roles ask for it."""
+        if not self.corrects:
+            return None
+        if self._apart:
+            return self.together.correction
+        return correction_of(self, self.provenance.changes, self._for_step)
 
     @cached_property
     def uncorrectable(self) -> Array:
         """Which groups have a range of values in which nobody has an outcome."""
-        if not self.corrects:
-            return np.zeros(len(self.groups), bool)
-        unreached, everyone = out_of_reach(self, self.own_correction.chance)
-        return unreached > NEGLIGIBLE * everyone
+        groups = self.groups
+        if self.correction is None:
+            return np.zeros(len(groups), bool)
+        weight = ~np.isnan(self.tested) * (1.0 if self.weight is None else self.weight)
+        return groups.sum(weight * (self.correction.probability == 0)) > NEGLIGIBLE * groups.sum(weight)
+
+    def gap_notes(self) -> list[str]:
+        """A sentence for each of the first few of those groups."""
+        if self.correction is None:
+            return []
+        return [gap_note(self, group, self.correction) for group in np.flatnonzero(self.uncorrectable)[:5].tolist()]
 
     @cached_property
-    def subject(self) -> Array | None:
-        """Codes from 1, in the order of the identifiers."""
-        if self.roles.subject is None:
+    def p_verified(self) -> Array | None:
+        """Each row's probability of verification, as its inverse weighs the row. NaN in an uncorrectable group."""
+        if self.correction is None:
             return None
-        ids = self.column(self.roles.subject)
-        if is_text(ids.dtype):
-            ids = tidy_text(ids)
-            ids = ids.str.pad_start(int(ids.str.len_chars().max() or 0))  # type: ignore[arg-type]
-        codes = tidy_key(ids).rank("dense").fill_null(0).to_numpy().astype(np.int64)
-        if not codes.all() and len(lost := np.flatnonzero((codes == 0) & ~np.isnan(self.marker))):
-            raise DataError(
-                f"The subject {self.roles.subject!r} is missing in {len(lost):,} row(s) that have a biomarker value"
-                f"{self.where(pl.Series(lost))}, so their repeat visits cannot be kept together. "
-                "Give them identifiers, or filter them out."
-            )
-        return codes
+        return np.where(self.groups.on_rows(self.uncorrectable, False), np.nan, self.correction.positive)
 
-    @cached_property
-    def confounders(self) -> list[Confounder]:
-        repeats = len(self.roles.markers) if self.roles.stacked else 1
-        return [read_confounder(self.named(name), self.where, repeats) for name in self.roles.confounders]
-
-    @cached_property
-    def train(self) -> Array:
-        if not self.ours("split"):
-            return np.ones(self.height, bool)
-        codes = SPLITS.codes(self.named("split"))
-        if lacking := np.count_nonzero(codes < 0 if self.blank is None else (codes < 0) & ~self.blank):
-            raise DataError(
-                f"The column 'split' is missing in {lacking:,} row(s), as when rows are added after adjust, so they "
-                "are neither train nor test rows. Run adjust again on all rows."
-            )
-        return codes != 1
-
-    @cached_property
-    def zone(self) -> Array:
-        return ZONES.codes(self.named("zone"))
-
-    def directions(self, name: str) -> Array:
-        """Each row's sign, from a column of directions."""
-        if name not in self._read:
-            self._read[name] = sign_codes(self.named(name))
-        return self._read[name]
+    @property
+    def describes_everyone(self) -> bool:
+        """Whether the gray zone's share is that of all rows, verified or not."""
+        if self.correction is None:
+            return False
+        return self.correction.whole and np.array_equal(self.verified, self.outcome >= 0)
 
     def sample(self, values: Array, *uses: str) -> Sample:
-        """All rows as weighted observations, with the "subject", "risk" or "zone" if they are named."""
-        named = {name: getattr(self, name) for name in uses if name != "outcome"}
-        sample = Sample(values, self.outcome, weight=self.weight, **named)
-        if self.correction is None:
-            return sample
-        sample = replace(sample, chance=self.correction.chance, chance_scores=self.correction.scores)
-        if not self.own_correction.whole and self.verified.all():  # these rows stand for the others in every respect
-            return replace(sample, weight=sample.label_weight, chance=None)
+        """`plain_sample`, with inverse probability weights where verification is corrected for."""
+        sample = replace(self.plain_sample(values, *uses), p_verified=self.p_verified)
+        if self.correction and not self.correction.whole and self.verified.all():
+            # The unverified rows were dropped, so these stand for them in every respect.
+            return replace(sample, weight=sample.label_weight, p_verified=None)
         return sample
-
-    def samples(self, sample: Sample, usable: Array = True) -> list[Sample]:
-        """Each group's observations: its usable rows that have a value."""
-        wanted = ~np.isnan(sample.marker) & (usable & self.counted)
-        return [
-            sample.take(self.groups.rows(group, wanted)).without_even_weights() for group in range(len(self.groups))
-        ]
-
-    def common(self, name: str) -> Array:
-        """Each group's value of a column of cutoffs; NaN where it has none, or several."""
-        if not self.has(name) and not self.ours(name):
-            return np.full(len(self.groups), np.nan)
-        values, starts = self.groups.ordered(self.floats(name))
-        low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-        return np.where(low == high, low, np.nan)
-
-    def signs(self, name: str = "direction") -> Array:
-        """Each group's sign, from a column of directions; 0 where it has none, or both."""
-        if not self.has(name) and not self.ours(name):
-            return np.zeros(len(self.groups), np.int8)
-        values, starts = self.groups.ordered(self.directions(name))
-        return np.sign(np.minimum.reduceat(values, starts) + np.maximum.reduceat(values, starts))
 
     def flags(self) -> list[set[str]]:
         """Every flag that each group's rows carry."""
-        found: list[set[str]] = [set() for _ in range(len(self.groups) + 1)]
-        for name, step in (("fit_flags", self.history.scoring), ("cutoff_flags", self.history.zoning)):
-            if step is None:
-                continue
-            column = self.column(name).cast(pl.String)
-            if is_constant(column):
-                found = [own | set(_flags.split(column[0])) for own in found]
-                continue
-            rows = pl.DataFrame({"group": self.groups.ids, "flags": column})
-            for group, text in rows.filter(pl.col("flags") != "").unique().iter_rows():
-                found[group].update(_flags.split(text))
-        if self.history.scoring and not {*self.history.scoring.roles.by} <= {*self.roles.by}:
+        scoring, zoning = self.history.scoring, self.history.zoning
+        found = [{"unverified_range"} if lacking else set() for lacking in self.uncorrectable]
+        for name in [*(["fit_flags"] if scoring else []), *(["cutoff_flags"] if zoning else [])]:
+            found = [own | more for own, more in zip(found, self.flags_in(name), strict=True)]
+        if scoring and not {*scoring.roles.by} <= {*self.roles.by}:
             found = [own - {"rests_on_others"} for own in found]  # true of a site, and not of several together
-        for group in np.flatnonzero(self.uncorrectable).tolist():
-            found[group].add("unverified_range")
-        return found[:-1]
+        return found
 
-    def marked(self, name: str, flag: str) -> Array:
-        """Which rows have this flag in a column of flags."""
-        column = self.column(name).cast(pl.String)
-        if is_constant(column):
-            return np.full(self.height, flag in column[0])
-        return column.str.contains(flag, literal=True).fill_null(False).to_numpy()
+    def checksum_for(self, after: History, signs: Array, train: Array, risk: Array | None = None) -> pl.Series:
+        """For a step that gives the groups these signs, and the rows this `risk` if it is a new one."""
+        weights = [self.floats(after.roles.weights)] if self.has(after.roles.weights) else []
+        weights += [self.correction.probability] if self.correction else []
+        return new_checksum(self, after, weights, train, self.groups.on_rows(signs < 0, False), risk)

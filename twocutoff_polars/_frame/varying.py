@@ -4,31 +4,35 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, FormatError
-from twocutoff_polars._frame.confounders import Confounder, as_categories, as_numbers, in_own_order, read_confounder
+from twocutoff_polars._frame.confounders import (
+    Confounder,
+    as_categories,
+    as_numbers,
+    check_confounder_type,
+    in_own_order,
+    read_confounder,
+)
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import TABLE_COLUMN, Zoning
 from twocutoff_polars._frame.labels import is_text
 from twocutoff_polars._frame.lazy import Frame, dtype_of
 from twocutoff_polars._frame.numbers import nowhere, picked
+from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.varying.lookup import Axis, Lookup
 
-if TYPE_CHECKING:
-    from twocutoff_polars._frame.table import Table
-
-MOST_COLUMNS = 3
 MOST_CATEGORIES = 12
 TABLE_DTYPE = pl.Categorical(pl.Categories(TABLE_COLUMN))  # so that each text is held once
 
 
 def holds_categories(frame: Frame, name: str) -> bool:
     """The columns of `cutoffs()` depend on it, so for a LazyFrame the type decides."""
+    check_confounder_type(name, dtype_of(frame, name))
     if not is_text(dtype_of(frame, name)):
         return False
     return isinstance(frame, pl.LazyFrame) or bool(read_confounder(frame.get_column(name), nowhere, 1).levels)
@@ -41,10 +45,10 @@ class Covariates:
     columns: Sequence[Confounder]  # as they were read
 
     @classmethod
-    def read(cls, table: "Table", zoning: Zoning) -> "Covariates":
-        repeats = len(table.roles.markers) if table.roles.stacked else 1
-        columns = map(table.named, zoning.vary_with)
-        found = [in_own_order(read_confounder(column, table.where, repeats), column) for column in columns]
+    def read(cls, reader: Reader, zoning: Zoning) -> "Covariates":
+        repeats = len(reader.roles.markers) if reader.roles.stacked else 1
+        columns = map(reader.named, zoning.vary_with)
+        found = [in_own_order(read_confounder(column, reader.where, repeats), column) for column in columns]
         for own, categorical in zip(found, zoning.categorical, strict=True):
             if categorical != bool(own.levels):
                 raise DataError(
@@ -56,16 +60,16 @@ class Covariates:
                     f"{own.name!r} in vary_with has {len(own.levels):,} categories; the limit is {MOST_CATEGORIES}. "
                     "Merge the rare ones, or pass it as by= if it names sites."
                 )
-        return cls(tuple(Axis(levels=own.levels) for own in found), tuple(_exact(table, own) for own in found), found)
+        return cls(tuple(Axis(levels=own.levels) for own in found), tuple(_exact(reader, own) for own in found), found)
 
     @classmethod
-    def like(cls, table: "Table", names: Sequence[str], axes: Sequence[Axis]) -> "Covariates":
+    def like(cls, reader: Reader, names: Sequence[str], axes: Sequence[Axis]) -> "Covariates":
         """Read as a table's axes have them, whatever they look like here."""
-        columns = zip(map(table.named, names), axes, strict=True)
+        columns = zip(map(reader.named, names), axes, strict=True)
         found = [
-            as_categories(own, axis.levels) if axis.levels else as_numbers(own, table.where) for own, axis in columns
+            as_categories(own, axis.levels) if axis.levels else as_numbers(own, reader.where) for own, axis in columns
         ]
-        return cls(tuple(axes), tuple(_exact(table, own) for own in found), found)
+        return cls(tuple(axes), tuple(_exact(reader, own) for own in found), found)
 
     def pairs(self, groups: Groups, lookups: Sequence[Lookup | None], plain: Array, rows: Array | None = None) -> Array:
         """Each row's cutoffs, or only those of `rows`. A group without a table has its `plain` pair."""
@@ -77,11 +81,11 @@ class Covariates:
         return pairs
 
 
-def _exact(table: "Table", column: Confounder) -> Array:
+def _exact(reader: Reader, column: Confounder) -> Array:
     """A Float32 counts as the number that it prints as, so that 1.3 is in the band from 1.3."""
     if column.levels:
         return column.values.astype(float)
-    values = table.floats(column.name) if column.exact.dtype == np.float32 else column.exact.astype(float)
+    values = reader.floats(column.name) if column.exact.dtype == np.float32 else column.exact.astype(float)
     return np.where(np.isnan(column.values), np.nan, values)
 
 
@@ -90,31 +94,31 @@ def table_column(groups: Groups, lookups: Sequence[Lookup | None]) -> pl.Series:
     return picked(texts.cast(TABLE_DTYPE), groups.ids)
 
 
-def stored_lookups(table: "Table") -> list[Lookup | None]:
+def stored_lookups(reader: Reader) -> list[Lookup | None]:
     """Each group's table, unless it has none or several."""
-    texts, codes = _stored_texts(table)
-    codes, starts = table.groups.ordered(codes)
+    texts, codes = _stored_texts(reader)
+    codes, starts = reader.groups.ordered(codes)
     ends = zip(np.minimum.reduceat(codes, starts).tolist(), np.maximum.reduceat(codes, starts).tolist(), strict=True)
     return [_decode(texts[low]) if low == high and texts[low] else None for low, high in ends]
 
 
-def stored_pairs(table: "Table", names: Sequence[str]) -> Array:
+def stored_pairs(reader: Reader, names: Sequence[str]) -> Array:
     """The cutoffs that each row's table gives for its present values. NaN for a row without one."""
-    texts, codes = _stored_texts(table)
-    holders = Groups({"table": pl.Series(codes)}, table.height)
+    texts, codes = _stored_texts(reader)
+    holders = Groups({"table": pl.Series(codes)}, reader.height)
     lookups = [_decode(text) if (text := texts[code]) else None for code in holders.keys["table"]]
-    pairs, read = np.full((table.height, 2), np.nan), {}
+    pairs, read = np.full((reader.height, 2), np.nan), {}
     for holder, lookup in enumerate(lookups):
         if lookup is not None:
             if (levels := tuple(axis.levels for axis in lookup.axes)) not in read:
-                read[levels] = Covariates.like(table, names, lookup.axes).values
+                read[levels] = Covariates.like(reader, names, lookup.axes).values
             rows = holders.rows(holder)
             pairs[rows] = lookup.pairs_for([values[rows] for values in read[levels]])
     return pairs
 
 
-def _stored_texts(table: "Table") -> tuple[dict[int, str | None], Array]:
-    column = table.column(TABLE_COLUMN)
+def _stored_texts(reader: Reader) -> tuple[dict[int, str | None], Array]:
+    column = reader.column(TABLE_COLUMN)
     column = column if column.dtype == TABLE_DTYPE else column.cast(pl.String).cast(TABLE_DTYPE)
     different = column.unique()
     codes, own = (texts.to_physical().cast(pl.Int64).fill_null(-1).to_numpy() for texts in (column, different))

@@ -10,11 +10,10 @@ from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_risk
 from twocutoff_polars._frame.codec import history_of
 from twocutoff_polars._frame.lazy import only
-from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.model import Model
-from twocutoff_polars._model.provenance import may_have_scored
+from twocutoff_polars._model.provenance import has_inputs_of, may_have_scored
 from twocutoff_polars._runtime.arrays import Array, expit
 from twocutoff_polars._stats.assay_error import turning_points, zone_chances
 from twocutoff_polars._stats.metrics import GRAY, NEGATIVE
@@ -50,16 +49,12 @@ def check_model(call: Call[Any], model: object) -> None:
         raise OptionError(f"No model of this package is known to have given this risk. {_OWN_MODEL}")
     plan = call.frame.lazy()  # so that the model checks its columns, and computes nothing
     roles = history_of(model.predict(plan)).roles
-    if _inputs(roles) != _inputs(call.history.scoring.roles):
+    if not has_inputs_of(model, call.history.scoring):
         raise OptionError(f"This risk came from another biomarker, other keys or other confounders. {_OWN_MODEL}")
     try:
         model.cutoffs_for(only(plan, [*roles.keys, *roles.confounders]).lazy())
     except OptionError as refusal:
         raise OptionError(f"The model cannot say at which marker a risk passes a cutoff: {refusal}") from refusal
-
-
-def _inputs(roles: Roles) -> tuple[object, ...]:
-    return roles.markers, roles.keys, roles.confounders
 
 
 def margins_of(table: Table, model: Model | None) -> Margins:

@@ -4,13 +4,18 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
 from numbers import Real
+from typing import Unpack
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_grid, check_keywords, check_proportion
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithRisk,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._laboratory.margins import check_model, margins_of
 from twocutoff_polars._model.model import Model
@@ -19,7 +24,6 @@ from twocutoff_polars._stats.assay_error import EXPECTED, expected_metrics, turn
 from twocutoff_polars._summaries.common import (
     classified,
     counts_of,
-    describes_everyone,
     flags_column,
     method_column,
     summarise,
@@ -38,15 +42,9 @@ def robustness(
     bias: float | Iterable[float] = (-0.2, -0.1, 0, 0.1, 0.2),
     model: Model | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """The performance to expect of the frame's cutoffs, if an assay adds imprecision and bias to its values.
 
@@ -59,15 +57,9 @@ def robustness(
         bias: By how much the assay reads higher, as a proportion (-0.1 for 10% lower), or a list of them.
         model: For zones on risk, the model that gave the risk.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group, `cv` and `bias`: `n`, the metrics of `evaluate`, `pct_reclassified` and `flags`.
@@ -79,10 +71,8 @@ def robustness(
         [(0.0, 20.0, 0.0), (0.2, 0.0, 20.0)]
     """
     errors = list(product(check_grid("cv", cv, _check_cv), check_grid("bias", bias, _check_bias)))
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
-    return _summary(frame, roles, model, partial(_robustness_table, errors=errors))
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    return _summary(frame, overrides, model, partial(_robustness_table, errors=errors))
 
 
 @check_keywords
@@ -94,15 +84,9 @@ def allowable_bias(
     cv: float | Iterable[float] = 0,
     model: Model | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """The largest bias each way at which `robustness` keeps the promised metrics at or above their limits.
 
@@ -115,15 +99,9 @@ def allowable_bias(
         cv: The added coefficient of variation, as a proportion (0.1 for 10%), or a list of them.
         model: For zones on risk, the model that gave the risk.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group and `cv`: `n`, the two metrics without bias, `lowest_bias`, `highest_bias` and `flags`.
@@ -141,10 +119,8 @@ def allowable_bias(
     if not limits:
         raise OptionError("Say what must hold: pass min_sensitivity=, min_specificity= or both.")
     cvs = check_grid("cv", cv, _check_cv)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
-    return _summary(frame, roles, model, partial(_allowable_table, cvs=cvs, limits=limits))
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    return _summary(frame, overrides, model, partial(_allowable_table, cvs=cvs, limits=limits))
 
 
 class _Assay:
@@ -155,7 +131,7 @@ class _Assay:
         zoned = table.zone >= 0
         self._margins = margins_of(table, model)
         self._sample, self._group = zoned_sample(table).take(zoned), table.groups.ids[zoned]
-        self._everyone = describes_everyone(table)
+        self._everyone = table.describes_everyone
 
     def metrics(self, cv: float, bias: float | Array) -> dict[str, Array]:
         """Each group's, under one bias or one for each group."""

@@ -15,8 +15,7 @@ import polars as pl
 
 from twocutoff_polars._errors import FormatError
 from twocutoff_polars._files import replacing
-from twocutoff_polars._frame.codec import decode_roles, encode_scoring
-from twocutoff_polars._frame.history import Scoring
+from twocutoff_polars._frame.codec import decode_roles
 from twocutoff_polars._model.stored import Stored
 from twocutoff_polars._risk.boosting.forest import Forest
 from twocutoff_polars._risk.linear.design import Design
@@ -38,7 +37,7 @@ def write_model(model: Stored, path: str | os.PathLike[str]) -> None:
     manifest = {
         "format": FORMAT,
         "written_by": __version__,
-        "roles": encode_scoring(Scoring(model.roles, model.options)),
+        "roles": {**vars(model.roles), "options": vars(model.options)},
         "levels": model.levels,
         "shown_levels": model.shown_levels,
         "groups": groups,

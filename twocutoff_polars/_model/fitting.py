@@ -11,11 +11,11 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.confounders import Confounder
-from twocutoff_polars._frame.correction import gap_notes
 from twocutoff_polars._frame.direction import Evidence, decide, direction_column, doubtful
-from twocutoff_polars._frame.history import SEAL_COLUMN, History
+from twocutoff_polars._frame.history import CHECKSUM_COLUMN, History
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.verification import stabilised
 from twocutoff_polars._frame.zones import DIRECTIONS, SPLITS
 from twocutoff_polars._model.borrowing import fit_borrowing
 from twocutoff_polars._model.holdout import assign
@@ -37,7 +37,7 @@ def score_schema(validated: bool = False) -> dict[str, Any]:
         "direction": DIRECTIONS.dtype,
         "fit_flags": pl.String,
     }
-    return scores | ({"split": SPLITS.dtype} if validated else {}) | {SEAL_COLUMN: pl.Int64}
+    return scores | ({"split": SPLITS.dtype} if validated else {}) | {CHECKSUM_COLUMN: pl.Int64}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Scores:
             "adjusted_risk": pl.Series(self.risk, nan_to_null=True),
             "direction": direction_column(table.groups, self.signs),
             "fit_flags": table.groups.flag_column(self.flags),
-            SEAL_COLUMN: table.seal.column(after, self.signs, train, self.risk),
+            CHECKSUM_COLUMN: table.checksum_for(after, self.signs, train, self.risk),
         }
         if self.test is not None:
             columns["split"] = SPLITS.column(self.test)
@@ -75,9 +75,9 @@ class Fitting:
     def __init__(self, table: Table, options: FitOptions, workers: Workers) -> None:
         self.table, self.options, self.workers = table, options, workers
         self.groups = table.groups  # first, since it refuses too many groups
-        self.sample = with_confounders(
-            Sample(table.marker, table.outcome, subject=table.subject, weight=table.weight), table.confounders
-        )
+        p_verified = stabilised(table, table.correction) if table.correction else None
+        sample = Sample(table.marker, table.outcome, subject=table.subject, weight=table.weight, p_verified=p_verified)
+        self.sample = with_confounders(sample, table.confounders)
         self.measured = ~np.isnan(table.marker)
 
     @cached_property
@@ -139,6 +139,12 @@ class Fitting:
         opposed = evidence.opposed(signs, groups.biomarkers if self.options.borrow else None)
         with self.workers.bar(len(groups), "group") as advance:
             fits = self.fit(samples, opposed, advance, keep)
+        if repeated := [group for group, fit in enumerate(fits) if "visits_ignored" in fit.flags]:
+            raise DataError(
+                f"At {groups.name(repeated[0])}, the same people seem to have several rows, and the trees have learnt "
+                "them by heart. Pass subject=, the column that identifies a person. If each row is another person, "
+                "pass a column that numbers the rows."
+            )
         flags = data_flags(table, groups, table.confounders)
         for own, fit, against, doubt in zip(flags, fits, opposed, doubts, strict=True):
             own += [fit.setback.flag] if fit.setback else []
@@ -167,7 +173,7 @@ def nothing_usable(table: Table, values: Array, flags: Sequence[Sequence[str]]) 
     if not table.train.any():
         return DataError("The frame has only test rows, and cutoffs come from the train rows. Filter it afterwards.")
     if table.uncorrectable.all():
-        gaps = " ".join(gap_notes(table))
+        gaps = " ".join(table.gap_notes())
         return DataError(f"The selection cannot be corrected. {gaps} {_flags.FLAGS['unverified_range'].advice}")
     reasons = []
     for group, own in enumerate(flags[:3]):

@@ -34,7 +34,7 @@ from twocutoff_polars._rules.percentile import Percentile
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_OF_THE_FIT = ("mixture_unreliable", "gpu_out_of_memory", "gpu_failed")  # flags that `fit` has already warned of
+_OF_THE_FIT = _flags.about(_flags.FLAGS, "fit")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -125,14 +125,14 @@ class Model:
         find_columns("The model", needed, given, stacked_markers(given, history_of(given).roles))
         markers = fitted.markers if fitted.stacked else fitted.marker
         call = prepare(
-            given, Overrides(markers, fitted.biomarker_name, by=fitted.by, confounders=fitted.confounders), anew=True
+            given, Overrides(markers, None, fitted.by, fitted.biomarker_name, confounders=fitted.confounders), anew=True
         )
         found = same_names([fitted.outcome, fitted.subject, fitted.weights], names_of(call.frame))
         outcome, subject, weights = (name if call.has(name) else None for name in found)
         own = call.roles
         roles = replace(fitted, markers=own.markers, biomarker_name=own.biomarker_name, by=own.by)
         roles = replace(roles, confounders=own.confounders, outcome=outcome, subject=subject)
-        roles = replace(roles, weights=weights, verification=None, earlier_markers=())
+        roles = replace(roles, weights=weights, verification=None)
         after = History(replace(roles, risk="adjusted_risk"), Scoring(roles))
 
         def compute(table: Table) -> dict[str, pl.Series]:

@@ -10,7 +10,7 @@ from twocutoff_polars import _flags
 from twocutoff_polars._frame.confounders import Confounder, as_categories, as_numbers
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.labels import same_names
-from twocutoff_polars._frame.quality import codes_by_group, without_a_confounder
+from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import Scores, with_confounders
 from twocutoff_polars._model.stored import Stored
@@ -21,12 +21,6 @@ from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.processor import Processor
 from twocutoff_polars._runtime.threads import cores, map_on_threads, serial_blas
 from twocutoff_polars._stats.sample import Sample
-
-_OF_THE_TRAINING_ROWS = {
-    "missing_codes",
-    "similar_names",
-    "unverified_range",
-}  # flags that do not carry over to other rows
 
 
 class _Job(NamedTuple):
@@ -54,10 +48,8 @@ class Predictor:
     def scores(self, table: Table) -> Scores:
         confounders = self._confounders(table)
         sample, flags = _without_outcome(table, confounders), self._flags(table, confounders)
-        for own, codes in zip(flags, codes_by_group(table, table.groups, confounders), strict=True):
-            own += _flags.raised(missing_codes=codes)
-        for group in without_a_confounder(table.groups, confounders):
-            flags[group].append("empty_confounder")
+        for own, of_rows in zip(flags, data_flags(table, table.groups, confounders), strict=True):
+            own += of_rows
         p_disease, risk = np.full((2, table.height), np.nan)
 
         def score(job: _Job) -> None:
@@ -111,14 +103,15 @@ class Predictor:
     def _flags(self, table: Table, confounders: Sequence[Confounder]) -> list[list[str]]:
         texts = self._stored.summary["flags"].to_list()
         flags = [
-            sorted(set(_flags.split(texts[place])) - _OF_THE_TRAINING_ROWS)
+            _flags.about(_flags.split(texts[place]), "fit", "model", "result")
             if place is not None
             else ["averaged_over_sites" if name in self._newcomers else "unseen_group"]
             for place, name in zip(self._places(table), self._names(table), strict=True)
         ]
+        scored = ~np.isnan(table.marker) if table.roles.marker else True
         for confounder in confounders:
             if confounder.levels is not None:
-                for group in np.unique(table.groups.ids[confounder.values == len(confounder.levels)]).tolist():
+                for group in np.flatnonzero(table.groups.count(scored & (confounder.values == len(confounder.levels)))):
                     flags[group].append("unseen_level")
         return flags
 

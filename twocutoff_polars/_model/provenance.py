@@ -44,6 +44,11 @@ def may_have_scored(model: Model, table: Table) -> bool:
     return _agree(rows.floats("adjusted_risk")[untrained], scores.risk[untrained])
 
 
+def has_inputs_of(model: Model, scoring: Scoring) -> bool:
+    """Whether the model reads the columns that a frame's risk came from."""
+    return _fits(model, _described(Scoring(scoring.roles)))
+
+
 def origins(table: Table) -> list[str | None]:
     """For each group's cutoffs on risk, JSON that tells the model of that risk from others. None if it is not known."""
     history, count = table.history, len(table.groups)

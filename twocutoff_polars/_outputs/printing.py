@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from twocutoff_polars._errors import check_integer, check_keywords
-from twocutoff_polars._frame.history import ROLES_COLUMN, SEAL_COLUMN
+from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
 from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._steps.frozen import ORIGIN_COLUMN
@@ -58,7 +58,7 @@ def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None
     digits, rows = check_integer("digits", digits, 1, 17), check_integer("rows", rows, 1)
     width = shutil.get_terminal_size((120, 24)).columns if width is None else check_integer("width", width, 20)
     table = collected(frame)
-    hidden = (ROLES_COLUMN, SEAL_COLUMN, ORIGIN_COLUMN)
+    hidden = (ROLES_COLUMN, CHECKSUM_COLUMN, ORIGIN_COLUMN)
     shown = {column.name: column.head(rows) for column in table if column.name not in hidden}
     decimals = {name: _decimals(column, digits) for name, column in shown.items()}
     for kin in _SAME_SCALE:

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, Unpack
 
 import numpy as np
 import polars as pl
@@ -15,21 +14,22 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_choice, check_keywords, check_switch, suggestion
 from twocutoff_polars._frame.direction import asked_signs, check_direction_names, doubtful, first_known, found_signs
 from twocutoff_polars._frame.groups import describe
+from twocutoff_polars._frame.history import History, Zoning
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.privacy import shown_keys
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Roles, Verification
-from twocutoff_polars._frame.selection import refuse_if_moved, selective, summed
+from twocutoff_polars._frame.roles import Names, Overrides, Roles
+from twocutoff_polars._frame.verification import refuse_if_moved, selective, summed
 from twocutoff_polars._outputs.mirror.database import Target
 from twocutoff_polars._outputs.mirror.write import check_run, write_mirror
 from twocutoff_polars._partitioned.layout import DataFile, find_sites, key_values
 from twocutoff_polars._partitioned.results import SCRATCH, check_destination, metadata_of, scan_results, tidy_up
 from twocutoff_polars._partitioned.site import Decisions, Job, Site, Survey
-from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._runtime.device import with_gpu
 from twocutoff_polars._runtime.workers import InlineExecutor, Workers, check_not_forking, run_all
-from twocutoff_polars._steps.cutoff_step import check_weights_suit
+from twocutoff_polars._steps.adjustment import FitKeywords, FitRequest
+from twocutoff_polars._steps.requirements import check_roles_suit
 from twocutoff_polars._summaries.analysis import analyses
 
 R = TypeVar("R")
@@ -102,31 +102,13 @@ def run_partitioned(
     cutoffs: Literal["percentile", "sensspec", "empirical", "single"] = "percentile",
     cutoff_options: Mapping[str, Any] | None = None,
     replace: bool = False,
-    biomarker_name: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
-    direction: Direction = "auto",
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    borrow: bool = False,
-    k: int = 2,
-    maxit: int = 1000,
-    epsilon: float = 1e-8,
-    complete_cases: bool = False,
-    xgb_params: Mapping[str, Any] | None = None,
-    validate: bool = False,
-    test_size: float = 0.2,
-    seed: int = 123,
-    recipe: Literal["robust", "original"] = "robust",
-    device: Literal["auto", "cpu", "cuda"] = "auto",
-    executor: Executor | None = None,
-    progress: bool | None = None,
+    **options: Unpack[FitKeywords],
 ) -> PartitionedRun:
     """`adjust` and a cutoff step on Parquet that is partitioned by site, without holding it all.
 
     Each worker reads its own sites and writes their results, so both folders must be visible to every worker. The
     direction is decided once, over all sites. A rerun skips the sites whose input and options are unchanged.
+    `borrow` is refused, since a model that sites share needs all of their rows in one place.
 
     Args:
         source: A folder with a folder for each site, as in `source/site=Lund/part.parquet`.
@@ -138,26 +120,7 @@ def run_partitioned(
         cutoffs: The cutoff rule.
         cutoff_options: The arguments of that rule's step, such as `{"sens_target": 0.95}`.
         replace: Overwrite a different analysis that the destination holds. By default that is refused.
-        biomarker_name: For long data, the column that names each row's biomarker.
-        positive: The outcome label or labels that mean disease, if the coding is not plain.
-        negative: Those that mean its absence. With both given, other labels count as no outcome.
-        direction: Whether "higher" or "lower" values mean disease, or a mapping from biomarker to direction.
-        subject: The column that identifies a person, whose rows then stay in one fold and split.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        borrow: Must be False. A model that sites share needs all of their rows in one place.
-        k: The number of mixture components.
-        maxit: The most iterations of EM.
-        epsilon: The gain in log likelihood at which EM stops.
-        complete_cases: Leave rows with a missing confounder out of the fit. Their risk is null.
-        xgb_params: XGBoost parameters that override the defaults.
-        validate: Hold out a stratified `test_size` of each group, marked in the column `split`.
-        test_size: The share to hold out.
-        seed: Seeds the split, the folds and the boosting.
-        recipe: "robust", or "original" for the R package's literal, in-sample procedure.
-        device: "cpu", "cuda", or "auto", which uses a GPU where there is one and a group is large enough to gain.
-        executor: Any `concurrent.futures.Executor`. By default all cores are used.
-        progress: Show a progress bar. By default it shows on long fits in a terminal or notebook.
+        **options: The rarer roles and the model's options, as `adjust` takes them.
 
     Returns:
         A `PartitionedRun`, with every site's `cutoffs` and `performance`.
@@ -169,39 +132,29 @@ def run_partitioned(
         ['S1', 'S2', 'S3']
     """
     by = [by] if isinstance(by, str) else list(by)
-    roles = Overrides(
-        biomarker,
-        biomarker_name,
-        outcome,
-        positive,
-        negative,
-        by,
-        subject,
-        weights,
-        verification,
-        direction,
-        confounders=confounders,
-    )
-    options = FitOptions(k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device)
+    request = FitRequest.of(biomarker, outcome, confounders, by, options)
+    workers = request.workers
     cutoff_options = dict(cutoff_options or {})
-    if cutoff_options.pop("borrow", False) or borrow:
+    if cutoff_options.pop("borrow", False) or request.options.borrow:
         raise OptionError(
             "run_partitioned keeps each site's rows on its own worker, and borrowing needs them all in one place. "
             "Use pl.scan_parquet(source).twocutoff.adjust(..., borrow=True), which reads only the columns it needs."
         )
     vary_with = cutoff_options.pop("vary_with", None) if cutoffs == "empirical" else None
-    rule, workers = _rule(cutoffs, cutoff_options), Workers(executor, progress)
+    rule = _rule(cutoffs, cutoff_options)
     source, destination = Path(source).expanduser().resolve(), Path(destination).expanduser().resolve()
     check_switch("replace", replace)
-    check_not_forking(executor)
+    check_not_forking(workers.executor)
     if destination.is_relative_to(source) or source.is_relative_to(destination):
         raise OptionError("source and destination must be separate folders, and neither may hold the other.")
     if not by:
         raise OptionError("by= must start with the key that the source's folders are named by.")
-    folders, job = find_sites(source, by[0]), Job(roles, options, rule, vary_with, destination, alone=executor is None)
+    on_a_site = Workers(None if workers.executor is None else InlineExecutor(), progress=False)
+    job = Job(FitRequest(request.overrides, request.options, on_a_site), rule, vary_with, destination)
+    folders = find_sites(source, by[0])
     sites = _sites(job, folders)
     in_force = job.adjustment(sites[0].scan()).call.roles
-    check_weights_suit(rule, in_force)
+    check_roles_suit(Zoning(rule), in_force, History())
     if not replace:
         check_destination(destination, in_force, folders, [name for name, files in folders.items() if not files])
     return _run(job, in_force, sites, workers)
@@ -234,9 +187,9 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
     read_outcome(labels, roles, strict=True)
     decided = _decide(roles, surveys)
     if suspects := selective(summed((name, np.array(own)) for survey in surveys for name, own in survey.selection)):
-        of_sites = _each(workers, [partial(site.impacts, decided) for site in sites])
-        found_impacts = summed(part for own in of_sites for part in own.items())
-        refuse_if_moved(suspects, found_impacts, "zones", job.rule.promises)
+        of_sites = _each(workers, [partial(site.strata, decided) for site in sites])
+        strata = summed(part for own in of_sites for part in own.items())
+        refuse_if_moved(suspects, strata, "zones", job.rule.promises)
 
     (job.destination / SCRATCH).mkdir(parents=True, exist_ok=True)
     results = _each(workers, [partial(site.finish, own, decided) for site, own in zip(sites, surveys, strict=True)])

@@ -18,16 +18,14 @@ from twocutoff_polars._frame.lazy import FrameT, gather
 from twocutoff_polars._frame.outcomes import distinct_outcomes
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Names, Overrides
-from twocutoff_polars._frame.selection import Impact, evidence, impacts
+from twocutoff_polars._frame.verification import ByBiomarker, selection_evidence, strata_of
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._partitioned.layout import DataFile
 from twocutoff_polars._partitioned.results import METADATA, RESULT, SCRATCH, metadata_of, scan_results
-from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._rules.empirical import Empirical
-from twocutoff_polars._runtime.workers import InlineExecutor, Workers
 from twocutoff_polars._stats.leaning import Lean
-from twocutoff_polars._steps.adjustment import Adjustment, plan_adjustment
+from twocutoff_polars._steps.adjustment import Adjustment, FitRequest, plan_adjustment
 from twocutoff_polars._steps.derivation import derive_cutoffs
 from twocutoff_polars._summaries.common import classified, summarise
 from twocutoff_polars._summaries.performance import cutoffs, evaluate_table
@@ -52,16 +50,13 @@ class Survey:
 class Job:
     """What is the same for every site."""
 
-    roles: Overrides
-    options: FitOptions
+    request: FitRequest
     rule: Rule
     vary_with: Names | None
     destination: Path
-    alone: bool  # whether a site has the machine to itself
 
     def adjustment(self, frame: FrameT) -> Adjustment[FrameT]:
-        workers = Workers(None if self.alone else InlineExecutor(), progress=False)
-        planned = plan_adjustment(frame, self.roles, self.options, workers)
+        planned = plan_adjustment(frame, self.request)
         # One site need not show every label or biomarker that the call named; the driver checks them over all.
         return replace(planned, call=replace(planned.call, overrides=Overrides()))
 
@@ -87,11 +82,15 @@ class Site:
             table = call.table(gather(call.frame, call.reads(*call.roles.confounders)))
         leans = Fitting(table, adjustment.options, adjustment.workers).evidence().leans
         labels = distinct_outcomes(table.column(str(call.roles.outcome))).cast(pl.String).to_list()
-        selection = [] if table.roles.verification else [(name, own.tolist()) for name, own in evidence(table).items()]
+        selection = (
+            []
+            if table.roles.verification
+            else [(name, own.tolist()) for name, own in selection_evidence(table).items()]
+        )
         return Survey(fingerprint, table.groups.biomarkers, leans, labels, selection)
 
-    def impacts(self, decided: Decisions) -> dict[str | None, Impact]:
-        """What selective verification would do to the rule's targets, at cutoffs that need no model."""
+    def strata(self, decided: Decisions) -> ByBiomarker:
+        """Who was verified in each zone, of cutoffs that need no model."""
         rule = self.job.rule
         if "risk" in rule.needs:
             rule = Empirical(rule.targets["sens_target"], rule.targets["spec_target"])
@@ -99,7 +98,8 @@ class Site:
             call = self.job.adjustment(self.scan().collect()).call
         ways = {str(name): str(WORDS[sign]) for name, (sign, _) in decided.items()}
         zones = derive_cutoffs(replace(call, roles=replace(call.roles, direction=ways)), rule, whole=False)
-        return impacts(prepare(zones, Overrides()).table(zones), "zones")
+        table = prepare(zones, Overrides()).table(zones)
+        return strata_of(table, table.zone)
 
     def finish(self, survey: Survey, decided: Decisions) -> tuple[pl.DataFrame, pl.DataFrame, bool]:
         """The site's cutoffs and performance, and whether it had to be fitted."""
@@ -149,7 +149,7 @@ class Site:
 
         job, keys = self.job, [{name: (v.dtype, v.item()) for name, v in own.items()} for own in self.values]
         roles = job.adjustment(self.scan()).call.roles
-        settings = [__version__, xgboost.__version__, roles, job.options, job.rule, job.vary_with, keys]
+        settings = [__version__, xgboost.__version__, roles, job.request.options, job.rule, job.vary_with, keys]
         digest = hashlib.sha256(repr(settings).encode())
         for file in self.files:
             with file.path.open("rb") as content:

@@ -28,7 +28,6 @@ _LONGEST_STEP = 0.3
 class Recipe(ABC):
     monotone: ClassVar[bool]  # whether the risk rises with the marker
     takes_case_weight: ClassVar[bool]  # whether XGBoost's scale_pos_weight has its effect
-    stands_without_trees: ClassVar[bool]  # whether the start is a model of its own
     description: ClassVar[str]  # for the report
 
     @abstractmethod
@@ -51,7 +50,6 @@ class Recipe(ABC):
 class Robust(Recipe):
     monotone = True
     takes_case_weight = False
-    stands_without_trees = True
     description = (
         "Boosting started from a logistic regression, risk was constrained to be monotone in the biomarker, and each "
         "training row's risk came from a fold that had not seen its outcome."
@@ -92,7 +90,6 @@ class Robust(Recipe):
 class Original(Recipe):
     monotone = False
     takes_case_weight = True
-    stands_without_trees = False
     description = "The original recipe was used, so risks are in-sample and look better than they are."
 
     def posterior_of(self, mixture: Mixture) -> Mixture:

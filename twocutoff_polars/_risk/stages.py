@@ -99,8 +99,10 @@ def _start(
     if (labelled.outcome == UNLABELLED).any():
         known = processor.xp.flatnonzero(labelled.outcome != UNLABELLED)
         labelled, rows = labelled.take(known), rows[known]
-    if (weight := labelled.weight) is not None:  # scaled to what the rows are worth, which the penalties weigh against
-        labelled = replace(labelled, weight=weight * (weight.sum() / (weight * weight).sum()))
+    if (
+        weight := labelled.label_weight
+    ) is not None:  # scaled to what the rows are worth, which the penalties weigh against
+        labelled = replace(labelled, weight=weight * (weight.sum() / (weight * weight).sum()), p_verified=None)
     fold = deal_folds(labelled, FOLDS, options.seed)
     start = recipe.start(labelled, fold, processor)
     trainer = Trainer(
@@ -125,8 +127,6 @@ def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, optio
     processor, recipe = trainer.processor, RECIPES[options.recipe]
     forest, margin = recipe.grow(trainer, scorer.start)
     memorised = _may_memorise(sample, rows, forest) and has_twins(sample.apply(to_host).take(to_host(rows)))
-    if memorised and recipe.stands_without_trees:
-        forest, margin = Forest(), margin[:0]
     rows, risk = rows[: len(margin)], processor.xp.full(len(sample), np.nan)
 
     def fill(block: slice) -> None:

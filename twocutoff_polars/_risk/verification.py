@@ -19,17 +19,11 @@ _FREE, _STEP, _SHRUNK, _BENT = 1e-6, 0.05, 2.0, 30.0  # ridges
 _MOST_STEPS = 6
 _CLEAR = 12  # the squared score that a step needs
 _PLACES = 2000  # that are tried for a step, in each column
-_STEPPED = 20  # columns
 
 Step = tuple[int, float]  # a column, and its lowest value above the step
 
 
-class Chances(NamedTuple):
-    chance: Array
-    scores: Array  # a row for each of the sample's, with its terms in the estimating equations
-
-
-def fit_chances(sample: Sample) -> Chances:
+def fit_probabilities(sample: Sample) -> Array:
     """The sample's outcome is 1 for a row that has one and 0 for the others. Both must occur."""
     order = sample.order()
     ranked = sample.take(order)
@@ -40,9 +34,7 @@ def fit_chances(sample: Sample) -> Chances:
     for step in list(steps):  # an early step was placed without the later ones
         steps.remove(step)
         steps += filter(None, [model.best_step(steps)])
-    terms, chance = model.fit(steps)
-    back = np.argsort(order)
-    return Chances(np.maximum(chance, _FREE)[back], (terms * model.weight * (ranked.outcome - chance)).T[back])
+    return np.maximum(model.fit(steps)[1], _FREE)[np.argsort(order)]
 
 
 class _Column(NamedTuple):
@@ -69,7 +61,7 @@ class _Regression:
         self._verified = ranked.outcome
         self.weight = np.ones(len(ranked)) if ranked.weight is None else ranked.weight / ranked.weight.mean()
         numeric = (own for own, is_text in zip(ranked.confounders, ranked.categorical, strict=True) if not is_text)
-        self._columns = [_Column.of(values) for values in [ranked.marker, *numeric][:_STEPPED]]
+        self._columns = [_Column.of(values) for values in (ranked.marker, *numeric)]
         terms, ridge = [np.ones((1, len(ranked)))], [_FREE]
         if ranked.marker[0] < ranked.marker[-1]:
             design = plan_design(ranked, pieces=3)

@@ -83,10 +83,6 @@ class Rule(ABC):
         """Whether the cutoffs lack `exact_limits`, so that their intervals need a bootstrap."""
         return self.from_data
 
-    @property
-    def takes_weights(self) -> bool:
-        return True
-
     def after_recipe(self, recipe: str | None) -> "Rule":
         """The rule as it applies to a risk from this recipe."""
         return self

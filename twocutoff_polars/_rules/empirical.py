@@ -67,10 +67,6 @@ class Empirical(Rule):
         return False
 
     @property
-    def takes_weights(self) -> bool:
-        return self.confidence is None
-
-    @property
     def _rule_out(self) -> _Goal:
         return self.sens_target, self.npv_target, self.prevalence
 

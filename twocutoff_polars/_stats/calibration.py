@@ -4,7 +4,6 @@ The sample's marker is the risk. Chances of having an outcome are taken as known
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +32,7 @@ class Calibration:
 
     def __init__(self, sample: Sample, level: float) -> None:
         if (sample.outcome == UNLABELLED).any():
-            sample = replace(sample, chance_scores=None).take(sample.outcome != UNLABELLED)
+            sample = sample.take(sample.outcome != UNLABELLED)
         weight = np.ones(len(sample)) if sample.label_weight is None else sample.label_weight
         self._sample, self._level = sample, level
         self._risk, self._ill, self._share = sample.marker, sample.outcome == CASE, weight / weight.sum()

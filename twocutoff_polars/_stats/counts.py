@@ -42,7 +42,7 @@ class Counts:
         self._unknown = np.isnan(self.weighted).any(axis=1)  # the groups that cannot be corrected
         self._everyone = None
         if everyone:
-            alike = replace(sample, outcome=np.zeros(len(sample), np.int8), chance=None, chance_scores=None)
+            alike = replace(sample, outcome=np.zeros(len(sample), np.int8), p_verified=None)
             self._everyone = Counts(alike, group, groups)
 
     @classmethod
@@ -114,12 +114,7 @@ class Counts:
         share = ratio(self.weighted @ hits, n)
         if self._sample.label_weight is None and self._sample.subject is None:
             return share, n
-        errors = hits - share[:, None, :] * trials  # of a row in each cell
-        independent = np.einsum("gc,gcm->gm", self._squares, errors**2)
-        cost = 1 if self._sample.subject is None else self._cost_of_visits(share, hits, trials, independent)
-        if self._sample.chance_scores is not None:
-            events = np.minimum(self.rows @ hits, self.rows @ (trials - hits))
-            cost = cost - self._gain_of_estimating(errors, independent, events)
+        cost = 1 if self._sample.subject is None else self._cost_of_visits(share, hits, trials)
         return share, ratio(n, self._weight_of_a_row(share, hits, trials) * cost)
 
     def _weight_of_a_row(self, share: Array, hits: Array, trials: Array) -> Array:
@@ -147,8 +142,10 @@ class Counts:
     def _over_people(self, values: Array) -> Array:
         return np.column_stack([np.bincount(self._people[0], column, self._groups) for column in values.T])
 
-    def _cost_of_visits(self, share: Array, hits: Array, trials: Array, independent: Array) -> Array:
+    def _cost_of_visits(self, share: Array, hits: Array, trials: Array) -> Array:
         """By how much repeat visits multiply the variance."""
+        errors = hits - share[:, None, :] * trials  # of a row in each cell
+        independent = np.einsum("gc,gcm->gm", self._squares, errors**2)
         group, tables = self._people
         own = tables @ trials
         if_alike = self._over_people(own**2)
@@ -159,28 +156,6 @@ class Counts:
         events = np.minimum(share, 1 - share) * ratio((self.weighted @ trials) ** 2, if_alike)
         trust = events / (events + 2)
         return np.where((events > 0) & (self._over_people(own > 0) > 1), trust * estimated + (1 - trust) * worst, worst)
-
-    def _gain_of_estimating(self, errors: Array, independent: Array, events: Array) -> Array:
-        """The share of the variance that estimating the chances takes back. Many terms for few events overstate it."""
-        explained, terms = self._explained
-        gain = np.minimum(ratio(np.einsum("gcm,gcd,gdm->gm", errors, explained, errors), independent), 0.9)
-        optimism = (1 - gain) * terms[:, None] / (6 * np.maximum(events, 1))
-        return np.where(independent > 0, np.maximum(gain - optimism, 0), 0)
-
-    @cached_property
-    def _explained(self) -> tuple[Array, Array]:
-        """For each group: the covariance of the cells' weights that the chances' terms explain, and their number."""
-        sample, order = self._sample, np.argsort(self._group, kind="stable")
-        assert sample.chance_scores is not None
-        assert sample.label_weight is not None
-        explained, terms = np.zeros((self._groups, 6, 6)), np.zeros(self._groups)
-        for group, rows in enumerate(np.split(order, np.cumsum(np.bincount(self._group, minlength=self._groups)))):
-            if group < self._groups and not self._unknown[group]:
-                scores, cell = sample.chance_scores[rows], self._places[rows] % 7
-                crossed = np.array([np.bincount(cell, term * sample.label_weight[rows], 7)[:6] for term in scores.T])
-                inverse = np.linalg.pinv(gram := scores.T @ scores, 1e-10, hermitian=True)
-                explained[group], terms[group] = crossed.T @ inverse @ crossed, np.trace(inverse @ gram)
-        return explained, terms
 
     def _worth_at(self, prevalence: float) -> tuple[Array, Array]:
         """As `_worth`, where the classes are mixed in a stated proportion and only their own shares are uncertain."""

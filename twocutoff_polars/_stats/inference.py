@@ -47,12 +47,7 @@ def _koopman_lower(p1: Array, n1: Array, p0: Array, n0: Array, z: float) -> Arra
 
 
 def variance_of(influence: Array, sample: Sample) -> float:
-    """The variance of an estimate on which the sample's rows have these influences. Subjects are independent.
-
-    Estimating the chance of having an outcome takes back the part of the error that its terms explain.
-    """
-    if sample.chance_scores is not None:
-        influence = influence - sample.chance_scores @ np.linalg.lstsq(sample.chance_scores, influence)[0]
+    """The variance of an estimate on which the sample's rows have these influences. Subjects are independent."""
     if sample.subject is not None:
         influence = np.bincount(np.unique(sample.subject, return_inverse=True)[1], influence)
     return float((influence**2).sum())

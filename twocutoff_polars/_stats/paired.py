@@ -65,7 +65,9 @@ class Contrast:
         zoned = self._keeping(self.first.zone >= 0, self.second.zone >= 0)
         found = zoned._keeping(*(sample.outcome != UNLABELLED for sample in zoned._samples))._proportions(level)
         if everyone and not math.isnan(found[_GRAY_SHARE].value):
-            first, second = (replace(own, outcome=np.zeros_like(own.outcome), chance=None) for own in zoned._samples)
+            first, second = (
+                replace(own, outcome=np.zeros_like(own.outcome), p_verified=None) for own in zoned._samples
+            )
             found[_GRAY_SHARE] = replace(self, first=first, second=second)._proportions(level)[_GRAY_SHARE]
         return found
 

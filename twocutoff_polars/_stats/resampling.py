@@ -71,7 +71,7 @@ def one_row_per_subject(sample: Sample, seed: int, weighted: bool = False) -> Sa
     """A seeded choice among each subject's labelled rows. If `weighted`, a row stands for all of them."""
     if sample.subject is None:
         return sample
-    sample = replace(sample, chance_scores=None).take(sample.outcome != UNLABELLED)
+    sample = sample.take(sample.outcome != UNLABELLED)
     assert sample.subject is not None
     shuffled = np.random.default_rng(seed).permutation(sample.order())
     _, first, visits = np.unique(sample.subject[shuffled], return_index=True, return_counts=True)

@@ -42,7 +42,7 @@ class CalibrationBins:
 
 def calibration_bins(sample: Sample, level: float) -> CalibrationBins:
     """The mean risk and the share with disease in up to ten bins of equal size."""
-    sample = replace(sample, chance_scores=None).take(sample.outcome != UNLABELLED)
+    sample = sample.take(sample.outcome != UNLABELLED)
     count = min(10, max(2, len(sample) // 20))
     edges = np.quantile(sample.marker, np.linspace(0, 1, count + 1)[1:-1]) if len(sample) else np.empty(0)
     bins = np.unique(np.searchsorted(edges, sample.marker), return_inverse=True)[1]

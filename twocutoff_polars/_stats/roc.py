@@ -83,7 +83,7 @@ def auc_of(sample: Sample) -> Auc:
     if min(len(cases), len(controls)) < 2:
         return Auc(area(sample), math.nan, len(cases), len(controls))
     people = (len(cases), len(controls))
-    if sample.subject is None and sample.chance_scores is None:
+    if sample.subject is None:
         value, of_cases, of_controls = _influences(cases, controls, people)
         variance = float(np.square(of_cases).sum() + np.square(of_controls).sum())
     else:

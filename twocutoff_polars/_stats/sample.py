@@ -12,7 +12,7 @@ from twocutoff_polars._stats.ranked import Ranked
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
 LARGEST = 1e30  # no measurement is this large, so the powers of a sample's values cannot overflow
-_COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "chance", "chance_scores", "site")
+_COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "p_verified", "site")
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -29,8 +29,7 @@ class Sample:
     risk: Array | None = None
     zone: Array | None = None  # int8: 0, 1 or 2, and -1 for none
     weight: Array | None = None  # sampling weights
-    chance: Array | None = None  # of having an outcome, where that is corrected for
-    chance_scores: Array | None = None  # each row's terms in the equations that gave `chance`, if it has them all
+    p_verified: Array | None = None  # the probability of verification, where that is corrected for
     site: Array | None = None  # codes from 0, in a sample that pools several
     borrowed: tuple[Ranked, Ranked] | None = None  # the classes as all sites show them, in place of these rows' own
     borrowed_risk: tuple[Ranked, Ranked] | None = None  # likewise, of `risk`
@@ -79,9 +78,9 @@ class Sample:
     @cached_property
     def label_weight(self) -> Array | None:
         """How many people of the population a row with an outcome stands for."""
-        if self.chance is None:
+        if self.p_verified is None:
             return self.weight
-        return (1 if self.weight is None else self.weight) / self.chance
+        return (1 if self.weight is None else self.weight) / self.p_verified
 
     @cached_property
     def classes(self) -> tuple[Ranked, Ranked]:
@@ -90,7 +89,7 @@ class Sample:
             return self.borrowed
         outcome = self.outcome if self.train is None else np.where(self.train, self.outcome, np.int8(UNLABELLED))
         cases, controls = (Ranked.of(self.marker, self.label_weight, outcome == label) for label in (CASE, CONTROL))
-        if self.chance is None or not len(cases) or not len(controls):
+        if self.p_verified is None or not len(cases) or not len(controls):
             return cases, controls
         low = (outcome >= 0) & (self.marker <= cases.values[len(cases) // 20])
         high = (outcome >= 0) & (self.marker >= controls.values[-1 - len(controls) // 20])
@@ -101,9 +100,9 @@ class Sample:
 
         A third of the unverified people that one such row stands for makes up for that; see docs/validation.md.
         """
-        assert self.chance is not None
+        assert self.p_verified is not None
         assert self.label_weight is not None
-        return float((self.label_weight[tail] * (1 - self.chance[tail])).mean()) / 3
+        return float((self.label_weight[tail] * (1 - self.p_verified[tail])).mean()) / 3
 
     def without_even_weights(self) -> Self:
         """Weights that are all the same are no weights."""

@@ -6,7 +6,8 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.bins import tie_starts
-from twocutoff_polars._stats.inference import ratio, z_score
+from twocutoff_polars._stats.inference import ratio
+from twocutoff_polars._stats.sample import Sample
 
 LEVELS = 9  # of the marker, by rank within each group
 _TREND = np.arange(LEVELS) - (LEVELS - 1) / 2
@@ -71,15 +72,15 @@ def _scatter(ties: _Ties, seen: Array, groups: int) -> Array:
 
 def is_selective(tables: Array, alpha: float) -> Array:
     """For each summed table: whether a test for a trend or one for any shape rejects, together at level alpha."""
+    from scipy.special import chdtri
+
     excess, covariance = tables[:, 2], tables[:, 3:]
     trend = ratio((excess @ _TREND) ** 2, np.maximum(covariance @ _TREND @ _TREND, 1e-9))
     sizes, axes = np.linalg.eigh(covariance)
     real = sizes > 1e-6
     any_shape = np.where(real, ratio(np.einsum("bl,blk->bk", excess, axes) ** 2, sizes), 0).sum(axis=1)
     degrees = np.maximum(real.sum(axis=1), 1)
-    # Wilson and Hilferty's quantile of chi-squared.
-    critical = degrees * (1 - 2 / (9 * degrees) + z_score(1 - alpha) * np.sqrt(2 / (9 * degrees))) ** 3
-    return (trend > z_score(1 - alpha / 2) ** 2) | (any_shape > critical)
+    return (trend > chdtri(1, alpha / 2)) | (any_shape > chdtri(degrees, alpha / 2))
 
 
 def shares_by_third(table: Array) -> Array:
@@ -87,7 +88,37 @@ def shares_by_third(table: Array) -> Array:
     return ratio(seen, rows)
 
 
-def unverified_range(values: Array, verified: Array) -> tuple[float, float] | None:
+def strata_tables(sample: Sample) -> Array:
+    """By level and zone, the weight of the controls, the cases, the unverified, and those in an unverified range."""
+    verified = sample.outcome >= 0
+    kind = np.where(verified, sample.outcome, 2 + unverified_rows(sample.marker, verified))
+    level = levels_of(sample.marker, np.zeros(len(sample), np.intp), LEVELS)
+    return np.bincount((3 * level + sample.zone) * 4 + kind, sample.weight, LEVELS * 12).reshape(LEVELS, 3, 4)
+
+
+def post_stratified(strata: Array) -> Array:
+    """Everyone as controls and cases, in the proportions of the verified in their stratum, or else in their zone."""
+    known = strata[..., :2]
+    known = np.where(known.any(axis=-1, keepdims=True), known, known.sum(axis=0))
+    return np.nan_to_num(ratio(known, known.sum(axis=-1, keepdims=True))) * strata.sum(axis=-1, keepdims=True)
+
+
+def auc_of_levels(tables: Array) -> Array:
+    """Of tables of the controls and the cases by level. All take the direction of the first."""
+    controls, cases = np.moveaxis(ratio(tables, tables.sum(axis=1, keepdims=True)), -1, 0)
+    areas = (cases * (controls.cumsum(axis=1) - controls / 2)).sum(axis=1)
+    return areas if areas[0] >= 0.5 else 1 - areas
+
+
+def unverified_rows(values: Array, verified: Array) -> Array:
+    """Which rows lie in a range of values in which nobody has an outcome."""
+    rest = ~np.isnan(values)
+    while rest.any() and (gap := _unverified_range(values[rest], verified[rest])):
+        rest &= (values < gap[0]) | (values > gap[1])
+    return ~rest & ~np.isnan(values)
+
+
+def _unverified_range(values: Array, verified: Array) -> tuple[float, float] | None:
     """The longest run of values in which nobody has an outcome, if that is no mere chance.
 
     A low chance leaves runs too. So a run counts if the rows on either side would have had twenty outcomes in its

@@ -10,7 +10,7 @@ _STRANGER = 25  # a neighbour this far down the list is somebody else
 
 
 def has_twins(sample: Sample) -> bool:
-    """A row's nearest neighbour shares its outcome far more often than one a little further off does."""
+    """Whether a row's nearest neighbour shares its outcome, though one a little further off says little of it."""
     if len(sample) < 4 * _STRANGER:
         return False
     columns = np.array([np.unique(own, return_inverse=True)[1] for own in (sample.marker, *sample.confounders)], float)
@@ -23,4 +23,5 @@ def has_twins(sample: Sample) -> bool:
         distance[probe] = np.inf
         near += sample.outcome[distance.argmin()] != sample.outcome[probe]
         far += sample.outcome[np.argpartition(distance, _STRANGER)[_STRANGER]] != sample.outcome[probe]
-    return bool(far >= 15 and near < far / 4)
+    by_chance = 2 * sample.outcome.mean() * (1 - sample.outcome.mean()) * len(probes)
+    return bool(far >= max(15, by_chance / 2) and near < far / 4)

@@ -1,18 +1,14 @@
 """`adjust` and `fit`: the two-stage risk model."""
 
-from collections.abc import Mapping
-from concurrent.futures import Executor
-from typing import Any, Literal
+from typing import Unpack
 
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT, collected
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import Names
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.stored import Stored
-from twocutoff_polars._risk.options import FitOptions
-from twocutoff_polars._runtime.workers import Workers
-from twocutoff_polars._steps.adjustment import fit_whole, plan_adjustment
+from twocutoff_polars._steps.adjustment import FitKeywords, FitRequest, fit_whole, plan_adjustment
 
 
 @check_keywords
@@ -23,26 +19,7 @@ def adjust(
     confounders: Names | None = None,
     *,
     by: Names | None = None,
-    biomarker_name: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
-    direction: Direction = "auto",
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    borrow: bool = False,
-    k: int = 2,
-    maxit: int = 1000,
-    epsilon: float = 1e-8,
-    complete_cases: bool = False,
-    xgb_params: Mapping[str, Any] | None = None,
-    validate: bool = False,
-    test_size: float = 0.2,
-    seed: int = 123,
-    recipe: Literal["robust", "original"] = "robust",
-    device: Literal["auto", "cpu", "cuda"] = "auto",
-    executor: Executor | None = None,
-    progress: bool | None = None,
+    **options: Unpack[FitKeywords],
 ) -> FrameT:
     """Score each row's risk of disease: a Gaussian mixture, then XGBoost to adjust for confounders.
 
@@ -55,26 +32,7 @@ def adjust(
         outcome: The column that says who has the disease. Rows without one are scored too.
         confounders: Up to 300 numeric or categorical columns to adjust for. They may have missing values.
         by: Key columns, such as the site. Each group gets its own model.
-        biomarker_name: For long data, the column that names each row's biomarker.
-        positive: The outcome label or labels that mean disease, if the coding is not plain.
-        negative: Those that mean its absence. With both given, other labels count as no outcome.
-        direction: Whether "higher" or "lower" values mean disease, or a mapping from biomarker to direction.
-        subject: The column that identifies a person, whose rows then stay in one fold and split.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        borrow: Fit one model for all sites of a biomarker, from which each departs as far as its own rows show.
-        k: The number of mixture components.
-        maxit: The most iterations of EM.
-        epsilon: The gain in log likelihood at which EM stops.
-        complete_cases: Leave rows with a missing confounder out of the fit. Their risk is null.
-        xgb_params: XGBoost parameters that override the defaults.
-        validate: Hold out a stratified `test_size` of each group, marked in the column `split`.
-        test_size: The share to hold out.
-        seed: Seeds the split, the folds and the boosting.
-        recipe: "robust", or "original" for the R package's literal, in-sample procedure.
-        device: "cpu", "cuda", or "auto", which uses a GPU where there is one and a group is large enough to gain.
-        executor: Any `concurrent.futures.Executor`. By default all cores are used.
-        progress: Show a progress bar. By default it shows on long fits in a terminal or notebook.
+        **options: The rarer roles, such as `subject`, and the model's options, such as `validate` and `borrow`.
 
     Returns:
         The frame with `p_disease`, `adjusted_risk`, `direction` and `fit_flags`. Later steps need no roles.
@@ -85,23 +43,8 @@ def adjust(
         >>> adjusted["adjusted_risk"].is_between(0, 1).all()
         True
     """
-    roles = Overrides(
-        biomarker,
-        biomarker_name,
-        outcome,
-        positive,
-        negative,
-        by,
-        subject,
-        weights,
-        verification,
-        direction,
-        confounders=confounders,
-    )
-    options = FitOptions(
-        k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device, borrow
-    )
-    adjustment = plan_adjustment(frame, roles, options, Workers(executor, progress))
+    request = FitRequest.of(biomarker, outcome, confounders, by, options)
+    adjustment = plan_adjustment(frame, request)
     return adjustment.apply(lambda fitting: fit_whole(fitting)[0])
 
 
@@ -113,26 +56,7 @@ def fit(
     confounders: Names | None = None,
     *,
     by: Names | None = None,
-    biomarker_name: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
-    direction: Direction = "auto",
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    borrow: bool = False,
-    k: int = 2,
-    maxit: int = 1000,
-    epsilon: float = 1e-8,
-    complete_cases: bool = False,
-    xgb_params: Mapping[str, Any] | None = None,
-    validate: bool = False,
-    test_size: float = 0.2,
-    seed: int = 123,
-    recipe: Literal["robust", "original"] = "robust",
-    device: Literal["auto", "cpu", "cuda"] = "auto",
-    executor: Executor | None = None,
-    progress: bool | None = None,
+    **options: Unpack[FitKeywords],
 ) -> Model:
     """Run `adjust` at once and keep the model, to inspect, save, or apply to new rows.
 
@@ -142,26 +66,7 @@ def fit(
         outcome: The column that says who has the disease. Rows without one are scored too.
         confounders: Up to 300 numeric or categorical columns to adjust for. They may have missing values.
         by: Key columns, such as the site. Each group gets its own model.
-        biomarker_name: For long data, the column that names each row's biomarker.
-        positive: The outcome label or labels that mean disease, if the coding is not plain.
-        negative: Those that mean its absence. With both given, other labels count as no outcome.
-        direction: Whether "higher" or "lower" values mean disease, or a mapping from biomarker to direction.
-        subject: The column that identifies a person, whose rows then stay in one fold and split.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        borrow: Fit one model for all sites of a biomarker, from which each departs as far as its own rows show.
-        k: The number of mixture components.
-        maxit: The most iterations of EM.
-        epsilon: The gain in log likelihood at which EM stops.
-        complete_cases: Leave rows with a missing confounder out of the fit. Their risk is null.
-        xgb_params: XGBoost parameters that override the defaults.
-        validate: Hold out a stratified `test_size` of each group, marked in the column `split`.
-        test_size: The share to hold out.
-        seed: Seeds the split, the folds and the boosting.
-        recipe: "robust", or "original" for the R package's literal, in-sample procedure.
-        device: "cpu", "cuda", or "auto", which uses a GPU where there is one and a group is large enough to gain.
-        executor: Any `concurrent.futures.Executor`. By default all cores are used.
-        progress: Show a progress bar. By default it shows on long fits in a terminal or notebook.
+        **options: The rarer roles, such as `subject`, and the model's options, such as `validate` and `borrow`.
 
     Returns:
         A `Model`, whose `data` is what `adjust` returns.
@@ -171,23 +76,8 @@ def fit(
         >>> tc.fit(registry, "ptau217", "amyloid", ["age"], by="site")
         Model(biomarker=['ptau217'], outcome='amyloid', confounders=['age'], by=['site']; 2 of 2 groups fitted)
     """
-    roles = Overrides(
-        biomarker,
-        biomarker_name,
-        outcome,
-        positive,
-        negative,
-        by,
-        subject,
-        weights,
-        verification,
-        direction,
-        confounders=confounders,
-    )
-    options = FitOptions(
-        k, maxit, epsilon, complete_cases, xgb_params, validate, test_size, seed, recipe, device, borrow
-    )
-    adjustment = plan_adjustment(collected(frame), roles, options, Workers(executor, progress))
+    request = FitRequest.of(biomarker, outcome, confounders, by, options)
+    adjustment = plan_adjustment(collected(frame), request)
     kept: list[Stored] = []
 
     def score_and_keep(fitting: Fitting) -> Scores:

@@ -1,8 +1,9 @@
 """A checked request for the risk model, which `adjust`, `fit` and `run_partitioned` share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Generic
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Generic, Literal
 
 import polars as pl
 
@@ -13,13 +14,52 @@ from twocutoff_polars._frame.confounders import MOST_CONFOUNDERS
 from twocutoff_polars._frame.history import CUTOFF_COLUMNS, FIT_COLUMNS, History, Scoring
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Overrides
+from twocutoff_polars._frame.roles import Direction, Names, Overrides, RareRoles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import Fitting, Scores, nothing_usable, score_schema
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.stages import GroupFit
 from twocutoff_polars._runtime.device import require_gpu
 from twocutoff_polars._runtime.workers import Workers
+from twocutoff_polars._steps.requirements import check_has_sites
+
+
+class FitKeywords(RareRoles, total=False):
+    """The keywords of `adjust`, `fit` and `run_partitioned`."""
+
+    direction: Annotated[Direction, "auto", '"higher" or "lower" values mean disease; or a mapping from biomarker.']
+    borrow: Annotated[bool, False, "Fit one model for all sites, from which each departs as far as its own rows show."]
+    k: Annotated[int, FitOptions.k, "The number of mixture components."]
+    maxit: Annotated[int, FitOptions.maxit, "The most iterations of EM."]
+    epsilon: Annotated[float, FitOptions.epsilon, "The gain in log likelihood at which EM stops."]
+    complete_cases: Annotated[bool, False, "Leave rows with a missing confounder out of the fit. Their risk is null."]
+    xgb_params: Annotated[Mapping[str, Any] | None, None, "XGBoost parameters that override the defaults."]
+    validate: Annotated[bool, False, "Hold out a stratified `test_size` of each group, marked in the column `split`."]
+    test_size: Annotated[float, FitOptions.test_size, "The share to hold out."]
+    seed: Annotated[int, FitOptions.seed, "Seeds the split, the folds and the boosting."]
+    recipe: Annotated[Literal["robust", "original"], "robust", '"original" is the in-sample procedure of TwoCutoff.']
+    device: Annotated[Literal["auto", "cpu", "cuda"], "auto", '"auto" uses a GPU for groups large enough to gain.']
+    executor: Annotated[Executor | None, None, "Any `concurrent.futures.Executor`. By default all cores are used."]
+    progress: Annotated[bool | None, None, "Show a progress bar. By default long fits do, in a terminal or notebook."]
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    """Those keywords, sorted by what they decide."""
+
+    overrides: Overrides
+    options: FitOptions
+    workers: Workers
+
+    @classmethod
+    def of(
+        cls, biomarker: Names, outcome: str, confounders: Names | None, by: Names | None, keywords: Mapping[str, Any]
+    ) -> "FitRequest":
+        def those_of(kind: type) -> dict[str, Any]:
+            return {field.name: keywords[field.name] for field in fields(kind) if field.name in keywords}
+
+        overrides = Overrides(biomarker, outcome, by, confounders=confounders, **those_of(Overrides))
+        return cls(overrides, FitOptions(**those_of(FitOptions)), Workers(**those_of(Workers)))
 
 
 @dataclass(frozen=True)
@@ -40,16 +80,15 @@ class Adjustment(Generic[FrameT]):
         return self.call.step(compute, schema, after, (*FIT_COLUMNS, *CUTOFF_COLUMNS), *roles.confounders)
 
 
-def plan_adjustment(
-    frame: FrameT | ArrowStream, roles: Overrides, options: FitOptions, workers: Workers
-) -> Adjustment[FrameT]:
+def plan_adjustment(frame: FrameT | ArrowStream, request: FitRequest) -> Adjustment[FrameT]:
+    options, workers = request.options, request.workers
     if options.device == "cuda" and workers.executor is None:
         require_gpu()
-    call = prepare(frame, roles, anew=True)
+    call = prepare(frame, request.overrides, anew=True)
     call.require("marker", "outcome")
     options.check_xgb_params_work()
     if options.borrow:
-        call.require_sites()
+        check_has_sites(call.roles)
     if (count := len(call.roles.confounders)) > MOST_CONFOUNDERS:
         raise OptionError(
             f"There are {count:,} confounders; the limit is {MOST_CONFOUNDERS}. Keep those that bear on the marker or "

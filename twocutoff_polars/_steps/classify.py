@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 
@@ -12,7 +12,11 @@ from twocutoff_polars._frame.direction import Evidence, signs_for_fixed_cutoffs
 from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import data_flags
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithDirection,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates
 from twocutoff_polars._rules.base import Cutoffs
@@ -30,16 +34,9 @@ def classify(
     *,
     cutoffs: FrameLike | None = None,
     closed: Literal["both", "left", "right", "none", "positive"] | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """Apply published or frozen cutoffs: two numbers, or a table.
 
@@ -54,16 +51,9 @@ def classify(
         cutoffs: In their place, a table from `cutoffs()` or `tc_cutoffs`. A group that it lacks gets no zones.
         closed: Which ends belong to the gray zone, as in `is_between`. By default the table's, or "both".
             With "positive", a value on a cutoff goes toward Positive.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         The frame with `direction`, `c_L`, `c_H`, `zone` and `cutoff_flags`.
@@ -73,12 +63,8 @@ def classify(
         >>> tc.classify(results, "ptau217", 0.223, 0.378)["zone"].to_list()
         ['Negative', 'Indeterminate', 'Positive']
     """
-    call = prepare(
-        frame,
-        Overrides(
-            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-        ),
-    )
+    call = prepare(frame, Overrides(biomarker, outcome, by, **roles))
+    direction = roles.get("direction")
     zoning = zoning_of(call, Fixed())
     if "auto" in (direction.values() if isinstance(direction, Mapping) else [direction]):
         raise OptionError('Fixed cutoffs have a fixed direction. Pass direction="higher" or "lower".')

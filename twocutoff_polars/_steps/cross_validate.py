@@ -3,7 +3,7 @@
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import polars as pl
@@ -11,22 +11,26 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_integer, check_keywords
 from twocutoff_polars._frame.call import Call
-from twocutoff_polars._frame.checks import check_for_summary
+from twocutoff_polars._frame.checks import check_for_summary, check_verification
 from twocutoff_polars._frame.columns import check_plain, find_column
 from twocutoff_polars._frame.direction import check_one_direction
-from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN
+from twocutoff_polars._frame.history import CHECKSUM_COLUMN, CUTOFF_COLUMNS
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
-from twocutoff_polars._frame.selection import check_verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RareRoles,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES, zone_rule
 from twocutoff_polars._model.holdout import assign
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import deal_folds
-from twocutoff_polars._steps.cutoff_step import cutoff_values, lookups_of, seal_schema, zone_schema
+from twocutoff_polars._steps.cutoff_step import checksum_schema, cutoff_values, lookups_of, zone_schema
 from twocutoff_polars._steps.rederivation import Choice, Rederivation, refits_model
+from twocutoff_polars._steps.requirements import check_risk_suits, check_roles_suit
 
 _MOST_FOLDS = 1000
 
@@ -40,14 +44,9 @@ def cross_validate(
     seed: int = 123,
     executor: Executor | None = None,
     progress: bool | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
+    **roles: Unpack[RareRoles],
 ) -> FrameT:
     """Derive the frame's cutoffs again, model included, without each row's fold or its `leave_out` group.
 
@@ -60,14 +59,9 @@ def cross_validate(
         seed: Seeds the folds.
         executor: Any `concurrent.futures.Executor`, for refitting the model. By default all cores are used.
         progress: Show a progress bar. By default it shows on long runs in a terminal or notebook.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         The frame with its cutoff columns made anew, and `fold`. The risk is new too, if the cutoffs rest on it.
@@ -79,15 +73,13 @@ def cross_validate(
     """
     folds, seed = check_integer("folds", folds, 2, _MOST_FOLDS), check_integer("seed", seed, 0)
     workers = Workers(executor, progress)
-    call = prepare(
-        frame,
-        Overrides(None, biomarker_name, outcome, positive, negative, by, subject, weights, verification),
-    )
+    call = prepare(frame, Overrides(None, outcome, by, **roles))
     zoning, refits = call.history.zoning, refits_model(call.history)
     if zoning is None or not zoning.rule.from_data:
         raise OptionError("cross_validate follows cutoffs_percentile, cutoffs_sensspec or cutoffs_empirical.")
     if zoning.cross_validation:
         raise OptionError("This frame is already cross-validated. Start from the frame that had the cutoffs.")
+    check_roles_suit(zoning, call.roles, call.history)
     if leave_out is not None:
         leave_out = find_column("leave_out", leave_out, call.frame)
         _check_leave_out(call, leave_out)
@@ -97,21 +89,22 @@ def cross_validate(
     how = {"folds": folds, "seed": seed} if leave_out is None else {"leave_out": leave_out}
     after = replace(call.history, roles=call.roles, zoning=replace(zoning, cross_validation=how))
     schema: dict[str, Any] = {"p_disease": pl.Float64, "adjusted_risk": pl.Float64} if refits else {}
-    schema |= {**zone_schema(zoning.rule), "fold": pl.Int16, **seal_schema(call)}
+    schema |= {**zone_schema(zoning.rule), "fold": pl.Int16, **checksum_schema(call)}
 
     def compute(table: Table) -> dict[str, pl.Series]:
         _check_rows(table)
+        check_risk_suits(zoning, table)
         if "outcome" in zoning.rule.needs:
-            check_verification(table, "zones", targets=zoning.rule.promises)
+            check_verification(table, "zones")
         again = Rederivation(table, workers)
         if leave_out is None:
             fold = assign(table, again.sample, table.roles.by, partial(deal_folds, folds=folds, seed=seed))
         else:
             fold = _sites(table, leave_out)
         columns = _held_out(again, fold)
-        if SEAL_COLUMN in schema:
+        if CHECKSUM_COLUMN in schema:
             risk = columns["adjusted_risk"].to_numpy() if refits else None
-            columns[SEAL_COLUMN] = table.seal.column(after, again.signs, table.train, risk)
+            columns[CHECKSUM_COLUMN] = table.checksum_for(after, again.signs, table.train, risk)
         return columns
 
     return call.step(compute, schema, after, CUTOFF_COLUMNS, leave_out, *model_columns)
@@ -137,7 +130,12 @@ def _check_leave_out(call: Call[Any], leave_out: str) -> None:
 def _check_rows(table: Table) -> None:
     check_for_summary(table)
     check_one_direction(table, "direction")
-    if table.changes.relabelled and table.roles.outcome == table.history.roles.outcome:
+    if table.provenance.concatenated and table.overrides.by is None:
+        raise DataError(
+            "One group holds cutoffs from several derivations, as when frames that were analysed apart are "
+            "concatenated. Say with by= for which groups the cutoffs are to be derived again."
+        )
+    if table.provenance.changes.relabelled and table.roles.outcome == table.history.roles.outcome:
         raise DataError(
             f"Who counts as a case in {table.roles.outcome!r} has changed since the cutoffs were set, and their "
             "direction with it. Run the cutoff step again first."

@@ -12,12 +12,11 @@ from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_for_step
 from twocutoff_polars._frame.direction import direction_column, model_signs
-from twocutoff_polars._frame.history import CUTOFF_COLUMNS, SEAL_COLUMN, TABLE_COLUMN, Zoning
+from twocutoff_polars._frame.history import CHECKSUM_COLUMN, CUTOFF_COLUMNS, TABLE_COLUMN, Zoning
 from twocutoff_polars._frame.lazy import FrameT
-from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._frame.selection import check_verification
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import TABLE_DTYPE, Covariates, table_column
+from twocutoff_polars._frame.verification import stop_if_biased
 from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_rule
 from twocutoff_polars._rules.base import Cutoffs, Rule
 from twocutoff_polars._runtime.arrays import Array
@@ -42,25 +41,16 @@ def zoning_of(call: Call[Any], rule: Rule) -> Zoning:
     if on_risk and call.overrides.direction not in (None, "auto", "higher"):
         raise OptionError('A risk always has direction="higher".')
     call.require("risk" if on_risk else "marker", *rule.needs)
-    check_weights_suit(rule, call.roles)
     return Zoning(rule, on_risk)
-
-
-def check_weights_suit(rule: Rule, roles: Roles) -> None:
-    if not rule.takes_weights and (roles.weights or roles.verification == "correct"):
-        raise OptionError(
-            "The guarantee of confidence= holds for rows that count alike, so not with weights= or "
-            'verification="correct". Leave it out, and take the outer limit of the cutoff from intervals().'
-        )
 
 
 def zone_schema(rule: Rule) -> dict[str, Any]:
     return {**dict.fromkeys(("c_L", "c_H", *rule.columns), pl.Float64), "zone": ZONES.dtype, "cutoff_flags": pl.String}
 
 
-def seal_schema(call: Call[Any]) -> dict[str, Any]:
-    """A risk that has lost its seal, or never had one, cannot be sealed after the fact."""
-    return {} if call.history.scoring and not call.has(SEAL_COLUMN) else {SEAL_COLUMN: pl.Int64}
+def checksum_schema(call: Call[Any]) -> dict[str, Any]:
+    """A risk that has lost its checksum, or never had one, cannot get one after the fact."""
+    return {} if call.history.scoring and not call.has(CHECKSUM_COLUMN) else {CHECKSUM_COLUMN: pl.Int64}
 
 
 def cutoff_values(rule: Rule, cutoffs: Sequence[Cutoffs], signs: Array) -> dict[str, Array]:
@@ -97,7 +87,7 @@ class CutoffStep(Generic[FrameT]):
         schema |= {"direction": DIRECTIONS.dtype, **zone_schema(zoning.rule)}
         schema |= {"cutoff_rows": pl.UInt32} if zoning.rule.from_data else {}
         schema |= {TABLE_COLUMN: TABLE_DTYPE} if zoning.vary_with else {}
-        schema |= seal_schema(call)
+        schema |= checksum_schema(call)
 
         def compute(table: Table) -> dict[str, pl.Series]:
             check_for_step(table, zoning.uses_risk)
@@ -108,8 +98,8 @@ class CutoffStep(Generic[FrameT]):
                 columns["fit_direction"] = direction_column(table.groups, model_signs(table))
             if "cutoff_rows" in schema:
                 columns["cutoff_rows"] = table.groups.broadcast(table.groups.count(found.used).tolist(), pl.UInt32)
-            if SEAL_COLUMN in schema:
-                columns[SEAL_COLUMN] = table.seal.column(after, found.signs, table.train)
+            if CHECKSUM_COLUMN in schema:
+                columns[CHECKSUM_COLUMN] = table.checksum_for(after, found.signs, table.train)
             return columns
 
         model_columns = call.model_columns if zoning.uses_risk else ()
@@ -138,7 +128,7 @@ class CutoffStep(Generic[FrameT]):
         if barred.any():
             columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
         if self.checks_selection and table.roles.verification is None:
-            check_verification(table, "zones", zone, rule.promises)
+            stop_if_biased(table, "zones", rule.promises, zone)
         flags = self._flags(table, found, (zone + 1) * found.used - 1)
         columns["direction"], columns["zone"] = direction_column(groups, found.signs), ZONES.column(zone)
         columns["cutoff_flags"] = groups.flag_column(flags, opposite_direction=barred, no_cutoffs=uncovered)

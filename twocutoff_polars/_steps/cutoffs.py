@@ -1,9 +1,15 @@
 """The public steps that derive cutoffs from the rows."""
 
+from typing import Unpack
+
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithDirection,
+)
 from twocutoff_polars._rules.empirical import Empirical
 from twocutoff_polars._rules.percentile import Percentile
 from twocutoff_polars._rules.sensspec import SensSpec
@@ -19,16 +25,9 @@ def cutoffs_percentile(
     low_quantile: float = 0.80,
     high_quantile: float = 0.20,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """Cutoffs from the marker's percentiles among low-risk and high-risk rows.
 
@@ -42,16 +41,9 @@ def cutoffs_percentile(
         low_quantile: The rule-out cutoff is this quantile of the marker among the low-risk rows.
         high_quantile: The rule-in cutoff is this quantile among the high-risk rows.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         The frame with `c_L`, `c_H`, `zone`, `cutoff_flags` and `cutoff_rows`.
@@ -62,10 +54,8 @@ def cutoffs_percentile(
         ['Negative', 'Indeterminate', 'Positive']
     """
     rule = Percentile(low_thresh, high_thresh, low_quantile, high_quantile)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
-    return derive_cutoffs(prepare(frame, roles), rule)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    return derive_cutoffs(prepare(frame, overrides), rule)
 
 
 @check_keywords
@@ -76,16 +66,9 @@ def cutoffs_sensspec(
     spec_target: float = 0.80,
     enforce_targets: bool = True,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """Cutoffs from risk thresholds that meet a sensitivity and a specificity.
 
@@ -98,16 +81,9 @@ def cutoffs_sensspec(
         spec_target: The share of controls that must not be ruled in.
         enforce_targets: Widen the cutoffs until both targets hold for the marker itself.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         The frame with `c_L`, `c_H`, the thresholds `T_L` and `T_H`, `zone`, `cutoff_flags` and `cutoff_rows`.
@@ -119,10 +95,8 @@ def cutoffs_sensspec(
         True
     """
     rule = SensSpec(sens_target, spec_target, enforce_targets)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
-    return derive_cutoffs(prepare(frame, roles), rule)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    return derive_cutoffs(prepare(frame, overrides), rule)
 
 
 @check_keywords
@@ -140,15 +114,8 @@ def cutoffs_empirical(
     borrow: bool | None = None,
     vary_with: Names | None = None,
     seed: int = 123,
-    biomarker_name: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """Cutoffs read straight from the data, as most published studies set them. Needs no model.
 
@@ -168,15 +135,8 @@ def cutoffs_empirical(
         borrow: Let each site take from the others, as far as they resemble it. By default, as `adjust` did.
         vary_with: Up to three columns, such as eGFR. The cutoffs become a table that holds the targets in each band.
         seed: With `confidence` and `subject`, seeds the choice of one row for each person.
-        biomarker_name: For long data, the column that names each row's biomarker.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         The frame with `direction`, `c_L`, `c_H`, `zone`, `cutoff_flags` and `cutoff_rows`.
@@ -187,7 +147,5 @@ def cutoffs_empirical(
         True
     """
     rule = Empirical(sens_target, spec_target, npv_target, ppv_target, prevalence, confidence, seed)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
-    return derive_cutoffs(prepare(frame, roles), rule, borrow=borrow, vary_with=vary_with)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    return derive_cutoffs(prepare(frame, overrides), rule, borrow=borrow, vary_with=vary_with)

@@ -35,11 +35,6 @@ _OF_THE_RULE = (
 _ROW_NUMBERS = re.compile(
     r"(?i)|unnamed: \d+|_duplicated_\d+|\.\.\.\d+|x|v1|index|row_?(nr|names?|id|number)?|column0+"
 )
-# These flags describe the rows that the cutoffs came from, and are found anew for the rows at hand.
-_OF_OTHER_ROWS = {
-    *("missing_codes", "similar_names", "no_site", "empty_zone", "empty_confounder", "unverified_range"),
-    *("mixture_unreliable", "gpu_out_of_memory", "gpu_failed"),
-}
 
 
 @dataclass(frozen=True)
@@ -135,7 +130,7 @@ def _entry(low: float, high: float, direction: str | None, flags: str | None) ->
     sign = SIGNS[direction or "auto"]
     if math.isnan(low) or math.isnan(high):
         return Entry(sign=sign)
-    carried = (flag for flag in _flags.split(flags) if flag in _flags.FLAGS and flag not in _OF_OTHER_ROWS)
+    carried = _flags.about(_flags.split(flags), "result")
     return Entry(*check_cutoffs(low, high), sign, tuple(carried))
 
 

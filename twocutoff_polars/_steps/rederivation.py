@@ -8,7 +8,6 @@ from itertools import islice
 import numpy as np
 
 from twocutoff_polars._frame.checks import check_risk
-from twocutoff_polars._frame.correction import estimate, for_groups
 from twocutoff_polars._frame.direction import barred_rows, model_column
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.table import Table
@@ -72,7 +71,7 @@ class Rederivation:
         table, scoring = self.table, self.table.history.scoring
         if not (scoring and scoring.options and self.zoning.uses_risk):
             return None
-        check_risk(table)
+        check_risk(table, refit=True)
         table.named(str(scoring.roles.outcome))  # a refit cannot do without it
         return Fitting(Table(table.rows, scoring.roles, table.history), scoring.options, self.workers)
 
@@ -117,10 +116,6 @@ class Rederivation:
         sample = replace(sample, risk=risk) if "risk" in rule.needs else sample
         if covariates := self.solver.covariates:
             sample = replace(sample, confounders=covariates.values)
-        if choice.resampled and "outcome" in rule.needs and table.corrects and table.own_correction.scores is not None:
-            again = estimate(table, choice.copies + ~table.train)
-            sample = replace(sample, chance=for_groups(again, table).chance)
-        sample = replace(sample, chance_scores=None)
         copies = choice.copies * (choice.train & self.usable & ~np.isnan(sample.marker))
 
         picks = (np.repeat(rows, copies[rows]) for rows in map(table.groups.row_numbers, range(len(table.groups))))

@@ -1,9 +1,15 @@
 """The public step that derives one cutoff."""
 
+from typing import Unpack
+
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithDirection,
+)
 from twocutoff_polars._rules.single import Single
 from twocutoff_polars._steps.derivation import derive_cutoffs
 
@@ -17,15 +23,8 @@ def cutoffs_single(
     sens_target: float | None = None,
     spec_target: float | None = None,
     borrow: bool | None = None,
-    biomarker_name: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """One cutoff, to compare two with: by Youden's index, or at one target. Needs no model.
 
@@ -39,15 +38,8 @@ def cutoffs_single(
         sens_target: In place of Youden's index, the share of cases that must be Positive.
         spec_target: Or the share of controls that must be Negative.
         borrow: Let each site take from the others, as far as they resemble it. By default, as `adjust` did.
-        biomarker_name: For long data, the column that names each row's biomarker.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         The frame with `direction`, the cutoff in both `c_L` and `c_H`, `zone`, `cutoff_flags` and `cutoff_rows`.
@@ -58,7 +50,5 @@ def cutoffs_single(
         [(3.0, 'Negative'), (3.0, 'Negative'), (3.0, 'Positive'), (3.0, 'Positive')]
     """
     rule = Single(sens_target, spec_target)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
-    return derive_cutoffs(prepare(frame, roles), rule, borrow=borrow)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    return derive_cutoffs(prepare(frame, overrides), rule, borrow=borrow)

@@ -15,8 +15,8 @@ from twocutoff_polars._frame.labels import key_text
 from twocutoff_polars._frame.lazy import FrameLike, collected, only
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
-from twocutoff_polars._frame.selection import About
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.verification import About
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._summaries.audit import audit_table
 from twocutoff_polars._summaries.borrowing import borrowing_table
@@ -56,10 +56,9 @@ def _can_be_judged(table: Table) -> bool:
     return has_one_promise(table.history)
 
 
-def _is_as_borrowed(table: Table) -> bool:
-    """Whether the cutoffs were borrowed, by these groups and under these roles."""
+def _borrowed(table: Table) -> bool:
     zoning = table.history.zoning
-    return bool(zoning and zoning.borrow and zoning.in_sample) and table.roles == table.history.roles
+    return bool(zoning and zoning.borrow) and table.provenance.same_as_rule
 
 
 SUMMARIES = {
@@ -75,7 +74,7 @@ SUMMARIES = {
     "at_prevalence": Summary(_intervals_at_prevalence, ("outcome",), mirrored=False, suits=_names_prevalence),
     "auc": Summary(auc_table, ("outcome", "marker")),
     "calibration": Summary(calibration_table, ("outcome", "risk")),
-    "borrowing": Summary(borrowing_table, ("outcome",), apart=False, mirrored=False, suits=_is_as_borrowed),
+    "borrowing": Summary(borrowing_table, ("outcome",), apart=False, mirrored=False, suits=_borrowed),
 }
 
 

@@ -1,5 +1,7 @@
 """An account of the rows: which were used, which were not, and what looks odd."""
 
+from typing import Unpack
+
 import numpy as np
 import polars as pl
 
@@ -12,7 +14,11 @@ from twocutoff_polars._frame.history import ROLES_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithDirection,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import with_confounders
 from twocutoff_polars._runtime.arrays import Array
@@ -32,16 +38,9 @@ def audit(
     *,
     confounders: Names | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """For each group: the rows used, those left out and why, and what a careful reader would question.
 
@@ -51,16 +50,9 @@ def audit(
         frame: The result of a step, or any frame with `biomarker=`.
         confounders: The confounders to look at.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group. `n_rows` is `n_used + n_empty + n_no_marker + n_no_outcome + n_incomplete`. The
@@ -71,23 +63,7 @@ def audit(
         >>> tc.audit(rows, biomarker="x", outcome="ill").select("n_used", "n_no_marker", "n_no_outcome").row(0)
         (2, 1, 1)
     """
-    call = prepare(
-        frame,
-        Overrides(
-            biomarker,
-            biomarker_name,
-            outcome,
-            positive,
-            negative,
-            by,
-            subject,
-            weights,
-            verification,
-            direction,
-            risk,
-            confounders,
-        ),
-    )
+    call = prepare(frame, Overrides(biomarker, outcome, by, confounders=confounders, **roles))
     call.require("marker", "subject")
     call.require_columns(call.roles.outcome)
 

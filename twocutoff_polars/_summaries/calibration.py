@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 import polars as pl
@@ -10,11 +11,15 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_keywords, check_proportion
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithDirection,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._stats.calibration import MEASURES, Calibration, Estimate
 from twocutoff_polars._stats.risks import CalibrationBins, calibration_bins
-from twocutoff_polars._summaries.common import SMALL_SAMPLE, flags_column, pools_sites, summarise, texts
+from twocutoff_polars._summaries.common import SMALL_SAMPLE, flags_column, summarise, texts
 
 
 @check_keywords
@@ -23,16 +28,9 @@ def calibration(
     *,
     level: float = 0.95,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """How well the adjusted risk agrees with the outcome.
 
@@ -44,16 +42,9 @@ def calibration(
         frame: The result of `adjust` or `Model.predict`, or any frame with `risk=` and `outcome=`.
         level: The confidence level.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group and `metric`: `estimate`, `lower`, `upper` and `flags`.
@@ -65,10 +56,8 @@ def calibration(
         [1.0, 0.1875]
     """
     level = check_proportion("level", level)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
-    call = prepare(frame, roles)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    call = prepare(frame, overrides)
     call.require("risk", "outcome", "subject")
     return summarise(call, partial(calibration_table, level=level), about="prevalence")
 
@@ -77,7 +66,7 @@ def calibration_table(table: Table, level: float = 0.95) -> pl.DataFrame:
     groups, samples = table.groups, table.samples(table.sample(table.risk, "subject"))
     uncorrectable = table.uncorrectable
 
-    pooled = pools_sites(table)
+    pooled = table.provenance.pools_sites
 
     def of_group(group: int) -> tuple[list[Estimate], list[str]]:
         own = Calibration(samples[group], level)

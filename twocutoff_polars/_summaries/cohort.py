@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import polars as pl
@@ -14,7 +14,11 @@ from twocutoff_polars._frame.confounders import check_confounder_type, in_own_or
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.privacy import FEW, is_private
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RareRoles,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.moments import mean_and_sd
@@ -46,14 +50,9 @@ def cohort(
     columns: Names | None = None,
     *,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
+    **roles: Unpack[RareRoles],
 ) -> FrameT:
     """Describe the cases, the controls and the rows with no outcome, among those that have the marker.
 
@@ -65,14 +64,9 @@ def cohort(
         frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
         columns: The columns to describe. By default the confounders, and those that the cutoffs vary with.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group, `column`, `level` and class (`among`), with its `n`. A category has a `percent`, and a
@@ -83,9 +77,7 @@ def cohort(
         >>> found.filter(among="cases")["mean"].item() > found.filter(among="controls")["mean"].item()
         True
     """
-    call = prepare(
-        frame, Overrides(biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification)
-    )
+    call = prepare(frame, Overrides(biomarker, outcome, by, **roles))
     call.require("marker", "outcome", "subject")
     usual = dict.fromkeys((*call.roles.confounders, *call.history.vary_with))
     names = find_columns("columns", usual if columns is None else columns, call.frame)

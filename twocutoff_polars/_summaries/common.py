@@ -11,13 +11,13 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_proportion
 from twocutoff_polars._frame.call import Call
-from twocutoff_polars._frame.checks import check_for_summary
+from twocutoff_polars._frame.checks import check_for_summary, check_verification
 from twocutoff_polars._frame.codec import history_of
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
-from twocutoff_polars._frame.selection import About, check_verification
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.verification import About
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.counts import Counts
 from twocutoff_polars._stats.sample import Sample
@@ -66,20 +66,15 @@ def check_results(table: Table, about: About | None) -> None:
     """`about` says what is compared with the outcome, if anything is."""
     check_for_summary(table)
     if about and table.has(table.roles.outcome):
-        check_verification(table, about, targets=table.history.zoning.rule.promises if table.history.zoning else ())
+        check_verification(table, about)
 
 
 def zoned_sample(table: Table, *uses: str) -> Sample:
     return table.sample(table.score, "zone", *uses)
 
 
-def describes_everyone(table: Table) -> bool:
-    """Whether the gray zone's share is that of all rows, verified or not."""
-    return bool(table.correction and table.correction.whole and np.array_equal(table.verified, table.outcome >= 0))
-
-
 def counts_of(table: Table, *uses: str) -> Counts:
-    return Counts(zoned_sample(table, *uses), table.groups.ids, len(table.groups), describes_everyone(table))
+    return Counts(zoned_sample(table, *uses), table.groups.ids, len(table.groups), table.describes_everyone)
 
 
 def texts(values: Iterable[str | None], times: int = 1) -> pl.Series:
@@ -117,12 +112,3 @@ def numbered(methods: Iterable[str]) -> list[str]:
 
 def checked_prevalence(prevalence: float | None) -> float | None:
     return None if prevalence is None else check_proportion("prevalence", prevalence)
-
-
-def pools_sites(table: Table, keys: Iterable[str] | None = None) -> Array:
-    """Which groups hold several values of these keys. By default they are all that an earlier step has used."""
-    pooled = [key for key in (table.history.sites if keys is None else keys) if key not in table.roles.by]
-    if not pooled or not all(map(table.has, pooled)):
-        return np.full(len(table.groups), bool(pooled))
-    sites, starts = table.groups.ordered(table.grouped(pooled, biomarker=False).ids)
-    return np.minimum.reduceat(sites, starts) != np.maximum.reduceat(sites, starts)

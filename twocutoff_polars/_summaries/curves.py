@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,11 @@ from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.direction import WORDS, Evidence, doubtful, signs_for_summary
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithDirection,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import ratio
@@ -27,7 +31,6 @@ from twocutoff_polars._summaries.common import (
     classified,
     counts_of,
     flags_column,
-    pools_sites,
     summarise,
     texts,
 )
@@ -53,16 +56,9 @@ def auc(
     *,
     level: float = 0.95,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """The area under the ROC curve of the marker and of the adjusted risk.
 
@@ -73,16 +69,9 @@ def auc(
         frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
         level: The confidence level.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group and `score`: `auc`, `lower`, `upper` and `flags`.
@@ -93,12 +82,7 @@ def auc(
         0.75
     """
     level = check_proportion("level", level)
-    call = prepare(
-        frame,
-        Overrides(
-            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-        ),
-    )
+    call = prepare(frame, Overrides(biomarker, outcome, by, **roles))
     call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome", "subject")
     return summarise(call, partial(auc_table, level=level), about="auc")
 
@@ -125,7 +109,12 @@ def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> 
                 these_sites_only=sites,
             )
             for own, lacking, doubt, models, sites in zip(
-                by_group, table.uncorrectable, doubts, pools_models(table), pools_sites(table), strict=True
+                by_group,
+                table.uncorrectable,
+                doubts,
+                table.provenance.pools_models,
+                table.provenance.pools_sites,
+                strict=True,
             )
             for score, one in zip(scores, own, strict=True)
         ),
@@ -133,26 +122,14 @@ def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> 
     return table.groups.table(columns, each=len(scores))
 
 
-def pools_models(table: Table) -> Array:
-    """Which groups hold the risks of several sites' models. Those tell the sites apart by their prevalence alone."""
-    return pools_sites(table, table.history.scoring.roles.by if table.history.scoring else ())
-
-
 @check_keywords
 def roc(
     frame: FrameT | ArrowStream,
     *,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """The points of the ROC curve of the marker and of the adjusted risk.
 
@@ -162,16 +139,9 @@ def roc(
     Args:
         frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group, `score` and `threshold`, with `direction`, `sensitivity` and `specificity`. The first
@@ -182,10 +152,8 @@ def roc(
         >>> tc.roc(rows, biomarker="x", outcome="ill").select("threshold", "sensitivity", "specificity").rows()
         [(inf, 0.0, 1.0), (3.0, 0.5, 1.0), (2.0, 1.0, 0.5), (1.0, 1.0, 0.0)]
     """
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
-    call = prepare(frame, roles)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    call = prepare(frame, overrides)
     call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome")
     return summarise(call, roc_table, about="auc")
 
@@ -229,16 +197,9 @@ def dca(
     prevalence: float | None = None,
     zones: bool | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """The decision curve: the net benefit of treating those whose risk is at or above each threshold.
 
@@ -251,16 +212,9 @@ def dca(
         prevalence: Mix cases and controls in this proportion, in place of the rows' own. The risks stay as they are.
         zones: Whether to give the zones' strategies. By default, only where there is no risk.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group and `threshold`: the net benefit of the `model`, of `treat_all` and of `treat_none`.
@@ -272,14 +226,12 @@ def dca(
         (0.5, 0.0)
     """
     grid, prevalence = threshold_grid(thresholds), checked_prevalence(prevalence)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
+    overrides = Overrides(biomarker, outcome, by, **roles)
     rows = as_frame(frame)
-    call: Call[Any] = prepare(rows, roles)
+    call: Call[Any] = prepare(rows, overrides)
     with_zones = weighs_zones(call, zones)
     if with_zones:
-        call = classified(rows, roles)
+        call = classified(rows, overrides)
     call.require("outcome")
     compute = partial(dca_table, thresholds=grid, prevalence=prevalence, zones=with_zones)
     return cast(FrameT, summarise(call, compute, about="zones" if with_zones else "prevalence"))

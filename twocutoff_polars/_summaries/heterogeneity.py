@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 import polars as pl
@@ -11,7 +12,12 @@ from twocutoff_polars._errors import OptionError, check_keywords, check_proporti
 from twocutoff_polars._frame.direction import signs_for_summary
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Roles, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    Roles,
+    RolesWithRisk,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.auc_sizes import sizes_of
@@ -36,15 +42,9 @@ def heterogeneity(
     *,
     level: float = 0.95,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """Each metric and the AUC over the sites, by a binomial random-effects model. It takes three sites.
 
@@ -56,15 +56,9 @@ def heterogeneity(
         frame: A frame with frozen, pooled or cross-validated zones, and an outcome.
         level: The confidence level.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: The column or columns that name the sites.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each biomarker and `metric`: the number of `sites`, the typical site's `estimate` with `lower` and
@@ -78,14 +72,10 @@ def heterogeneity(
         True
     """
     level = check_proportion("level", level)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
-    call = classified(frame, roles)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    call = classified(frame, overrides)
     call = replace(call, roles=replace(call.roles, by=require_sites(call.roles, call.history)))
     call.require("outcome", "subject")
-    if _is_apparent(call.history) and set(call.history.roles.by) & set(call.roles.by):
-        raise OptionError(_PINNED)
     return summarise(call, partial(heterogeneity_table, level=level))
 
 
@@ -95,23 +85,12 @@ def require_sites(roles: Roles, history: History) -> tuple[str, ...]:
     return sites
 
 
-def _is_apparent(history: History) -> bool:
-    return bool(history.zoning and history.zoning.in_sample) and "split" not in history.columns
-
-
-def _has_own_cutoffs(table: Table) -> bool:
-    """Whether each site's cutoffs come from its own rows, under whatever name the sites now go."""
-    keys, sites = table.history.roles.by, table.roles.by or table.history.sites
-    if not (table.history.derived_rule and keys and table.height):
-        return False
-    if set(keys) & set(sites) or not all(map(table.has, keys)):
-        return bool(set(keys) & set(sites))
-    return len(table.grouped((*keys, *sites))) == len(table.grouped(keys))
-
-
 def is_pinned(table: Table) -> bool:
     """Whether the rows of each site set that site's cutoffs, with none held out."""
-    return _is_apparent(table.history) and _has_own_cutoffs(table)
+    zoning = table.history.zoning
+    if zoning is None or not zoning.in_sample or table.ours("split"):
+        return False
+    return table.provenance.has_own_cutoffs(table.roles.by or table.history.sites)
 
 
 def can_be_pooled(table: Table) -> bool:
@@ -124,7 +103,7 @@ def can_be_pooled(table: Table) -> bool:
 def _own_part(table: Table) -> float:
     """How far the rows that judge a site also fixed its cutoffs, in their other folds."""
     zoning = table.history.zoning
-    if zoning is None or not _has_own_cutoffs(table) or table.ours("split"):
+    if zoning is None or not table.provenance.has_own_cutoffs(table.roles.by) or table.ours("split"):
         return 0
     return own_part_of_cutoffs(table) if zoning.borrow and table.roles.by == table.history.roles.by else 1
 

@@ -4,6 +4,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Unpack
 
 import numpy as np
 import polars as pl
@@ -11,7 +12,11 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_integer, check_keywords, check_proportion
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithRisk,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._runtime.arrays import Array
@@ -27,7 +32,6 @@ from twocutoff_polars._summaries.common import (
     counts_of,
     flags_where,
     method_column,
-    pools_sites,
     summarise,
     texts,
 )
@@ -56,15 +60,9 @@ def intervals(
     executor: Executor | None = None,
     progress: bool | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """Intervals for every metric of the cutoffs as they stand, and for the cutoffs themselves.
 
@@ -82,15 +80,9 @@ def intervals(
         executor: Any `concurrent.futures.Executor`, for refitting the model. By default all cores are used.
         progress: Show a progress bar. By default it shows on long runs in a terminal or notebook.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group and `metric`: `estimate`, `lower`, `upper`, `n_failed` and `flags`.
@@ -102,12 +94,7 @@ def intervals(
         True
     """
     level, seed = check_proportion("level", level), check_integer("seed", seed, 0)
-    call = classified(
-        frame,
-        Overrides(
-            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-        ),
-    )
+    call = classified(frame, Overrides(biomarker, outcome, by, **roles))
     call.require("outcome", "subject")
     refits = refits_model(call.history)
     resamples = (200 if refits else 2000) if n_boot is None else check_integer("n_boot", n_boot, 0, 100_000)
@@ -120,7 +107,8 @@ def intervals(
 def intervals_table(
     table: Table, level: float = 0.95, prevalence: float | None = None, bootstrap: Bootstrap = _NO_BOOTSTRAP
 ) -> pl.DataFrame:
-    groups, counts, rule = table.groups, counts_of(table, "subject"), _rule_of_these_rows(table)
+    groups, counts = table.groups, counts_of(table, "subject")
+    rule = table.history.derived_rule if table.provenance.same_as_rule else None
     limits, failed = np.full((len(groups), 2, 2), np.nan), np.full((len(groups), 2), np.nan)
     if rule and len(groups):
         limits, failed = _cutoff_limits(table, rule, level, bootstrap)
@@ -134,7 +122,7 @@ def intervals_table(
         "small_sample": np.hstack([small_for_metrics, small_for_cutoffs]),
         "failed_resamples": failed > 0,
         "unverified_range": table.uncorrectable[:, None],
-        "these_sites_only": pools_sites(table)[:, None],
+        "these_sites_only": table.provenance.pools_sites[:, None],
     }
     lower, upper = counts.limits(level, prevalence)
     columns = {
@@ -147,18 +135,6 @@ def intervals_table(
         "flags": flags_where(conditions),
     }
     return groups.table(columns, each=len(ITEMS))
-
-
-def _rule_of_these_rows(table: Table) -> Rule | None:
-    """The rule, if it would give the frame's cutoffs for these groups and outcomes."""
-    history, roles = table.history, table.roles
-    if history.zoning is None or history.zoning.cross_validation or table.changes.outcomes_edited:
-        return None
-    then = history.roles
-    same = (roles.by, roles.labelling, roles.risk, roles.weights) == (then.by, then.labelling, then.risk, then.weights)
-    return (
-        history.derived_rule if same and (roles.verification == "correct") == (then.verification == "correct") else None
-    )
 
 
 def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap) -> tuple[Array, Array]:

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import polars as pl
@@ -16,7 +15,11 @@ from twocutoff_polars._frame.direction import signs_for_summary
 from twocutoff_polars._frame.groups import tidy_key
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithDirection,
+)
 from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
@@ -24,7 +27,7 @@ from twocutoff_polars._stats.inference import holm
 from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._stats.paired import Contrast, Difference
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._summaries.common import describes_everyone, summarise, texts
+from twocutoff_polars._summaries.common import summarise, texts
 
 _ZONE_METRICS = ("accuracy", "pct_indeterminate")
 
@@ -45,16 +48,9 @@ def compare_biomarkers(
     level: float = 0.95,
     visit: str | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """Differences between each pair of biomarkers, on the people who have both.
 
@@ -66,16 +62,9 @@ def compare_biomarkers(
         level: The confidence level.
         visit: For long data, the column that tells a person's samples apart.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group, pair and `metric`: `n`, the `difference` (`biomarker` minus `versus`), `lower`, `upper`,
@@ -88,12 +77,7 @@ def compare_biomarkers(
         [('gfap', 'ptau217', 'auc', True)]
     """
     level = check_proportion("level", level)
-    call = prepare(
-        frame,
-        Overrides(
-            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-        ),
-    )
+    call = prepare(frame, Overrides(biomarker, outcome, by, **roles))
     if call.roles.name_column is None:
         raise OptionError("This needs several biomarkers: a list of columns, or long data with biomarker_name=.")
     if not call.roles.stacked and call.roles.subject is None:
@@ -113,7 +97,7 @@ def _pairs_table(table: Table, level: float, visit: str | None) -> pl.DataFrame:
     signs = np.ones(len(groups)) if on_risk else signs_for_summary(table)
     metrics = _ZONE_METRICS if table.history.zoning else ()
     sample = sample_to_compare(table, table.score, zones=bool(metrics))
-    everyone = bool(metrics) and describes_everyone(table)
+    everyone = bool(metrics) and table.describes_everyone
 
     def differences(pair: _Pair) -> list[Difference]:
         first = sample.take(pair.first_rows).oriented(signs[pair.first])
@@ -131,7 +115,7 @@ def _pairs_table(table: Table, level: float, visit: str | None) -> pl.DataFrame:
 
 
 def sample_to_compare(table: Table, values: Array, *, zones: bool) -> Sample:
-    return replace(table.sample(values, "subject", *(["zone"] if zones else [])), chance_scores=None)
+    return table.sample(values, "subject", *(["zone"] if zones else []))
 
 
 def difference_columns(

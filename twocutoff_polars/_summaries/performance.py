@@ -1,7 +1,7 @@
 """The cutoffs, and how the zones agree with the outcome."""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 import numpy as np
 import polars as pl
@@ -12,7 +12,11 @@ from twocutoff_polars._frame.codec import history_of
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.history import RULE_COLUMNS, TABLE_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, as_frame, like, names_of, only
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithRisk,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import stored_lookups
 from twocutoff_polars._frame.zones import ZONES
@@ -31,7 +35,6 @@ from twocutoff_polars._summaries.common import (
     flags_where,
     method_column,
     numbered,
-    pools_sites,
     summarise,
     texts,
 )
@@ -42,15 +45,9 @@ def cutoffs(
     frame: FrameT | ArrowStream,
     *,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """Each group's cutoffs, at full precision. `classify(cutoffs=...)` applies this table to other rows.
 
@@ -59,15 +56,9 @@ def cutoffs(
     Args:
         frame: A frame with zones.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H`, the boundary rule
@@ -80,10 +71,8 @@ def cutoffs(
         >>> tc.cutoffs(zones).select("biomarker", "direction", "c_L", "c_H").row(0)
         ('ptau217', 'higher', 0.223, 0.378)
     """
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
-    return summarise(classified(frame, roles), rule_table, "p_disease", about=None, apart=False)
+    call = classified(frame, Overrides(biomarker, outcome, by, **roles))
+    return summarise(call, rule_table, "p_disease", about=None, apart=False)
 
 
 def cutoffs_table(table: Table) -> pl.DataFrame:
@@ -143,15 +132,9 @@ def evaluate(
     *,
     prevalence: float | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """Each group's diagnostic performance.
 
@@ -163,15 +146,9 @@ def evaluate(
         frame: A frame with zones and an outcome.
         prevalence: Give the predictive values, the accuracy and the gray-zone share at this prevalence.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group: its keys, `method`, `c_L`, `c_H`, `n`, `n_excluded`, the metrics, `apparent` and
@@ -183,10 +160,8 @@ def evaluate(
         >>> tc.evaluate(zones).select("npv", "ppv", "pct_indeterminate").row(0)
         (1.0, 0.5, 20.0)
     """
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
-    return _evaluated(frame, roles, prevalence)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    return _evaluated(frame, overrides, prevalence)
 
 
 def _evaluated(frame: FrameT | ArrowStream, roles: Overrides, prevalence: float | None) -> FrameT:
@@ -197,7 +172,7 @@ def _evaluated(frame: FrameT | ArrowStream, roles: Overrides, prevalence: float 
 
 
 def evaluate_table(table: Table, prevalence: float | None = None) -> pl.DataFrame:
-    counts, zoning = counts_of(table), table.history.zoning
+    counts = counts_of(table)
     return table.groups.table(
         {
             "method": method_column(table),
@@ -206,7 +181,7 @@ def evaluate_table(table: Table, prevalence: float | None = None) -> pl.DataFram
             "n": counts.rows.sum(axis=1),
             "n_excluded": table.groups.sizes - counts.rows.sum(axis=1),
             **dict(zip(METRICS, counts.estimates(prevalence).T, strict=True)),
-            "apparent": (table.groups.count(table.train) > 0) & bool(zoning and zoning.in_sample),
+            "apparent": table.provenance.evidence == "apparent",
             "flags": flags_column(table.flags()),
         }
     )
@@ -218,15 +193,9 @@ def compare(
     *others: FrameLike,
     prevalence: float | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """`evaluate` of several frames with zones, in one table.
 
@@ -238,15 +207,9 @@ def compare(
         *others: Further frames with zones.
         prevalence: Give the predictive values, the accuracy and the gray-zone share at this prevalence.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         The rows of `evaluate` for each frame, sorted by group. A method's second use is named with `_2`.
@@ -256,14 +219,12 @@ def compare(
         >>> tc.compare(adjusted)["method"].to_list()
         ['percentile', 'sensspec']
     """
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
+    overrides = Overrides(biomarker, outcome, by, **roles)
     first = as_frame(frame)
-    frames = [first, *map(as_frame, others)] if others else _rules_to_compare(first, roles)
+    frames = [first, *map(as_frame, others)] if others else _rules_to_compare(first, overrides)
     labels = numbered(history_of(one).method for one in frames)
     parts = [
-        _evaluated(one, roles, prevalence).lazy().with_columns(method=pl.lit(label))
+        _evaluated(one, overrides, prevalence).lazy().with_columns(method=pl.lit(label))
         for one, label in zip(frames, labels, strict=True)
     ]
     keys = dict.fromkeys(name for names in map(names_of, parts) for name in names[: names.index("method")])
@@ -290,15 +251,9 @@ def confusion(
     level: float = 0.95,
     prevalence: float | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """The 3×2 table, with each zone's probability of disease and likelihood ratio.
 
@@ -310,15 +265,9 @@ def confusion(
         level: The confidence level.
         prevalence: Give the probabilities at this prevalence, in place of the rows' own.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group and `zone`: `cases`, `controls`, `probability` and `likelihood_ratio` with their limits,
@@ -330,12 +279,7 @@ def confusion(
         [('Negative', 0, 2), ('Indeterminate', 1, 0), ('Positive', 1, 1)]
     """
     level = check_proportion("level", level)
-    call = classified(
-        frame,
-        Overrides(
-            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-        ),
-    )
+    call = classified(frame, Overrides(biomarker, outcome, by, **roles))
     call.require("outcome", "subject")
     return summarise(call, partial(confusion_table, level=level, prevalence=checked_prevalence(prevalence)))
 
@@ -356,7 +300,7 @@ def confusion_table(table: Table, level: float = 0.95, prevalence: float | None 
             "likelihood_ratio": estimate,
             "likelihood_ratio_lower": lower,
             "likelihood_ratio_upper": upper,
-            "flags": flags_where({"these_sites_only": pools_sites(table).repeat(3)}),
+            "flags": flags_where({"these_sites_only": table.provenance.pools_sites.repeat(3)}),
         },
         each=3,
     )

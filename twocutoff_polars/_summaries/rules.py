@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, check_keywords, check_proportion, listing
 from twocutoff_polars._frame.call import Call
-from twocutoff_polars._frame.history import ROLES_COLUMN, SEAL_COLUMN
+from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
 from twocutoff_polars._frame.lazy import (
     ArrowStream,
     Frame,
@@ -21,7 +21,11 @@ from twocutoff_polars._frame.lazy import (
     positions,
     table_from,
 )
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithRisk,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.bins import tie_starts
@@ -31,7 +35,6 @@ from twocutoff_polars._summaries.common import (
     ZONE_COLUMNS,
     check_results,
     classified,
-    describes_everyone,
     numbered,
     texts,
 )
@@ -46,15 +49,9 @@ def compare_rules(
     *others: FrameLike,
     level: float = 0.95,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """Differences between each pair of rules on the same people, for every metric of `evaluate`.
 
@@ -66,15 +63,9 @@ def compare_rules(
         *others: Further frames with zones for the same rows. They may rest on another marker, or on risk.
         level: The confidence level.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group, pair and `metric`: `n`, the `difference` (`method` on `biomarker` minus `versus` on
@@ -89,12 +80,10 @@ def compare_rules(
     level = check_proportion("level", level)
     if not others:
         raise OptionError("compare_rules needs at least one more frame with zones.")
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
+    overrides = Overrides(biomarker, outcome, by, **roles)
     frames = [as_frame(one) for one in (frame, *others)]
-    keys = dict.fromkeys(key for one in frames for key in classified(one, roles).roles.by)
-    calls: list[Call[Any]] = [classified(one, replace(roles, by=list(keys))) for one in frames]
+    keys = dict.fromkeys(key for one in frames for key in classified(one, overrides).roles.by)
+    calls: list[Call[Any]] = [classified(one, replace(overrides, by=list(keys))) for one in frames]
     _check_roles(calls)
     shared = _shared_columns(calls)
 
@@ -121,7 +110,7 @@ def _check_roles(calls: Sequence[Call[Any]]) -> None:
 def _shared_columns(calls: Sequence[Call[Any]]) -> list[str]:
     """The columns that tell which rows belong together: the user's own, if they are plain and alike in type."""
     results = {name for call in calls for name in call.history.columns} - {"biomarker", "value"}
-    results |= {*ZONE_COLUMNS, "p_disease", "adjusted_risk", ROLES_COLUMN, SEAL_COLUMN}
+    results |= {*ZONE_COLUMNS, "p_disease", "adjusted_risk", ROLES_COLUMN, CHECKSUM_COLUMN}
     first, *rest = (call.frame.collect_schema() for call in calls)
     shared = [
         name
@@ -163,7 +152,7 @@ def _rules_table(tables: Sequence[Table], shared: Sequence[str], level: float) -
     for table, order in zip(tables, orders, strict=True):
         _check_same_people(tables[leader], table, order)
     samples = [sample_to_compare(table, np.zeros(table.height), zones=True) for table in tables]
-    everyone, pairs = all(map(describes_everyone, tables)), list(combinations(range(len(tables)), 2))
+    everyone, pairs = all(table.describes_everyone for table in tables), list(combinations(range(len(tables)), 2))
     counted = np.broadcast_to(tables[leader].counted, groups.height)
 
     def of_group(group: int) -> list[list[Difference]]:

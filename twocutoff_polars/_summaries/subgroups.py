@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 import numpy as np
 import polars as pl
@@ -16,11 +16,16 @@ from twocutoff_polars._frame.labels import key_text
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
 from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.privacy import examples
-from twocutoff_polars._frame.roles import Direction, Label, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Label,
+    Names,
+    Overrides,
+    RolesWithDirection,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._stats.metrics import METRICS
 from twocutoff_polars._stats.paired import Contrast, Difference
-from twocutoff_polars._summaries.common import SMALL_SAMPLE, classified, describes_everyone, flags_column, summarise
+from twocutoff_polars._summaries.common import SMALL_SAMPLE, classified, flags_column, summarise
 from twocutoff_polars._summaries.pairs import difference_columns, sample_to_compare
 
 
@@ -32,16 +37,9 @@ def compare_groups(
     reference: Label | None = None,
     level: float = 0.95,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
     """Differences between each level of a column and a reference level, such as between the sexes.
 
@@ -55,16 +53,9 @@ def compare_groups(
         reference: The level to compare with. By default, the first in sorted order.
         level: The confidence level.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group, level and `metric`: `n`, the `difference` (the level minus `versus`), `lower`, `upper`,
@@ -77,11 +68,9 @@ def compare_groups(
         [('M', 'F', True)]
     """
     level = check_proportion("level", level)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
+    overrides = Overrides(biomarker, outcome, by, **roles)
     rows = as_frame(frame)
-    call: Call[Any] = prepare(rows, roles)
+    call: Call[Any] = prepare(rows, overrides)
     column = find_column("column", column, call.frame)
     if column == call.roles.name_column:
         raise OptionError(f"The column {column!r} names the biomarkers. Use compare_biomarkers for those.")
@@ -89,7 +78,7 @@ def compare_groups(
         raise OptionError(f"reference takes one level of {column!r}, got {reference!r}.")
     zones = call.history.zoning is not None
     keys = [*(key for key in call.roles.by if key != column), column]
-    call = (classified if zones else prepare)(rows, replace(roles, by=keys))
+    call = (classified if zones else prepare)(rows, replace(overrides, by=keys))
     call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome", "subject")
     compute = partial(subgroups_table, column=column, reference=reference, level=level)
     return cast(FrameT, summarise(call, compute, about="zones" if zones else "auc"))
@@ -97,7 +86,7 @@ def compare_groups(
 
 def subgroups_table(table: Table, column: str, reference: Label | None = None, level: float = 0.95) -> pl.DataFrame:
     """`column` is one of the table's keys."""
-    groups, zones, everyone = table.groups, table.history.zoning is not None, describes_everyone(table)
+    groups, zones, everyone = table.groups, table.history.zoning is not None, table.describes_everyone
     on_risk = table.history.on_risk or table.roles.marker is None
     signs = np.ones(len(groups)) if on_risk else signs_for_summary(table)
     samples = table.samples(sample_to_compare(table, table.score if table.roles.marker else table.risk, zones=zones))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 import polars as pl
@@ -10,7 +11,11 @@ import polars as pl
 from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Roles, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithRisk,
+)
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Array
@@ -65,15 +70,9 @@ def verdict(
     sens_target: float | None = None,
     spec_target: float | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """Whether each group met each target of its cutoffs, missed it, or cannot be told.
 
@@ -87,15 +86,9 @@ def verdict(
         sens_target: The rule-out sensitivity to judge by, in place of the one that came with the cutoffs.
         spec_target: The rule-in specificity, likewise.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A row for each group and `metric`: `target`, `estimate`, `lower`, `upper`, the `verdict` (null without a
@@ -108,10 +101,8 @@ def verdict(
         [('rule_out_sensitivity', 'missed'), ('rule_in_specificity', 'met')]
     """
     targets = Targets(sens_target, spec_target)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
-    call = classified(frame, roles)
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    call = classified(frame, overrides)
     call.require("outcome", "subject")
     return summarise(call, partial(verdict_table, given=targets))
 
@@ -122,7 +113,7 @@ def verdict_table(table: Table, given: Targets = _AS_PROMISED) -> pl.DataFrame:
     judged = [METRICS.index(metric) for metric in targets]
     estimate, (lower, upper) = counts.estimates(prevalence)[:, judged], counts.limits(LEVEL, prevalence)[:, :, judged]
     target = np.tile(np.array(list(targets.values()), float), (len(groups), 1))
-    evidence = _evidence(table)
+    evidence = table.provenance.evidence
 
     p_value = shortfall_p_value(estimate, upper, target, LEVEL)
     missed = (upper < target) & (p_value < ALPHA)  # with a few rows, Wilson's interval alone is too quick to condemn
@@ -151,27 +142,6 @@ def has_one_promise(history: History) -> bool:
 def intended_prevalence(table: Table) -> float | None:
     """The prevalence that the cutoffs were made for, if they name one."""
     return table.history.zoning.rule.targets["prevalence"] if table.history.zoning else None
-
-
-def _evidence(table: Table) -> Array:
-    """What each group's figures rest on. Nothing records which rows fixed cutoffs came from."""
-    history, count = table.history, len(table.groups)
-    if history.zoning and (how := history.zoning.cross_validation):
-        if "leave_out" in how:
-            return np.full(count, "left out")
-        return np.full(count, "apparent" if _visits_were_dealt_apart(table, history.roles) else "cross-validated")
-    if history.derived_rule or (history.on_risk and history.fit_options):
-        leaks = history.scoring is not None and _visits_were_dealt_apart(table, history.scoring.roles)
-        return np.where((table.groups.count(table.train) > 0) | leaks, "apparent", "test rows")
-    return np.full(count, "fixed")
-
-
-def _visits_were_dealt_apart(table: Table, of_dealing: Roles) -> bool:
-    """Whether people have several rows, and the step that held rows out did not know it."""
-    if table.subject is None or table.roles.subject == of_dealing.subject:
-        return False
-    visits = pl.DataFrame({"marker": table.grouped([]).ids, "person": table.subject}).filter(table.subject > 0)
-    return visits.n_unique() < visits.height
 
 
 def _adjusted(p_values: Array, biomarkers: Array) -> Array:

@@ -23,7 +23,7 @@ from twocutoff_polars._stats.roc import Roc
 from twocutoff_polars._stats.sample import CASE, CONTROL
 from twocutoff_polars._summaries.analysis import Analysis
 from twocutoff_polars._summaries.calibration import calibration_curves, calibration_table
-from twocutoff_polars._summaries.curves import THRESHOLDS, auc_table, cutoff_points, dca_table, pools_models, roc_curves
+from twocutoff_polars._summaries.curves import THRESHOLDS, auc_table, cutoff_points, dca_table, roc_curves
 
 _SCORES = {"biomarker": ("Biomarker", INK), "adjusted_risk": ("Adjusted risk", GREEN)}
 _STRATEGIES = {  # the legend's entry, the colour, the dashes and the width
@@ -179,7 +179,7 @@ def draw_roc(analysis: Analysis, overlay: bool = False, look: Look = PLAIN) -> F
 
 
 def _pooled_note(table: Table, scores: Sequence[str]) -> str:
-    return _POOLED if "adjusted_risk" in scores and pools_models(table).any() else ""
+    return _POOLED if "adjusted_risk" in scores and table.provenance.pools_models.any() else ""
 
 
 def _visible(curve: Roc) -> tuple[Array, Array]:

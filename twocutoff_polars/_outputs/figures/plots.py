@@ -1,12 +1,17 @@
 """The public figure functions. The drawing, and with it Matplotlib, is imported on first use."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 from twocutoff_polars._errors import check_keywords, check_switch
 from twocutoff_polars._frame.lazy import FrameLike, as_frame
 from twocutoff_polars._frame.preparation import prepare
-from twocutoff_polars._frame.roles import Direction, Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithDirection,
+    RolesWithRisk,
+)
 from twocutoff_polars._summaries.analysis import analyses, share_intervals
 from twocutoff_polars._summaries.common import checked_prevalence
 from twocutoff_polars._summaries.curves import THRESHOLDS, threshold_grid, weighs_zones
@@ -29,15 +34,9 @@ def plot(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> "Figure":
     """Jittered values by outcome, coloured by zone, with dashed cutoffs.
 
@@ -53,15 +52,9 @@ def plot(
         label: What the axis calls the marker, with its units; or a mapping from biomarker to that.
         colors: A list in the legend's order, or a mapping from its entries.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A Matplotlib figure with a panel for each frame and group, up to the twelve largest.
@@ -76,10 +69,8 @@ def plot(
     if add_table is not None:
         check_switch("add_table", add_table)
     titles = [panel_title] if isinstance(panel_title, str) else panel_title
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
-    found = analyses([frame, *others], roles, "marker", "outcome")
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    found = analyses([frame, *others], overrides, "marker", "outcome")
     return draw_zones(found, titles, (negative_label, positive_label), add_table, Look(label, colors))
 
 
@@ -93,16 +84,9 @@ def plot_dca(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> "Figure":
     """The decision curve of the adjusted risk or of the zones, against treating everyone and treating nobody.
 
@@ -116,16 +100,9 @@ def plot_dca(
         label: What to call the marker; or a mapping from biomarker to that.
         colors: A list in the legend's order, or a mapping from its entries.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A Matplotlib figure with a panel for each group, up to the twelve largest.
@@ -138,12 +115,10 @@ def plot_dca(
     from twocutoff_polars._outputs.figures.curves import draw_dca
 
     grid = threshold_grid(thresholds)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
+    overrides = Overrides(biomarker, outcome, by, **roles)
     frame = as_frame(frame)
-    zones = weighs_zones(prepare(frame, roles), zones)
-    [found] = analyses([frame], roles, "outcome", about="zones" if zones else "prevalence")
+    zones = weighs_zones(prepare(frame, overrides), zones)
+    [found] = analyses([frame], overrides, "outcome", about="zones" if zones else "prevalence")
     return draw_dca(found, grid, checked_prevalence(prevalence), zones, Look(label, colors))
 
 
@@ -155,16 +130,9 @@ def plot_roc(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> "Figure":
     """The ROC curves of the marker and of the adjusted risk, with their AUCs, and the cutoffs marked.
 
@@ -176,16 +144,9 @@ def plot_roc(
         label: What to call the marker; or a mapping from biomarker to that.
         colors: A list in the legend's order, or a mapping from its entries. An overlay's entries are the biomarkers.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A Matplotlib figure with a panel for each group, up to the twelve largest.
@@ -197,10 +158,8 @@ def plot_roc(
     from twocutoff_polars._outputs.figures.curves import draw_roc
 
     check_switch("overlay", overlay)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
-    return draw_roc(analyses([frame], roles, "outcome", about="auc")[0], overlay, Look(label, colors))
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    return draw_roc(analyses([frame], overrides, "outcome", about="auc")[0], overlay, Look(label, colors))
 
 
 @check_keywords
@@ -211,16 +170,9 @@ def plot_calibration(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    direction: Direction | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithDirection],
 ) -> "Figure":
     """The observed share with disease against the adjusted risk, in up to ten bins of equal size.
 
@@ -234,16 +186,9 @@ def plot_calibration(
         label: What to call the marker; or a mapping from biomarker to that.
         colors: A colour for the points, or one for each marker of an overlay: a list, or a mapping by biomarker.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        direction: "auto", "higher" or "lower", or a mapping from biomarker to one of those.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A Matplotlib figure with a panel for each group, up to the twelve largest.
@@ -256,11 +201,9 @@ def plot_calibration(
     from twocutoff_polars._outputs.figures.curves import draw_calibration
 
     check_switch("overlay", overlay)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, direction, risk
-    )
+    overrides = Overrides(biomarker, outcome, by, **roles)
     return draw_calibration(
-        analyses([frame], roles, "risk", "outcome", about="prevalence")[0], overlay, Look(label, colors)
+        analyses([frame], overrides, "risk", "outcome", about="prevalence")[0], overlay, Look(label, colors)
     )
 
 
@@ -272,15 +215,9 @@ def plot_sites(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> "Figure":
     """Every group's cutoffs, with their intervals.
 
@@ -292,15 +229,9 @@ def plot_sites(
         label: What the axis calls the marker, with its units; or a mapping from biomarker to that.
         colors: A list in the legend's order, or a mapping from its entries.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A Matplotlib figure with a panel for each biomarker, up to six.
@@ -314,9 +245,7 @@ def plot_sites(
 
     found = analyses(
         [frame],
-        Overrides(
-            biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-        ),
+        Overrides(biomarker, outcome, by, **roles),
     )
     share_intervals(found, intervals)
     return draw_sites(found[0], Look(label, colors))

@@ -1,12 +1,16 @@
 """The public figures of how sites and patients differ. The drawing is imported on first use."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 from twocutoff_polars._errors import OptionError, check_choice, check_keywords
 from twocutoff_polars._frame.history import TABLE_COLUMN
 from twocutoff_polars._frame.lazy import FrameLike
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithRisk,
+)
 from twocutoff_polars._summaries.analysis import analyses
 from twocutoff_polars._summaries.heterogeneity import MEASURES, require_sites
 
@@ -22,15 +26,9 @@ def plot_forest(
     label: str | Mapping[str, str] | None = None,
     colors: Sequence[str] | Mapping[str, str] | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> "Figure":
     """One metric at every site, with the typical site's and what a new site should expect.
 
@@ -42,15 +40,9 @@ def plot_forest(
         label: What to call the marker, with its units; or a mapping from biomarker to that.
         colors: A list of two, for the sites and for what is pooled.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: The column or columns that name the sites.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         A Matplotlib figure with a panel for each biomarker, up to six.
@@ -63,10 +55,8 @@ def plot_forest(
     from twocutoff_polars._outputs.figures.forest import draw_forest
 
     check_choice("metric", metric, MEASURES)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
-    table = analyses([frame], roles, "outcome", "subject")[0].table
+    overrides = Overrides(biomarker, outcome, by, **roles)
+    table = analyses([frame], overrides, "outcome", "subject")[0].table
     require_sites(table.roles, table.history)
     return draw_forest(table, metric, Look(label, colors))
 

@@ -83,7 +83,7 @@ class RowWriter:
             **{name: pl.Series(table.floats(name), nan_to_null=True) for name in ("c_L", "c_H") if table.has(name)},
             "zone_code": pl.Series(table.zone).replace(-1, None),
             "sampling_weight": pl.Series(table.floats(roles.weights), nan_to_null=True) if roles.weights else None,
-            "outcome_chance": pl.Series(table.correction.chance, nan_to_null=True) if table.correction else None,
+            "outcome_chance": pl.Series(table.p_verified, nan_to_null=True) if table.correction else None,
         }
 
 

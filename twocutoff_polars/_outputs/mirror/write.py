@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Unpack
 
 import numpy as np
 import polars as pl
@@ -15,7 +16,11 @@ from twocutoff_polars._frame.bands import bands_as_json
 from twocutoff_polars._frame.codec import encode_history
 from twocutoff_polars._frame.labels import as_text, key_text
 from twocutoff_polars._frame.lazy import FrameLike
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import (
+    Names,
+    Overrides,
+    RolesWithRisk,
+)
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._outputs.mirror.database import Connection, Target, incoming, transaction, wipe_free_space
 from twocutoff_polars._outputs.mirror.queries import Query, queries_for
@@ -37,15 +42,9 @@ def to_duckdb(
     keep: Names = (),
     model: Model | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> None:
     """Store classified frames and their summaries in DuckDB, replacing the run of that name in one transaction.
 
@@ -60,15 +59,9 @@ def to_duckdb(
         keep: Further columns to store. The subject is stored as a running number, unless its column is among them.
         model: The model that gave the frames' risk. With it, `FROM tc_classify('a_table')` classifies new results.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         Nothing. Query the views, such as `tc_cutoffs` and `tc_performance`.
@@ -82,11 +75,9 @@ def to_duckdb(
     """
     check_run(run)
     kept = [keep] if isinstance(keep, str) else list(keep)
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
+    overrides = Overrides(biomarker, outcome, by, **roles)
     check_model(model)
-    results = analyses([frame, *others], roles, keep=kept)
+    results = analyses([frame, *others], overrides, keep=kept)
     write_mirror(target, run, [results], kept, queries=() if model is None else queries_for(results, model))
 
 

@@ -51,8 +51,6 @@ def _without(analysis: Analysis, hidden: Array) -> Analysis:
         return analysis
     table, kept = analysis.table, ~hidden
     rest = Table(table.rows.filter(pl.Series(kept)), table.roles, table.history, table.overrides, apart=True)
-    if table.corrects:  # the other rows keep their chances, so that their figures stay as they were
-        own = table.own_correction
-        scores = None if own.scores is None else own.scores[kept]
-        rest.together.own_correction = replace(own, chance=own.chance[kept], scores=scores)
+    if correction := table.correction:  # the other rows keep their probabilities, so that their figures stay the same
+        rest.together.correction = replace(correction, probability=correction.probability[kept])
     return Analysis(rest, analysis.method, None)

@@ -1,12 +1,13 @@
 """One offline HTML file, for a reader who does not code."""
 
 import os
+from typing import Unpack
 
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.lazy import FrameLike, as_frame
-from twocutoff_polars._frame.roles import Labels, Names, Overrides, Verification
+from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
 from twocutoff_polars._summaries.analysis import analyses
 from twocutoff_polars._summaries.verdict import Targets
 
@@ -23,15 +24,9 @@ def report(
     cohort: Names | None = None,
     subgroups: Names | None = None,
     biomarker: Names | None = None,
-    biomarker_name: str | None = None,
     outcome: str | None = None,
-    positive: Labels | None = None,
-    negative: Labels | None = None,
     by: Names | None = None,
-    subject: str | None = None,
-    weights: str | None = None,
-    verification: Verification | None = None,
-    risk: str | None = None,
+    **roles: Unpack[RolesWithRisk],
 ) -> None:
     """Write a self-contained HTML report, which opens with the `verdict`. It holds no patient identifiers.
 
@@ -49,15 +44,9 @@ def report(
         cohort: The columns of the cohort table. By default the confounders, and those that the cutoffs vary with.
         subgroups: Columns, such as the sex, whose levels are compared as by `compare_groups`.
         biomarker: The marker's column, or a list of them.
-        biomarker_name: For long data, the column that names each row's biomarker.
         outcome: The column that says who has the disease.
-        positive: The outcome label or labels that mean disease.
-        negative: Those that mean its absence.
         by: Key columns, such as the site. `by=[]` pools all rows.
-        subject: The column that identifies a person with repeat visits.
-        weights: A column of sampling weights: how many people of the population each row stands for.
-        verification: Where the marker decided who got an outcome, "correct" for that, or "ignore" the other rows.
-        risk: A column of probabilities, in place of `adjusted_risk`.
+        **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
         Nothing.
@@ -68,9 +57,7 @@ def report(
     """
     from twocutoff_polars._outputs.report.page import Request, render
 
-    roles = Overrides(
-        biomarker, biomarker_name, outcome, positive, negative, by, subject, weights, verification, risk=risk
-    )
+    overrides = Overrides(biomarker, outcome, by, **roles)
     frames = [as_frame(one) for one in (frame, *others)]
     request = Request(
         Targets(sens_target, spec_target),
@@ -78,7 +65,7 @@ def report(
         () if subgroups is None else find_columns("subgroups", subgroups, frames[0]),
     )
     columns = dict.fromkeys((*(request.cohort or ()), *request.subgroups))
-    found = analyses(frames, roles, "marker", "outcome", keep=list(columns))
+    found = analyses(frames, overrides, "marker", "outcome", keep=list(columns))
     page = render(title, found, intervals, request)
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8")

@@ -107,7 +107,7 @@ def _share_below(label: int, target: float) -> float:
 
 def _labelled_rows(samples: Sequence[Sample]) -> tuple[Array, Cells, Array | None, Array]:
     """The values in order of site, class and value, with their cells and subjects, and each cell's total weight."""
-    pooled = Sample.joined([replace(one, weight=one.label_weight, chance=None, chance_scores=None) for one in samples])
+    pooled = Sample.joined([replace(one, weight=one.label_weight, p_verified=None) for one in samples])
     assert pooled.site is not None
     cell = 2 * pooled.site + pooled.outcome
     rows = np.flatnonzero(pooled.outcome >= 0)

@@ -34,7 +34,7 @@ def varying_cutoffs(
     rows = np.flatnonzero(sample.trained & sample.complete())
     if np.bincount(sample.outcome[rows], minlength=2).min() < _FEWEST:
         return None
-    sample = replace(sample, chance_scores=None).take(rows[sorted_into(sample.outcome[rows], sample.marker[rows])])
+    sample = sample.take(rows[sorted_into(sample.outcome[rows], sample.marker[rows])])
     cells = Cells.of(sample.outcome.astype(np.intp), 2, sample.label_weight)
     scale = LogOdds(1) if is_risk else choose_scale(sample.marker, cells)
     scaled = scale.forth(sample.marker)
