@@ -13,13 +13,12 @@ from cohorts import cohort
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
-from twocutoff_polars._risk import recipes, stages
-from twocutoff_polars._risk.boosting import trainer
+from twocutoff_polars._risk import boosting, recipes, stages
 from twocutoff_polars._runtime.workers import InlineExecutor
 
 STAGES = {
-    "XGBoost": [(trainer, "_matrix"), *((xgboost.Booster, name) for name in ("__init__", "boost", "predict"))],
-    "Logistic start": [(recipes.Robust, "start"), (recipes.LogisticStart, "margins")],
+    "XGBoost": [(boosting, "_matrix"), *((xgboost.Booster, name) for name in ("__init__", "boost", "predict"))],
+    "Logistic start": [(recipes.Robust, "start"), (recipes.LogisticMargin, "margins")],
     "Mixture": [(stages, "fit_mixtures"), (stages, "posterior")],
 }
 WORK = [("plasma", 1, 1000, 100), ("plasma", 200, 250, 2), ("nonlinear", 1, 200_000, 2), ("plasma", 1, 2_000_000, 1)]

@@ -9,8 +9,8 @@ import numpy as np
 from cohorts import cohort
 
 import twocutoff_polars as tc
-from twocutoff_polars._risk.mixture.em import fit_mixtures, pose
-from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._risk.mixture import fit_mixtures, pose
+from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._runtime.threads import cores, serial_blas
 
 WORK = [

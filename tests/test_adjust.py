@@ -56,15 +56,26 @@ def test_a_rows_own_outcome_does_not_reach_its_risk():
     assert roc_auc_score(frame["y"], frame["adjusted_risk"]) < 0.52
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("shape", ["wave", "xor"])
+def test_a_sharp_boundary_is_not_taken_for_repeat_visits(seed, shape):
+    rng = np.random.default_rng(seed)
+    x, c, d = rng.normal(size=(3, 1000))
+    margin = {"wave": x + 1.5 * np.sin(4 * c), "xor": x / 4 + c * d}[shape]
+    rows = pl.DataFrame({"x": x, "c": c, "d": d, "y": rng.random(1000) < 1 / (1 + np.exp(-12 * margin))})
+    summary = tc.fit(rows, "x", "y", ["c"] if shape == "wave" else ["c", "d"]).summary().row(0, named=True)
+    assert summary["auc"] > 0.93
+    assert summary["rounds"] > 0 or shape == "xor"  # which the base margin's products fit
+
+
 def test_repeat_visits_share_a_fold():
     rng = np.random.default_rng(1)
     people = pl.DataFrame({"id": range(300), "y": rng.integers(0, 2, 300), "x": rng.normal(size=300)})
     visits = pl.concat([people.with_columns(c=rng.normal(size=300), d=rng.normal(size=300))] * 6)
     options = {"direction": "higher", "xgb_params": {"max_depth": 8, "eta": 0.3}}
-    leaky, honest = (tc.adjust(visits, "x", "y", ["c", "d"], subject=who, **options) for who in (None, "id"))
-    assert leaky["fit_flags"].str.contains("visits_ignored").all()
-    assert roc_auc_score(visits["y"], leaky["adjusted_risk"]) < 0.7
-    assert not honest["fit_flags"].str.contains("visits_ignored").any()
+    with pytest.raises(tc.DataError, match="Pass subject="):
+        tc.adjust(visits, "x", "y", ["c", "d"], **options)
+    honest = tc.adjust(visits, "x", "y", ["c", "d"], subject="id", **options)
     assert roc_auc_score(visits["y"], honest["adjusted_risk"]) < 0.6
 
 

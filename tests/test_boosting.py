@@ -12,9 +12,9 @@ from scipy.special import expit
 from support import error, scored
 
 import twocutoff_polars as tc
-from twocutoff_polars._risk.boosting import trainer as boosting
+from twocutoff_polars._risk import boosting
 from twocutoff_polars._risk.recipes import Original, Robust
-from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._stats.resampling import deal_folds
 from twocutoff_polars._stats.sample import Sample
 

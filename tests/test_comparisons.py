@@ -11,7 +11,7 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 from support import binormal, needs_data, read
 
 import twocutoff_polars as tc
-from twocutoff_polars._stats.metrics import METRICS
+from twocutoff_polars._stats.proportions import METRICS
 
 NUMBERS = ["difference", "lower", "upper", "p_value"]
 HARD = study.Design(250, visits=4, weights=True)

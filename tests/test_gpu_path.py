@@ -18,9 +18,9 @@ from stand_in import MOVED, cupy_error, stand_in
 from support import scored
 
 import twocutoff_polars as tc
-from twocutoff_polars._risk.boosting import trainer as boosting
-from twocutoff_polars._risk.boosting.folds import Training
-from twocutoff_polars._runtime import device, processor, scheduler
+from twocutoff_polars._risk import boosting
+from twocutoff_polars._risk.boosting import Training
+from twocutoff_polars._runtime import device, scheduler
 from twocutoff_polars._runtime.workers import InlineExecutor
 
 
@@ -110,8 +110,8 @@ def test_blocks_shrink_as_the_terms_grow(borrow, monkeypatch):
     data = cohort("nonlinear", 4 if borrow else 1, 5000 if borrow else 20_000, 4)
     stand_in(monkeypatch)
     expected = scored(data, device="cuda", borrow=borrow)["adjusted_risk"]
-    monkeypatch.setattr(processor, "_GPU_VALUES", 100_000)
-    sizes, real = [], processor.Processor.blocks
+    monkeypatch.setattr(device, "_GPU_VALUES", 100_000)
+    sizes, real = [], device.Processor.blocks
 
     def blocks(self, function, *rest, **named):
         def measured(rows):
@@ -122,7 +122,7 @@ def test_blocks_shrink_as_the_terms_grow(borrow, monkeypatch):
 
         return real(self, measured, *rest, **named)
 
-    monkeypatch.setattr(processor.Processor, "blocks", blocks)
+    monkeypatch.setattr(device.Processor, "blocks", blocks)
     np.testing.assert_allclose(scored(data, device="cuda", borrow=borrow)["adjusted_risk"], expected, atol=1e-5)
     assert 8 * 90_000 < max(sizes) <= 8 * 100_000
 

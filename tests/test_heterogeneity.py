@@ -14,7 +14,7 @@ from sites_study import delivery_of
 from support import DATA, needs_data
 
 import twocutoff_polars as tc
-from twocutoff_polars._stats.random_effects import pool
+from twocutoff_polars._stats.meta_analysis import pool
 
 SITES = tc.datasets.registry(8, 400, seed=2)
 

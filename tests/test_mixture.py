@@ -4,9 +4,9 @@ import pytest
 from scipy.stats import norm
 from sklearn.mixture import GaussianMixture
 
-from twocutoff_polars._risk.mixture.em import Problem, fit_mixtures, pose
+from twocutoff_polars._risk.mixture import Problem, fit_mixtures, pose
 from twocutoff_polars._runtime.arrays import expit
-from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._runtime.device import Processor
 
 
 def problem(seed, n=600, k=2, skewed=True):

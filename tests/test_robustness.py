@@ -10,7 +10,7 @@ from support import CONFOUNDERS
 from verification_study import studies_of
 
 import twocutoff_polars as tc
-from twocutoff_polars._stats.metrics import METRICS
+from twocutoff_polars._stats.proportions import METRICS
 
 PROMISED = ["rule_out_sensitivity", "rule_in_specificity"]
 COPIES = 100

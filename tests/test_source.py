@@ -12,7 +12,7 @@ import pytest
 from support import ROOT, python, to_15_digits
 
 import twocutoff_polars as tc
-from twocutoff_polars._frame.preparation import prepare
+from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._namespace import ExprNamespace
 from twocutoff_polars._rules import RULES
@@ -32,6 +32,7 @@ LAYERS = [
     "_runtime",
     "_stats",
     "_rules",
+    "_pooling",
     "_risk",
     "_frame",
     "_model",
@@ -63,12 +64,14 @@ def test_the_docstring_has_every_argument_the_result_and_an_example_that_runs(na
 
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, "load('').predict", "load('').cutoffs_for"])
-def test_an_editor_shows_every_argument(name, tmp_path, monkeypatch):
+def test_the_main_roles_are_explicit_arguments(name, tmp_path, monkeypatch):
     monkeypatch.setattr(jedi.settings, "cache_directory", tmp_path)
     function = FUNCTIONS.get(name) or METHODS["Model." + name.rpartition(".")[2]]
     script = jedi.Script(f"import twocutoff_polars as tc\ntc.{name}(", project=jedi.Project(ROOT))
     [signature] = script.get_signatures()
-    assert [parameter.name for parameter in signature.params] == arguments(function)
+    explicit = [own.name for own in signature.params if own.kind != inspect.Parameter.VAR_KEYWORD]
+    assert explicit == arguments(function)[: len(explicit)]
+    assert not {"biomarker", "outcome", "by"} & set(arguments(function)[len(explicit) :])
 
 
 @pytest.mark.parametrize("name", [name for name, own in (FUNCTIONS | METHODS).items() if arguments(own)])
@@ -84,7 +87,7 @@ def test_imports_point_down(layer):
         source = file.read_text(encoding="utf-8")
         imported = set(re.findall(r"^from twocutoff_polars\.(\w+)", source, re.MULTILINE))
         assert not imported & set(LAYERS[LAYERS.index(layer) + 1 :]), file
-        if layer in ("_stats", "_rules", "_risk"):
+        if layer in ("_stats", "_rules", "_pooling", "_risk"):
             assert not re.search(r"import (polars|threading)|from (concurrent|threadpoolctl)", source), file
 
 

@@ -16,8 +16,8 @@ from polars.testing import assert_frame_equal
 from support import python
 
 import twocutoff_polars as tc
-from twocutoff_polars._risk.boosting.forest import Forest
-from twocutoff_polars._sql import trees
+from twocutoff_polars._risk.boosting import Forest
+from twocutoff_polars._sql import risk as trees
 from twocutoff_polars._sql.dialects import DIALECTS
 
 EXTREMES = [None, math.nan, math.inf, -math.inf, 0.0, -1.0, 5e-324, 1e-200, 1e-40, 9e29, -9e29]

@@ -5,6 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
+from statsmodels.stats.proportion import proportion_confint
 from verification_study import delivered, stops, studies_of
 
 import twocutoff_polars as tc
@@ -24,16 +25,22 @@ def empirical(rows, **roles):
 @pytest.mark.parametrize(
     ("counts", "expected"),
     [
-        ([231, 32, 166, 27, 54, 140], [(0.83647, 0.02450), (0.73840, 0.03886)]),  # hepatic scans
-        ([195, 232, 996, 5, 39, 1221], [(0.81886, 0.06320), (0.59188, 0.01929)]),  # SPECT
+        ([231, 32, 166, 27, 54, 140], [0.83647, 0.73840]),  # hepatic scans
+        ([195, 232, 996, 5, 39, 1221], [0.81886, 0.59188]),  # SPECT
     ],
 )
-def test_begg_and_greenes_estimates(counts, expected):
+def test_begg_and_greenes_estimates_with_the_sandwich_error(counts, expected):
     cells = pl.DataFrame({"x": [1, 1, 1, 0, 0, 0], "y": [1, 0, None] * 2})
     zones = tc.classify(cells[np.repeat(range(6), counts)], "x", 0.5, 0.5, outcome="y", verification="correct")
-    for row, (estimate, error) in zip(tc.intervals(zones).iter_rows(named=True), expected, strict=False):
+    table = np.reshape(counts, (2, 3))
+    weights = table.sum(axis=1) / table[:, :2].sum(axis=1)
+    for place, (row, estimate) in enumerate(zip(tc.intervals(zones).iter_rows(named=True), expected, strict=False)):
+        residuals = weights * (np.eye(2)[place] - estimate)
+        error = np.sqrt(table[:, place] @ residuals**2) / (table[:, place] @ weights)
         assert row["estimate"] == pytest.approx(estimate, abs=1e-5)
-        assert (row["upper"] - row["lower"]) / 3.92 == pytest.approx(error, rel=0.02)
+        n = estimate * (1 - estimate) / error**2  # Korn and Graubard's effective sample size
+        lower, upper = proportion_confint(estimate * n, n, method="wilson")
+        assert row["upper"] - row["lower"] == pytest.approx(upper - lower, rel=0.02)
 
 
 @pytest.mark.parametrize("pattern", ["rising", "clinic"])

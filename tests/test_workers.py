@@ -11,8 +11,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from twocutoff_polars._runtime.processes import HelperProcesses
 from twocutoff_polars._runtime.threads import cores
+from twocutoff_polars._runtime.workers import HelperProcesses
 
 pytestmark = pytest.mark.skipif(cores() < 2, reason="one core needs no workers")
 
@@ -184,7 +184,7 @@ def test_a_helper_leaves_when_the_handle_of_its_parent_says_so():
     """As on Windows, where `os.getppid()` does not change when the parent dies."""
     script = """
 import multiprocessing, os, threading, types
-from twocutoff_polars._runtime.processes import _leave_with
+from twocutoff_polars._runtime.workers import _leave_with
 handle, alive = multiprocessing.Pipe(duplex=False)
 threading.Timer(0.6, lambda: (print("parent gone", flush=True), alive.close())).start()
 _leave_with(types.SimpleNamespace(pid=os.getppid(), sentinel=handle))"""

@@ -3,12 +3,18 @@
 from twocutoff_polars import datasets
 from twocutoff_polars._errors import DataError, DeviceError, FormatError, OptionError, TwoCutoffError, TwoCutoffWarning
 from twocutoff_polars._laboratory.bridge import bridge, transfer
-from twocutoff_polars._laboratory.figure import plot_robustness
-from twocutoff_polars._laboratory.robustness import allowable_bias, robustness
+from twocutoff_polars._laboratory.robustness import allowable_bias, plot_robustness, robustness
 from twocutoff_polars._laboratory.sample_size import derivation_size, sample_size
 from twocutoff_polars._model.model import Model, load
-from twocutoff_polars._outputs.figures.plots import plot, plot_calibration, plot_dca, plot_roc, plot_sites
-from twocutoff_polars._outputs.figures.site_plots import plot_cutoffs, plot_forest
+from twocutoff_polars._outputs.figures.plots import (
+    plot,
+    plot_calibration,
+    plot_cutoffs,
+    plot_dca,
+    plot_forest,
+    plot_roc,
+    plot_sites,
+)
 from twocutoff_polars._outputs.manuscript import tabulate
 from twocutoff_polars._outputs.mirror.write import to_duckdb
 from twocutoff_polars._outputs.printing import show
@@ -19,19 +25,17 @@ from twocutoff_polars._sql.query import to_sql
 from twocutoff_polars._steps.adjust import adjust, fit
 from twocutoff_polars._steps.classify import classify
 from twocutoff_polars._steps.cross_validate import cross_validate
-from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec
-from twocutoff_polars._steps.single import cutoffs_single
+from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec, cutoffs_single
 from twocutoff_polars._summaries.audit import audit
 from twocutoff_polars._summaries.borrowing import borrowing
 from twocutoff_polars._summaries.calibration import calibration
 from twocutoff_polars._summaries.cohort import cohort
+from twocutoff_polars._summaries.comparisons import compare_biomarkers, compare_groups, compare_rules
 from twocutoff_polars._summaries.curves import auc, dca, roc
+from twocutoff_polars._summaries.cutoffs import cutoffs
 from twocutoff_polars._summaries.heterogeneity import heterogeneity
 from twocutoff_polars._summaries.intervals import intervals
-from twocutoff_polars._summaries.pairs import compare_biomarkers
-from twocutoff_polars._summaries.performance import compare, confusion, cutoffs, evaluate
-from twocutoff_polars._summaries.rules import compare_rules
-from twocutoff_polars._summaries.subgroups import compare_groups
+from twocutoff_polars._summaries.performance import compare, confusion, evaluate
 from twocutoff_polars._summaries.verdict import verdict
 
 __all__ = [

@@ -147,7 +147,7 @@ FLAGS = {
     "assay_ceiling": Flag("At least 5% of the values are tied at the highest value."),
     "repeat_visits": Flag("Some people have more than one row."),
     "visits_ignored": Flag(
-        "Some people have, or seem to have, more than one row, but the analysis treated rows as independent.",
+        "Some people have more than one row, but the analysis treated rows as independent.",
         "Pass subject= to the first step, or risks and intervals will look better than they are.",
     ),
 }

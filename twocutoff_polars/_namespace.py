@@ -88,7 +88,7 @@ class ExprNamespace:
             >>> lab.select(pl.col("x").twocutoff.parse(decimal=",", censored="half", missing=["QNS"]))["x"].to_list()
             [0.31, 0.025, None]
         """
-        from twocutoff_polars._frame.parsing import Parser
+        from twocutoff_polars._frame.numbers import Parser
 
         parse = Parser(missing, values, decimal, censored)
         return self._expression.map_batches(parse, return_dtype=pl.Float64, is_elementwise=True)

@@ -11,7 +11,7 @@ from twocutoff_polars._frame.labels import LOGICALS, as_text, is_text, same_labe
 from twocutoff_polars._frame.numbers import Where, measurements, numbers
 from twocutoff_polars._frame.privacy import FEW, holds_dates, named_like_identifier, one_for_each_person
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.bins import distinct
+from twocutoff_polars._stats.values import distinct
 
 MOST_LEVELS = 1000
 MOST_CONFOUNDERS = 300  # the logistic start's time grows with the cube of their number

@@ -18,7 +18,7 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.leaning import Lean, at_odds, falls_clearly, lean
+from twocutoff_polars._stats.roc import Wilcoxon, at_odds, falls_clearly, wilcoxon
 from twocutoff_polars._stats.sample import Sample
 
 SIGNS = {"higher": 1, "lower": -1, "auto": 0}
@@ -41,22 +41,22 @@ def asked_signs(roles: Roles, biomarkers: Iterable[str | None]) -> Array:
     return np.array([SIGNS[way] for way in ways], np.int8)
 
 
-def _z_scores(biomarkers: Sequence[str | None], leans: Iterable[Lean]) -> Array:
+def _z_scores(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> Array:
     """For each group, the evidence of all the groups of its biomarker."""
     evidence = defaultdict(list)
-    for name, own in zip(biomarkers, leans, strict=True):
+    for name, own in zip(biomarkers, wilcoxons, strict=True):
         evidence[name].append(own)
     totals = {name: tuple(map(math.fsum, zip(*own, strict=True))) for name, own in evidence.items()}
     return np.array([totals[name][0] / math.sqrt(totals[name][1] or math.nan) for name in biomarkers])
 
 
-def found_signs(biomarkers: Sequence[str | None], leans: Iterable[Lean]) -> Array:
-    return np.where(_z_scores(biomarkers, leans) < 0, -1, 1).astype(np.int8)
+def found_signs(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> Array:
+    return np.where(_z_scores(biomarkers, wilcoxons) < 0, -1, 1).astype(np.int8)
 
 
-def doubtful(roles: Roles, biomarkers: Sequence[str | None], leans: Iterable[Lean]) -> list[bool]:
+def doubtful(roles: Roles, biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> list[bool]:
     """Which groups have a direction that had to be found, and could as well be the other."""
-    unclear = np.abs(_z_scores(biomarkers, leans)) < 1.96
+    unclear = np.abs(_z_scores(biomarkers, wilcoxons)) < 1.96
     return list(map(bool, unclear & (asked_signs(roles, biomarkers) == 0)))
 
 
@@ -69,16 +69,16 @@ class Evidence:
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._samples = [replace(one, p_verified=None) if one.p_verified is not None else one for one in samples]
-        self.leans = [lean(sample) for sample in self._samples]
+        self.wilcoxons = [wilcoxon(sample) for sample in self._samples]
 
-    def opposed(self, signs: Array, networks: Sequence[str | None] | None = None) -> list[bool]:
+    def opposed(self, signs: Array, pools: Sequence[str | None] | None = None) -> list[bool]:
         """Which groups clearly point against their sign.
 
         Among many tiny sites some do so by chance. So where the groups of each of the `networks` borrow from each
         other, a group must also be at odds with the rest of them.
         """
-        odd = [True] * len(signs) if networks is None else at_odds(self.leans, networks)
-        groups = zip(self._samples, self.leans, signs.tolist(), odd, strict=True)
+        odd = [True] * len(signs) if pools is None else at_odds(self.wilcoxons, pools)
+        groups = zip(self._samples, self.wilcoxons, signs.tolist(), odd, strict=True)
         return [own.value * sign < 0 and far and falls_clearly(one.oriented(sign)) for one, own, sign, far in groups]
 
 
@@ -95,7 +95,7 @@ def decide(table: Table, evidence: Evidence | None = None, earlier: Array | None
     if table.roles.outcome is None:
         raise OptionError('Without an outcome the direction cannot be found. Pass direction="higher" or "lower".')
     evidence = evidence or Evidence(table.samples(table.sample(table.marker), table.train))
-    return first_known(signs, found_signs(biomarkers, evidence.leans))
+    return first_known(signs, found_signs(biomarkers, evidence.wilcoxons))
 
 
 def signs_for_cutoffs(table: Table, uses_risk: bool, evidence: Evidence | None) -> Array:

@@ -24,7 +24,7 @@ from twocutoff_polars._frame.lazy import Frame, dtype_of
 from twocutoff_polars._frame.numbers import nowhere, picked
 from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.varying.lookup import Axis, Lookup
+from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 
 MOST_CATEGORIES = 12
 TABLE_DTYPE = pl.Categorical(pl.Categories(TABLE_COLUMN))  # so that each text is held once

@@ -15,13 +15,13 @@ from twocutoff_polars._frame.checksum import Changes
 from twocutoff_polars._frame.history import PROBABILITY_COLUMN
 from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._frame.stacking import source_rows
-from twocutoff_polars._risk.verification import fit_probabilities
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.metrics import METRICS, SCALE, estimates
+from twocutoff_polars._stats.proportions import METRICS, SCALE, estimates
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._stats.selection import (
+from twocutoff_polars._stats.verification import (
     auc_of_levels,
+    fit_probabilities,
     is_selective,
     post_stratified,
     selection_tables,

@@ -1,24 +1,165 @@
-"""Carrying cutoffs over to a new reagent lot or platform, by samples that were measured on both."""
+"""Samples that were measured on two lots, and the line through each group of them."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import check_keywords, check_proportion
-from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT, as_frame, table_from
-from twocutoff_polars._frame.numbers import picked
-from twocutoff_polars._frame.roles import Names
-from twocutoff_polars._frame.zones import zone_rule
-from twocutoff_polars._laboratory.old_cutoffs import OldCutoffs
-from twocutoff_polars._laboratory.pairs import PairColumns, Pairs
+from twocutoff_polars._errors import DataError, OptionError, check_keywords, check_proportion, listing
+from twocutoff_polars._frame.columns import check_plain, find_column, find_columns
+from twocutoff_polars._frame.cutoff_table import Entry, Frozen, check_not_patients, read_cutoffs
+from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.labels import key_text, same_names
+from twocutoff_polars._frame.lazy import (
+    ArrowStream,
+    Frame,
+    FrameLike,
+    FrameT,
+    as_frame,
+    collected,
+    dtype_of,
+    table_from,
+)
+from twocutoff_polars._frame.numbers import check_numeric_type, measurements, numbers, picked
+from twocutoff_polars._frame.roles import Names, Roles
+from twocutoff_polars._frame.zones import check_cutoffs, zone_rule
+from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import wilson
 from twocutoff_polars._stats.passing_bablok import Line
 from twocutoff_polars._summaries.common import flags_column, texts
+
+FEWEST_PAIRS, MOST_PAIRS = 10, 5_000  # in a group; the slopes of the most take 100 MB
+
+
+@dataclass(frozen=True)
+class PairColumns:
+    old: str
+    new: str
+    by: tuple[str, ...]
+
+    @classmethod
+    def found_in(cls, frame: Frame, old: object, new: object, by: object) -> "PairColumns":
+        keys = () if by is None else find_columns("by", by, frame)
+        columns = cls(find_column("old", old, frame), find_column("new", new, frame), keys)
+        if len(set(columns.names)) < len(columns.names):
+            raise OptionError("old, new and by must name different columns.")
+        for name in (columns.old, columns.new):
+            check_numeric_type(name, dtype_of(frame, name))
+        for name in keys:
+            check_plain("key", name, frame)
+            if name in ("c_L", "c_H", "flags"):
+                raise OptionError(f"The key {name!r} has the name of a column of the cutoffs. Rename it first.")
+        return columns
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.old, self.new, *self.by
+
+
+class Pairs:
+    def __init__(self, rows: pl.DataFrame, columns: PairColumns) -> None:
+        self._columns = columns
+        self._old, self._new = (
+            measurements(name, numbers(rows.get_column(name)).to_numpy()) for name in (columns.old, columns.new)
+        )
+        self._complete = np.isfinite(self._old) & np.isfinite(self._new)
+        keys = {name: rows.get_column(name) for name in columns.by}
+        measured = np.isfinite(self._old) | np.isfinite(self._new)
+        self.groups = Groups(keys, rows.height, measured if measured.any() else None)
+
+    def name(self, group: int) -> str:
+        return self.groups.name(group) if self._columns.by else "[all pairs]"
+
+    def line(self, group: int) -> Line:
+        rows = self.groups.row_numbers(group, self._complete)
+        if not FEWEST_PAIRS <= len(rows) <= MOST_PAIRS:
+            remedy = "Measure more, or pool groups." if len(rows) < FEWEST_PAIRS else "Take a random sample of them."
+            raise DataError(
+                f"{len(rows):,} sample(s) at {self.name(group)} have both results, and a line takes from "
+                f"{FEWEST_PAIRS} to {MOST_PAIRS:,}. {remedy}"
+            )
+        line = Line(self._old[rows], self._new[rows])
+        if not line.rises():
+            raise DataError(
+                f"{self._columns.new!r} does not clearly rise with {self._columns.old!r} at {self.name(group)}, so no "
+                "line joins them. Check that each row is one sample, and that the samples span a range of values."
+            )
+        return line
+
+
+@dataclass(frozen=True)
+class OldCutoffs:
+    table: pl.DataFrame  # as it was given, but for the spelling of `c_L` and `c_H`
+    frozen: Frozen  # with an entry for each of its rows
+
+    @classmethod
+    def of(cls, given: Sequence[float] | FrameLike, by: Sequence[str]) -> "OldCutoffs":
+        table = _as_table(given)
+        check_not_patients(table)
+        _check_on_marker(table)
+        # No patients are at hand, so every column that could tell their cutoffs apart counts as a key.
+        names = [*table.columns, *map(str, same_names(by, table.columns))]
+        patients = pl.DataFrame(schema=list(dict.fromkeys(names)))
+        frozen = read_cutoffs(table, patients, Roles(), on_risk=False, closed=None, by_row=True)
+        assays = dict.fromkeys(key_text(frozen.keys["biomarker"]) if "biomarker" in frozen.keys else ())
+        if len(assays) > 1 and "biomarker" not in by:
+            raise OptionError(
+                f"The pairs are of one assay, but the cutoffs are for {listing(map(repr, assays))}. Filter them to one."
+            )
+        return cls(table, frozen)
+
+    @classmethod
+    def none(cls) -> "OldCutoffs":
+        return cls(pl.DataFrame({"c_L": [None], "c_H": [None]}), Frozen(Fixed(), {}, [Entry()]))
+
+    def flags(self, row: int) -> list[str]:
+        return _flags.split(self.table["flags"][row]) if "flags" in self.table.columns else []
+
+    def shared_keys(self, groups: Groups) -> dict[str, str]:
+        """Those of the pairs' keys that the table has too, each with its name there."""
+        names = zip(groups.keys, map(str, same_names(list(groups.keys), self.frozen.keys)), strict=True)
+        return {name: theirs for name, theirs in names if theirs in self.frozen.keys}
+
+    def own_keys(self, groups: Groups) -> dict[str, pl.Series]:
+        """The columns that tell apart the rows of one group of pairs."""
+        others = {"biomarker", *self.shared_keys(groups).values()}
+        return {name: key for name, key in self.frozen.keys.items() if name not in others}
+
+    def rows_for(self, groups: Groups) -> list[Array]:
+        """Each group's rows of the table. Every group and every row must find a partner."""
+        shared = self.shared_keys(groups)
+        own = Groups({name: self.frozen.keys[theirs] for name, theirs in shared.items()}, self.table.height)
+        places = groups.places_among(own.keys)
+        if None in places:
+            lacking = groups.name(places.index(None))
+            raise DataError(f"The cutoffs table has no row for the pairs at {lacking}. Filter those out.")
+        if places and (unused := set(range(len(own))) - set(places)):
+            lacking = own.name(min(unused))
+            raise DataError(f"There are no pairs for the cutoffs at {lacking}. Filter those out of the table.")
+        return [own.row_numbers(place) for place in places if place is not None]
+
+
+def _as_table(given: Sequence[float] | FrameLike) -> pl.DataFrame:
+    if isinstance(given, Sequence | np.ndarray) and not isinstance(given, str) and len(given) == 2:
+        return pl.DataFrame([check_cutoffs(*given)], ["c_L", "c_H"], orient="row")
+    if not hasattr(given, "__arrow_c_stream__") and not isinstance(given, pl.LazyFrame):
+        raise OptionError(f"cutoffs takes (c_L, c_H), or a table from cutoffs(), got {given!r}.")
+    table = collected(given)
+    return table.rename(dict(zip(find_columns("cutoffs=", ("c_L", "c_H"), table), ("c_L", "c_H"), strict=True)))
+
+
+def _check_on_marker(table: pl.DataFrame) -> None:
+    if "applies_to" in table.columns and "risk" in key_text(table["applies_to"]):
+        raise OptionError(
+            "These cutoffs apply to risk, which has the same scale on every lot. Convert the new results with "
+            "(new - intercept) / slope from bridge(), and give those to the model."
+        )
+
 
 _OF_THE_LINE = ("intercept", "slope")
 _TERMS = (*_OF_THE_LINE, "c_L", "c_H", "agreement", "agreement_unchanged")

@@ -1,4 +1,7 @@
-"""The size of the next study: one that validates a cutoff, or one that derives it."""
+"""The size of the next study, which validates a cutoff or derives it.
+
+Each probability is saw-toothed in the number of cases, so it is found for every number in turn.
+"""
 
 import math
 
@@ -7,14 +10,8 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.planning import (
-    cases_below_cutoff,
-    chance_of_at_most,
-    enough_to_stay,
-    enough_to_test,
-    first_for_good,
-    most_misses,
-)
+from twocutoff_polars._stats.quantiles import highest_keeping
+from twocutoff_polars._stats.sample import Ranked
 from twocutoff_polars._summaries.common import checked_prevalence
 
 _MOST_CASES = 200_000  # that are tried
@@ -108,3 +105,41 @@ def _with_people(size: pl.DataFrame, prevalence: float | None) -> pl.DataFrame:
     if prevalence is None:
         return size
     return size.with_columns(people=recruits(prevalence), people_for_controls=recruits(1 - prevalence))
+
+
+def most_misses(cases: Array, floor: float, alpha: float) -> Array:
+    """The most misses with which an exact one-sided test still puts the sensitivity above `floor`; -1 if it cannot."""
+    from scipy.stats import binom
+
+    return cases - 1 - binom.isf(alpha, cases, floor).astype(np.int64)
+
+
+def chance_of_at_most(misses: Array, cases: Array, sensitivity: float) -> Array:
+    from scipy.stats import binom
+
+    return binom.cdf(misses, cases, 1 - sensitivity)
+
+
+def cases_below_cutoff(cases: Array, target: float) -> Array:
+    """How many of its own cases an empirical cutoff rules out: its place among them, from 0."""
+    places = np.arange(cases.max())
+    return np.array([highest_keeping(Ranked(places[:count]), target) for count in cases.tolist()], np.int64)
+
+
+def enough_to_test(expected: float, floor: float, power: float, alpha: float) -> float:
+    """A number of cases from which on the test surely has the power, whichever pass mark shows it."""
+    marks = np.linspace(floor, expected, 101)[1:-1]
+    return float(np.maximum(enough_to_stay(floor, marks, alpha), enough_to_stay(expected, marks, 1 - power)).min())
+
+
+def enough_to_stay(share: float, mark: Array, chance: float) -> Array:
+    """The cases from which on a sample's share strays from `share` to `mark` with at most this chance (Chernoff)."""
+    from scipy.special import rel_entr
+
+    divergence = rel_entr(mark, share) + rel_entr(1 - mark, 1 - share)
+    return -math.log(chance) / np.maximum(divergence, np.finfo(float).eps)
+
+
+def first_for_good(holds: Array) -> int:
+    """The first place from which all are true."""
+    return int(np.flatnonzero(~holds).max(initial=-1)) + 1

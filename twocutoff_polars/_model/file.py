@@ -1,4 +1,4 @@
-"""The file of a saved model: a ZIP archive of JSON, a Parquet summary and XGBoost's own model files."""
+"""All that a model keeps of a fit, and its file: a ZIP archive of JSON, Parquet and XGBoost's own model files."""
 
 import io
 import json
@@ -6,27 +6,103 @@ import math
 import os
 import zipfile
 import zlib
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
 
+from twocutoff_polars import _flags
 from twocutoff_polars._errors import FormatError
 from twocutoff_polars._files import replacing
-from twocutoff_polars._frame.codec import decode_roles
-from twocutoff_polars._model.stored import Stored
-from twocutoff_polars._risk.boosting.forest import Forest
-from twocutoff_polars._risk.linear.design import Design
-from twocutoff_polars._risk.linear.terms import Bend, Dummy, Line, Product
-from twocutoff_polars._risk.mixture.components import Mixture
+from twocutoff_polars._frame.confounders import in_own_order
+from twocutoff_polars._frame.direction import WORDS
+from twocutoff_polars._frame.history import decode_roles
+from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._model.fitting import Fitting, Scores
+from twocutoff_polars._pooling.alignment import Alignment
+from twocutoff_polars._risk.boosting import Forest
+from twocutoff_polars._risk.mixture import Mixture
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.scorer import Scorer
-from twocutoff_polars._risk.sites.alignment import Alignment
-from twocutoff_polars._risk.start import ConstantStart, LogisticStart, Start
-from twocutoff_polars._stats.network.scale import Scale
+from twocutoff_polars._risk.stages import GroupFit
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.base_margin import BaseMargin, ConstantMargin, LogisticMargin
+from twocutoff_polars._stats.design import Bend, Design, Dummy, Line, Product
+from twocutoff_polars._stats.roc import area
+from twocutoff_polars._stats.scale import Scale
 from twocutoff_polars._version import __version__
+
+
+@dataclass(frozen=True)
+class Stored:
+    """`summary`, `scorers` and `trees` have one entry per group."""
+
+    roles: Roles
+    options: FitOptions
+    levels: tuple[tuple[str, ...] | None, ...]  # of each categorical confounder
+    shown_levels: tuple[tuple[str, ...] | None, ...]  # the same, in the order of an Enum
+    summary: pl.DataFrame
+    scorers: tuple[Scorer | None, ...]
+    trees: tuple[tuple[bytes, ...], ...]
+    newcomers: Mapping[int, Scorer]  # for unseen sites of a biomarker, by the first group that shares its model
+
+    @property
+    def keys(self) -> list[pl.Series]:
+        return self.summary.get_columns()[: 1 + len(self.roles.by)]
+
+    @classmethod
+    def of(cls, fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> "Stored":
+        table = fitting.table
+        levels = tuple(confounder.levels for confounder in table.confounders)
+        shown = tuple(in_own_order(own, table.named(own.name)).levels for own in table.confounders)
+        scorers, trees = tuple(fit.scorer for fit in fits), tuple(fit.trees for fit in fits)
+        first = {
+            name: group for group, name in reversed(list(enumerate(table.groups.biomarkers))) if fits[group].newcomer
+        }
+        newcomers = {group: scorer for group in first.values() if (scorer := fits[group].newcomer)}
+        summary = _summary(fitting, scores, fits)
+        return cls(table.roles, fitting.options, levels, shown, summary, scorers, trees, newcomers)
+
+
+def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.DataFrame:
+    table, k, train, test = fitting.table, fitting.options.k, fitting.training.train, scores.test
+    components = np.full((3, k, len(fits)), np.nan)
+    for group, (fit, sign) in enumerate(zip(fits, scores.signs.tolist(), strict=True)):
+        if fit.scorer:
+            weights, means, sds = fit.scorer.components
+            components[:, :, group] = np.array([weights, sign * means, sds])[:, ::sign]
+
+    def of_scorers(read: Callable[[Scorer], float], dtype: Any) -> pl.Series:
+        return pl.Series([fit.scorer and read(fit.scorer) for fit in fits], dtype=dtype)
+
+    def aucs(wanted: Array) -> Array:
+        return np.array([area(sample) for sample in table.samples(table.sample(scores.risk), wanted)])
+
+    return table.groups.table(
+        {
+            "direction": pl.Series([WORDS[sign] for sign in scores.signs.tolist()]),
+            "n": table.groups.count(fitting.measured if train is None else fitting.measured & train),
+            **{
+                f"{name}_{j + 1}": components[i, j] for i, name in enumerate(("weight", "mean", "sd")) for j in range(k)
+            },
+            "loglik": of_scorers(lambda scorer: scorer.mixture.loglik, pl.Float64),
+            "iterations": of_scorers(lambda scorer: scorer.mixture.iterations, pl.Int64),
+            "rounds": of_scorers(lambda scorer: scorer.forest.rounds, pl.Int64),
+            **({"auc": aucs(True)} if test is None else {"auc": aucs(test), "train_auc": aucs(~test)}),
+            "em_device": pl.Series([fit.devices[0] for fit in fits], dtype=pl.String),
+            "xgb_device": pl.Series([fit.devices[1] for fit in fits], dtype=pl.String),
+            "flags": pl.Series(
+                [
+                    _flags.joined([*own, *_flags.raised(unverified_range=lacking)])
+                    for own, lacking in zip(scores.flags, table.uncorrectable, strict=True)
+                ]
+            ),
+        }
+    )
+
 
 FORMAT = 2
 Json: TypeAlias = dict[str, Any]
@@ -117,14 +193,14 @@ def _decode_groups(
 
 
 def _encode_site(scorer: Scorer, holder: int) -> Json:
-    assert isinstance(scorer.start, LogisticStart)
+    assert isinstance(scorer.start, LogisticMargin)
     return {"shares": holder, "coefficients": scorer.start.coefficients[0], **_encode_calibration(scorer)}
 
 
 def _decode_site(stored: Json, scorers: list[Scorer | None]) -> Scorer:
     shared = scorers[stored["shares"]]
     assert shared is not None
-    assert isinstance(shared.start, LogisticStart)
+    assert isinstance(shared.start, LogisticMargin)
     return _calibrated(replace(shared, start=shared.start.in_every_fold(np.array(stored["coefficients"]))), stored)
 
 
@@ -191,10 +267,10 @@ def _decode_mixture(stored: Json) -> Mixture:
     )
 
 
-def _encode_start(start: Start) -> Json:
-    if isinstance(start, ConstantStart):
+def _encode_start(start: BaseMargin) -> Json:
+    if isinstance(start, ConstantMargin):
         return {"kind": "constant", "margin": start.margin}
-    assert isinstance(start, LogisticStart)
+    assert isinstance(start, LogisticMargin)
     design = start.design
     return {
         "kind": "logistic",
@@ -212,9 +288,9 @@ def _encode_start(start: Start) -> Json:
     }
 
 
-def _decode_start(stored: Json) -> Start:
+def _decode_start(stored: Json) -> BaseMargin:
     if stored["kind"] == "constant":
-        return ConstantStart(stored["margin"])
+        return ConstantMargin(stored["margin"])
     lines = (
         (Bend if t["bend"] else Line)(t["confounder"], t["range"][0], t["range"][1], t["centre"])
         for t in stored["lines"]
@@ -226,7 +302,7 @@ def _decode_start(stored: Json) -> Start:
         tuple(Dummy(t["confounder"], t["code"]) for t in stored["dummies"]),
         tuple(Product(*t["terms"], *t["centres"]) for t in stored["products"]),
     )
-    return LogisticStart(design, np.array(stored["coefficients"]))
+    return LogisticMargin(design, np.array(stored["coefficients"]))
 
 
 def _from_format_1(group: Json) -> Json:

@@ -1,6 +1,6 @@
-"""Fitting the two stages to every group of a table."""
+"""Fitting the two stages to every group of a table, and holding people out of a fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,18 +14,18 @@ from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.direction import Evidence, decide, direction_column, doubtful
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, History
 from twocutoff_polars._frame.quality import data_flags
+from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.verification import stabilised
 from twocutoff_polars._frame.zones import DIRECTIONS, SPLITS
-from twocutoff_polars._model.borrowing import fit_borrowing
-from twocutoff_polars._model.holdout import assign
 from twocutoff_polars._risk.options import FitOptions
+from twocutoff_polars._risk.shared_model import fit_borrowing
 from twocutoff_polars._risk.stages import GroupFit, fit_batch
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.scheduler import run_groups
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import draw_test
-from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, row_hash
 
 Decided = tuple[Array, Sequence[bool]]  # each group's sign, and whether it is in doubt
 
@@ -133,7 +133,10 @@ class Fitting:
     def run(self, keep: bool = False, decided: Decided | None = None) -> tuple[Scores, list[GroupFit]]:
         """Fit every group. The directions are already `decided` where this table is only a part of the data."""
         table, groups, evidence = self.table, self.groups, self.evidence()
-        signs, doubts = decided or (decide(table, evidence), doubtful(table.roles, groups.biomarkers, evidence.leans))
+        signs, doubts = decided or (
+            decide(table, evidence),
+            doubtful(table.roles, groups.biomarkers, evidence.wilcoxons),
+        )
         rows = [groups.rows(group, self.measured) for group in range(len(groups))]
         samples = [self.training.take(own).oriented(sign) for own, sign in zip(rows, signs, strict=True)]
         opposed = evidence.opposed(signs, groups.biomarkers if self.options.borrow else None)
@@ -184,3 +187,50 @@ def nothing_usable(table: Table, values: Array, flags: Sequence[Sequence[str]]) 
         f"No group can be used: {listing(reasons)}. A model needs five cases, five controls and a biomarker that "
         f"varies. Check the outcome {table.roles.outcome!r} and positive=, or pool the groups with by=[]."
     )
+
+
+def assign(table: Table, sample: Sample, by: Iterable[str], draw: Callable[[Sample], Array]) -> Array:
+    """`draw` for each site's rows, so that a person's rows agree across visits and biomarkers.
+
+    The people come in an order that depends on neither the rows' order nor a marker's unit or direction.
+    """
+    person = table.subject
+    if person is None and table.roles.stacked:
+        person = np.unique(source_rows(table), return_inverse=True)[1]
+    measured = ~np.isnan(sample.marker)
+    if person is not None:
+        measured = (np.bincount(person, measured) > 0)[person]
+    marks = _marks(table, sample.marker, by) if table.subject is None else None
+    sites = table.grouped(by, biomarker=person is None)
+    people = Sample(sample.marker, sample.outcome, subject=person)
+    assigned = np.zeros(table.height, np.int16)
+    for site in range(len(sites)):
+        rows = sites.row_numbers(site, measured)
+        if marks is None:
+            assert person is not None
+            rows = rows[np.argsort(person[rows])]
+        else:
+            own = marks[rows]
+            if person is not None:
+                _, unit = np.unique(person[rows], return_inverse=True)
+                own = np.zeros(len(rows), np.uint64)
+                np.add.at(own, unit, marks[rows])
+                own = own[unit]
+            rows = rows[np.lexsort((own, sample.take(rows).digest()))]
+        assigned[rows] = draw(people.take(rows))
+    return assigned
+
+
+def _marks(table: Table, marker: Array, by: Iterable[str]) -> Array:
+    """A hash of each value's rank in its group, counted from the end that is nearer to zero."""
+    groups, marks = table.grouped(by), np.zeros(table.height, np.uint64)
+    measured = ~np.isnan(marker)
+    places = {name: place for place, name in enumerate(table.roles.markers) if table.roles.stacked}
+    for group, name in enumerate(groups.biomarkers):
+        rows = groups.rows(group, measured)
+        values, rank = np.unique(marker[rows], return_inverse=True)
+        if len(values):
+            rank = rank if values[0] + values[-1] >= 0 else len(values) - 1 - rank
+            which = places.get(str(name), 0)
+            marks[rows] = row_hash([np.full(len(rank), which + 1), rank, rank])
+    return marks

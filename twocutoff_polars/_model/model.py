@@ -10,24 +10,29 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, TwoCutoffError, check_keywords
-from twocutoff_polars._frame.call import refuse_overwrite
-from twocutoff_polars._frame.codec import history_of, with_history
+from twocutoff_polars._frame.call import prepare, refuse_overwrite
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.confounders import check_confounder_type
 from twocutoff_polars._frame.direction import direction_column
-from twocutoff_polars._frame.history import CONTRIBUTION, CUTOFF_COLUMNS, FIT_COLUMNS, ROLES_COLUMN, History, Scoring
+from twocutoff_polars._frame.history import (
+    CONTRIBUTION,
+    CUTOFF_COLUMNS,
+    FIT_COLUMNS,
+    ROLES_COLUMN,
+    History,
+    Scoring,
+    history_of,
+    with_history,
+)
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame, dtype_of, like, names_of, with_computed
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.stacking import stacked_markers
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
-from twocutoff_polars._model.effects import effects_table
-from twocutoff_polars._model.file import read_model, write_model
+from twocutoff_polars._model.file import Stored, read_model, write_model
 from twocutoff_polars._model.fitting import score_schema
-from twocutoff_polars._model.prediction import Predictor
-from twocutoff_polars._model.stored import Stored
+from twocutoff_polars._model.prediction import Predictor, effects_table
 from twocutoff_polars._risk.recipes import RECIPES
 from twocutoff_polars._rules.percentile import Percentile
 
@@ -264,7 +269,7 @@ class Model:
             >>> model.plot_mixture().savefig("mixture.png")
         """
         from twocutoff_polars._outputs.figures.canvas import Look
-        from twocutoff_polars._outputs.figures.mixture import draw_mixtures
+        from twocutoff_polars._outputs.figures.model import draw_mixtures
 
         table = None if self._data is None else Table(self._data, self._stored.roles, history_of(self._data))
         return draw_mixtures(self._stored, table, Look(label, colors))
@@ -287,7 +292,7 @@ class Model:
             >>> model.plot_effects(label="p-tau217, pg/mL").savefig("effects.png")
         """
         from twocutoff_polars._outputs.figures.canvas import Look
-        from twocutoff_polars._outputs.figures.effects import draw_effects
+        from twocutoff_polars._outputs.figures.model import draw_effects
 
         return draw_effects(self._stored, self.effects(), Look(label, colors))
 

@@ -12,7 +12,7 @@ import polars as pl
 from twocutoff_polars._errors import OptionError, check_integer, check_keywords
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame, names_of, table_from
 from twocutoff_polars._outputs.printing import number
-from twocutoff_polars._stats.metrics import METRICS, SCALE
+from twocutoff_polars._stats.proportions import METRICS, SCALE
 
 _ESTIMATES = ("estimate", "auc", "difference")  # the columns that `lower` and `upper` may belong to
 _OF_THE_METRIC = ("estimate", "difference", "prediction")  # the row's `metric` says what these measure

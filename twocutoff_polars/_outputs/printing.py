@@ -8,10 +8,10 @@ from typing import Any
 import polars as pl
 
 from twocutoff_polars._errors import check_integer, check_keywords
+from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
 from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._rules import RULES
-from twocutoff_polars._steps.frozen import ORIGIN_COLUMN
 
 _SAME_SCALE = (("c_L", "c_H"), ("estimate", "auc", "difference", "lower", "upper"))
 

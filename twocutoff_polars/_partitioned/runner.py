@@ -21,14 +21,22 @@ from twocutoff_polars._frame.roles import Names, Overrides, Roles
 from twocutoff_polars._frame.verification import refuse_if_moved, selective, summed
 from twocutoff_polars._outputs.mirror.database import Target
 from twocutoff_polars._outputs.mirror.write import check_run, write_mirror
-from twocutoff_polars._partitioned.layout import DataFile, find_sites, key_values
-from twocutoff_polars._partitioned.results import SCRATCH, check_destination, metadata_of, scan_results, tidy_up
+from twocutoff_polars._partitioned.folders import (
+    SCRATCH,
+    DataFile,
+    check_destination,
+    find_sites,
+    key_values,
+    metadata_of,
+    scan_results,
+    tidy_up,
+)
 from twocutoff_polars._partitioned.site import Decisions, Job, Site, Survey
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._runtime.device import with_gpu
 from twocutoff_polars._runtime.workers import InlineExecutor, Workers, check_not_forking, run_all
-from twocutoff_polars._steps.adjustment import FitKeywords, FitRequest
+from twocutoff_polars._steps.adjust import FitKeywords, FitRequest
 from twocutoff_polars._steps.requirements import check_roles_suit
 from twocutoff_polars._summaries.analysis import analyses
 
@@ -214,9 +222,9 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
 def _decide(roles: Roles, surveys: Sequence[Survey]) -> Decisions:
     biomarkers = [name for survey in surveys for name in survey.biomarkers]
     check_direction_names(roles.direction, [str(name) for name in dict.fromkeys(biomarkers)])
-    leans = [lean for survey in surveys for lean in survey.leans]
-    signs = first_known(asked_signs(roles, biomarkers), found_signs(biomarkers, leans)).tolist()
-    return dict(zip(biomarkers, zip(signs, doubtful(roles, biomarkers, leans), strict=True), strict=True))
+    wilcoxons = [wilcoxon for survey in surveys for wilcoxon in survey.wilcoxons]
+    signs = first_known(asked_signs(roles, biomarkers), found_signs(biomarkers, wilcoxons)).tolist()
+    return dict(zip(biomarkers, zip(signs, doubtful(roles, biomarkers, wilcoxons), strict=True), strict=True))
 
 
 def _each(workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:

@@ -13,22 +13,22 @@ import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._files import replacing
+from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.lazy import FrameT, gather
 from twocutoff_polars._frame.outcomes import distinct_outcomes
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Names, Overrides
 from twocutoff_polars._frame.verification import ByBiomarker, selection_evidence, strata_of
 from twocutoff_polars._model.fitting import Fitting, Scores
-from twocutoff_polars._partitioned.layout import DataFile
-from twocutoff_polars._partitioned.results import METADATA, RESULT, SCRATCH, metadata_of, scan_results
+from twocutoff_polars._partitioned.folders import METADATA, RESULT, SCRATCH, DataFile, metadata_of, scan_results
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._rules.empirical import Empirical
-from twocutoff_polars._stats.leaning import Lean
-from twocutoff_polars._steps.adjustment import Adjustment, FitRequest, plan_adjustment
+from twocutoff_polars._stats.roc import Wilcoxon
+from twocutoff_polars._steps.adjust import Adjustment, FitRequest, plan_adjustment
 from twocutoff_polars._steps.derivation import derive_cutoffs
 from twocutoff_polars._summaries.common import classified, summarise
-from twocutoff_polars._summaries.performance import cutoffs, evaluate_table
+from twocutoff_polars._summaries.cutoffs import cutoffs
+from twocutoff_polars._summaries.performance import evaluate_table
 from twocutoff_polars._version import __version__
 
 _FORMAT = 2
@@ -41,7 +41,7 @@ class Survey:
 
     fingerprint: str
     biomarkers: list[str | None]  # of each group
-    leans: list[Lean]
+    wilcoxons: list[Wilcoxon]
     labels: list[str]  # of the outcome
     selection: list[tuple[str | None, list[list[float]]]]  # each biomarker's evidence of selective verification
 
@@ -80,14 +80,14 @@ class Site:
             adjustment = self.job.adjustment(self.scan())
             call = adjustment.call
             table = call.table(gather(call.frame, call.reads(*call.roles.confounders)))
-        leans = Fitting(table, adjustment.options, adjustment.workers).evidence().leans
+        wilcoxons = Fitting(table, adjustment.options, adjustment.workers).evidence().wilcoxons
         labels = distinct_outcomes(table.column(str(call.roles.outcome))).cast(pl.String).to_list()
         selection = (
             []
             if table.roles.verification
             else [(name, own.tolist()) for name, own in selection_evidence(table).items()]
         )
-        return Survey(fingerprint, table.groups.biomarkers, leans, labels, selection)
+        return Survey(fingerprint, table.groups.biomarkers, wilcoxons, labels, selection)
 
     def strata(self, decided: Decisions) -> ByBiomarker:
         """Who was verified in each zone, of cutoffs that need no model."""
@@ -163,12 +163,15 @@ class Site:
 
 
 def _encode(survey: Survey, signs: list[int], doubts: list[int]) -> str:
-    stored = {"fingerprint": survey.fingerprint, "biomarkers": survey.biomarkers, "leans": survey.leans}
+    stored = {"fingerprint": survey.fingerprint, "biomarkers": survey.biomarkers, "leans": survey.wilcoxons}
     outcomes = {"labels": survey.labels, "selection": survey.selection}
     return json.dumps({"format": _FORMAT, **stored, **outcomes, "signs": signs, "doubts": doubts})
 
 
 def _decode(stored: Mapping[str, Any]) -> tuple[Survey, list[int], list[int]]:
-    leans, selection = [Lean(*own) for own in stored["leans"]], [(name, own) for name, own in stored["selection"]]
-    survey = Survey(stored["fingerprint"], stored["biomarkers"], leans, stored["labels"], selection)
+    wilcoxons, selection = (
+        [Wilcoxon(*own) for own in stored["leans"]],
+        [(name, own) for name, own in stored["selection"]],
+    )
+    survey = Survey(stored["fingerprint"], stored["biomarkers"], wilcoxons, stored["labels"], selection)
     return survey, stored["signs"], stored["doubts"]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twocutoff_polars._risk.linear.design import SCALES
-from twocutoff_polars._risk.linear.terms import Product
 from twocutoff_polars._risk.scorer import Scorer, features, posterior
-from twocutoff_polars._risk.start import LogisticStart
-from twocutoff_polars._runtime.arrays import Array, expit
-from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._runtime.arrays import Array, expit, thinned
+from twocutoff_polars._runtime.device import Processor
+from twocutoff_polars._stats.base_margin import LogisticMargin
+from twocutoff_polars._stats.design import SCALES, Product
 from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.values import distinct
 
 _AT_ONCE = 1 << 15  # rows
 _INVENTED_ROWS = 200
@@ -80,7 +80,7 @@ def _invented(scorer: Scorer) -> Sample:
 
 def _parts(scorer: Scorer, sample: Sample, processor: Processor) -> Array:
     start, count = scorer.start, len(sample.confounders)
-    if isinstance(start, LogisticStart):
+    if isinstance(start, LogisticMargin):
         parts = start.design.matrix(sample).T @ (start.coefficients.mean(axis=0)[:, None] * _shares(start, count))
     else:
         parts = np.outer(start.mean_margin(sample, processor), np.eye(count + 2)[0])
@@ -92,7 +92,7 @@ def _parts(scorer: Scorer, sample: Sample, processor: Processor) -> Array:
     return parts
 
 
-def _shares(start: LogisticStart, confounders: int) -> Array:
+def _shares(start: LogisticMargin, confounders: int) -> Array:
     """For each term, the shares that go to the baseline and to each column. A product's two columns get half each."""
     terms, shares = start.design.terms, np.zeros((start.design.size, confounders + 2))
     shares[0, 0] = shares[SCALES, 1] = 1
@@ -117,3 +117,28 @@ def _averaged_over_sites(scorer: Scorer, parts: Array) -> Array:
     change[np.abs(change) < 1e-7] = 1e-7
     factor = (averaged(baseline + change) - averaged(baseline)) / change
     return np.column_stack([averaged(baseline), parts[:, 1:] * factor[:, None]])
+
+
+_ENOUGH_ROWS = 20_000  # rows
+_FEW_VALUES = 10
+
+
+def marginals(sample: Sample) -> tuple[Array, ...]:
+    """Evenly spaced quantiles of the marker and of each confounder, one for every ten rows at most."""
+    count = min(50, max(3, len(sample) // 10))
+    columns = [thinned(column, _ENOUGH_ROWS).astype(float) for column in (sample.marker, *sample.confounders)]
+    weight = np.ones(len(columns[0])) if sample.weight is None else thinned(sample.weight, _ENOUGH_ROWS)
+    return tuple(_quantiles(values, weight, count) for values in columns)
+
+
+def _quantiles(values: Array, weight: Array, count: int) -> Array:
+    """Missing values come last. Unless all are whole numbers, each is the mean of three, and so nobody's own value."""
+    order = np.argsort(values)
+    running = np.cumsum(weight[order])
+    places = (np.arange(count) + np.array([[0.25], [0.5], [0.75]])) / count * running[-1]
+    low, middle, high = values[order[running.searchsorted(places)]]
+    different, present = distinct(values), np.count_nonzero(~np.isnan(middle))
+    if len(different) <= _FEW_VALUES and present > 1:
+        middle[[0, present - 1]] = different[[0, -1]]  # however rare they are
+        return middle
+    return middle if np.array_equal(middle, middle.round(), equal_nan=True) else (low + middle + high) / 3

@@ -8,15 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twocutoff_polars._risk.boosting.forest import Forest
-from twocutoff_polars._risk.boosting.trainer import SMALL_GROUP, Schedule, Trainer
-from twocutoff_polars._risk.linear.design import plan_design
-from twocutoff_polars._risk.linear.logistic import fit_folds
-from twocutoff_polars._risk.mixture.components import Mixture
-from twocutoff_polars._risk.sites.deviations import fit_deviations
-from twocutoff_polars._risk.start import FOLDS, ConstantStart, LogisticStart, Start
+from twocutoff_polars._pooling.mixed_model import fit_deviations
+from twocutoff_polars._risk.boosting import SMALL_GROUP, Forest, Schedule, Trainer
+from twocutoff_polars._risk.mixture import Mixture
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._runtime.device import Processor
+from twocutoff_polars._stats.base_margin import FOLDS, BaseMargin, ConstantMargin, LogisticMargin, fit_folds
+from twocutoff_polars._stats.design import plan_design
 from twocutoff_polars._stats.sample import Sample
 
 XGB_DEFAULTS = {"max_depth": 3, "eta": 0.05, "subsample": 0.8, "colsample_bytree": 0.8}
@@ -35,7 +33,7 @@ class Recipe(ABC):
         """The mixture whose posterior the trees see."""
 
     @abstractmethod
-    def start(self, labelled: Sample, fold: Array, processor: Processor) -> Start:
+    def start(self, labelled: Sample, fold: Array, processor: Processor) -> BaseMargin:
         """The margins to boost from. The sample is sorted by its marker."""
 
     @abstractmethod
@@ -43,7 +41,7 @@ class Recipe(ABC):
         """How a group with this many labelled rows is boosted."""
 
     @abstractmethod
-    def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
+    def grow(self, trainer: Trainer, start: BaseMargin) -> tuple[Forest, Array]:
         """The trees, and the training rows' out-of-fold margins. With none, they are scored as any other rows are."""
 
 
@@ -58,10 +56,10 @@ class Robust(Recipe):
     def posterior_of(self, mixture: Mixture) -> Mixture:
         return mixture.flattened()
 
-    def start(self, labelled: Sample, fold: Array, processor: Processor) -> Start:
+    def start(self, labelled: Sample, fold: Array, processor: Processor) -> BaseMargin:
         design = plan_design(labelled, pieces=3 if len(labelled) < SMALL_GROUP else 5)
         labelled = _worth_its_people(labelled, processor)
-        shared = LogisticStart(*fit_folds(design, labelled, fold, FOLDS, processor))
+        shared = LogisticMargin(*fit_folds(design, labelled, fold, FOLDS, processor))
         return shared if labelled.site is None else fit_deviations(shared, labelled, fold, processor)
 
     def schedule(self, rows: int, xgb_params: Mapping[str, Any]) -> Schedule:
@@ -83,7 +81,7 @@ class Robust(Recipe):
             trial=2 if rows < _TINY_GROUP else 1,
         )
 
-    def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
+    def grow(self, trainer: Trainer, start: BaseMargin) -> tuple[Forest, Array]:
         return trainer.cross_validate()
 
 
@@ -95,16 +93,16 @@ class Original(Recipe):
     def posterior_of(self, mixture: Mixture) -> Mixture:
         return mixture
 
-    def start(self, labelled: Sample, fold: Array, processor: Processor) -> Start:
+    def start(self, labelled: Sample, fold: Array, processor: Processor) -> BaseMargin:
         prevalence = float(processor.xp.average(labelled.outcome, weights=labelled.weight))
-        return ConstantStart(float(np.log(prevalence / (1 - prevalence))))
+        return ConstantMargin(float(np.log(prevalence / (1 - prevalence))))
 
     def schedule(self, rows: int, xgb_params: Mapping[str, Any]) -> Schedule:
         params = {**XGB_DEFAULTS, "max_bin": 256, **xgb_params}
         return Schedule(params, every=1, patience=20, least_gain=0.0, most_rounds=500, trial=None)
 
-    def grow(self, trainer: Trainer, start: Start) -> tuple[Forest, Array]:
-        assert isinstance(start, ConstantStart)
+    def grow(self, trainer: Trainer, start: BaseMargin) -> tuple[Forest, Array]:
+        assert isinstance(start, ConstantMargin)
         forest, margins = trainer.refit(start.margin, trainer.cross_validate()[0].rounds)
         return forest, margins[:0]  # they are rounded otherwise than a prediction, which would part tied risks
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twocutoff_polars._risk.boosting.forest import Forest
-from twocutoff_polars._risk.mixture.components import Mixture
-from twocutoff_polars._risk.sites.alignment import Alignment
-from twocutoff_polars._risk.start import Start
+from twocutoff_polars._pooling.alignment import Alignment
+from twocutoff_polars._risk.boosting import Forest
+from twocutoff_polars._risk.mixture import Mixture
 from twocutoff_polars._runtime.arrays import Array, expit
-from twocutoff_polars._runtime.processor import Processor
+from twocutoff_polars._runtime.device import Processor
+from twocutoff_polars._stats.base_margin import BaseMargin
 from twocutoff_polars._stats.sample import Sample
 
 _AT_ONCE = 1 << 20  # rows, to bound the memory of a prediction
@@ -21,7 +21,7 @@ class Scorer:
 
     mixture: Mixture
     levels: tuple[Array | None, ...]  # for each categorical confounder, the codes that the group had
-    start: Start
+    start: BaseMargin
     forest: Forest
     ranges: tuple[tuple[float, float] | None, ...]  # for each numeric confounder, the values that the group had
     marginals: tuple[Array, ...] = ()  # quantiles of the marker and of each confounder, as the model sees them
@@ -113,7 +113,7 @@ def posterior(mixture: Mixture, marker: Array, processor: Processor) -> Array:
     return p_disease
 
 
-def features(start: Start, sample: Sample, p_disease: Array, processor: Processor) -> Array:
+def features(start: BaseMargin, sample: Sample, p_disease: Array, processor: Processor) -> Array:
     """What the trees see: the posterior, what the start shows of the marker, and the confounders."""
     xp = processor.xp
     width = 1 + len(start.marker_features(sample.marker[:1])) + len(sample.confounders)

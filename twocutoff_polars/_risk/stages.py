@@ -6,21 +6,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from twocutoff_polars import _flags
-from twocutoff_polars._risk.boosting.forest import Forest
-from twocutoff_polars._risk.boosting.trainer import Trainer
-from twocutoff_polars._risk.mixture.components import Mixture
-from twocutoff_polars._risk.mixture.em import Problem, fit_mixtures, pose
+from twocutoff_polars._risk.boosting import Forest, Trainer
+from twocutoff_polars._risk.explanation import marginals
+from twocutoff_polars._risk.mixture import Mixture, Problem, fit_mixtures, pose
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.recipes import RECIPES
 from twocutoff_polars._risk.scorer import Scorer, features, posterior
-from twocutoff_polars._risk.start import FOLDS
 from twocutoff_polars._runtime.arrays import Array, expit, to_host
-from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOVER, Setback
-from twocutoff_polars._runtime.processor import Hardware, Processor
-from twocutoff_polars._stats.marginals import marginals
-from twocutoff_polars._stats.resampling import deal_folds
+from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOVER, Hardware, Processor, Setback
+from twocutoff_polars._stats.base_margin import FOLDS
+from twocutoff_polars._stats.resampling import deal_folds, has_repeat_visits
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
-from twocutoff_polars._stats.twins import has_twins
 
 FEWEST_PER_CLASS = 5
 
@@ -126,7 +122,7 @@ def _start(
 def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, options: FitOptions, keep: bool) -> GroupFit:
     processor, recipe = trainer.processor, RECIPES[options.recipe]
     forest, margin = recipe.grow(trainer, scorer.start)
-    memorised = _may_memorise(sample, rows, forest) and has_twins(sample.apply(to_host).take(to_host(rows)))
+    memorised = _may_memorise(sample, rows, forest) and has_repeat_visits(sample.apply(to_host).take(to_host(rows)))
     rows, risk = rows[: len(margin)], processor.xp.full(len(sample), np.nan)
 
     def fill(block: slice) -> None:

@@ -9,9 +9,9 @@ from typing import ClassVar
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.rounding import storable
+from twocutoff_polars._stats.covariate_cutoffs import Lookup
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._stats.varying.lookup import Lookup
+from twocutoff_polars._stats.values import storable
 
 # What a rule may promise. A rule that does has a field of that name.
 TARGETS = ("sens_target", "spec_target", "npv_target", "ppv_target", "prevalence", "confidence")

@@ -8,17 +8,17 @@ import numpy as np
 from twocutoff_polars._errors import OptionError, check_integer, check_proportion
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.inversion import predictive_limits, rate_limits
 from twocutoff_polars._stats.quantiles import (
     highest_clearing,
     highest_guaranteeing,
     highest_keeping,
+    predictive_limits,
     quantile_interval,
+    rate_limits,
 )
-from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.resampling import one_row_per_subject
-from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._stats.weights import Tails
+from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._stats.variance import Tails
 
 _Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share
 

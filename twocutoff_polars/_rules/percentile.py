@@ -8,10 +8,9 @@ import numpy as np
 from twocutoff_polars._errors import OptionError, check_proportion
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.metrics import METRICS, estimates, tabulate
+from twocutoff_polars._stats.proportions import METRICS, estimates, tabulate
 from twocutoff_polars._stats.quantiles import quantile
-from twocutoff_polars._stats.ranked import Ranked
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.sample import Ranked, Sample
 
 _LOW_ACCURACY = 0.80
 _PROMISES = [METRICS.index("rule_out_sensitivity"), METRICS.index("rule_in_specificity")]

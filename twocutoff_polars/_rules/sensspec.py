@@ -9,10 +9,9 @@ from twocutoff_polars._errors import check_proportion, check_switch
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.quantiles import highest_keeping
-from twocutoff_polars._stats.ranked import Ranked
-from twocutoff_polars._stats.rounding import storable
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.smoothing import Curve, risk_curve
+from twocutoff_polars._stats.values import storable
 
 
 @dataclass(frozen=True)

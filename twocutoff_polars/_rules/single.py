@@ -8,13 +8,11 @@ import numpy as np
 from twocutoff_polars._errors import OptionError, check_proportion
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.inversion import rate_limits
-from twocutoff_polars._stats.quantiles import highest_keeping, quantile_interval
-from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.quantiles import highest_keeping, quantile_interval, rate_limits
 from twocutoff_polars._stats.resampling import one_row_per_subject
-from twocutoff_polars._stats.rounding import STORED_DIGITS
-from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._stats.weights import Tails
+from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._stats.values import STORED_DIGITS
+from twocutoff_polars._stats.variance import Tails
 
 _TIE = 1e-12  # indices as close as this differ only by rounding
 _LAST_DIGITS = 2 * 10.0 ** (1 - STORED_DIGITS)  # storing a cutoff moves it by less than this share

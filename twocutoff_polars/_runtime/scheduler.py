@@ -11,11 +11,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, array_module, gpu_speedup, with_gpu
-from twocutoff_polars._runtime.processes import HELPERS
-from twocutoff_polars._runtime.processor import GPU_BLOCK, Hardware
+from twocutoff_polars._runtime.device import (
+    BOOSTING_CROSSOVER,
+    GPU_BLOCK,
+    Hardware,
+    array_module,
+    gpu_speedup,
+    with_gpu,
+)
 from twocutoff_polars._runtime.threads import cores, serial_blas
-from twocutoff_polars._runtime.workers import Workers, run_all
+from twocutoff_polars._runtime.workers import HELPERS, Workers, run_all
 
 G = TypeVar("G", bound=Sized)
 R = TypeVar("R")

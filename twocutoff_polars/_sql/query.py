@@ -1,17 +1,25 @@
-"""`to_sql`: cutoffs, and a model, as one query."""
+"""`to_sql`: cutoffs, and a model, as one query. Its zone is the twin of `zone_rule` and of a `Lookup`."""
 
 import json
 import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from twocutoff_polars._errors import OptionError, check_choice, check_keywords
+from twocutoff_polars._frame.confounders import places_of
+from twocutoff_polars._frame.cutoff_table import Entry
 from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._model.model import Model
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._sql import inputs
 from twocutoff_polars._sql.dialects import DIALECTS, Dialect
 from twocutoff_polars._sql.risk import RiskSql
-from twocutoff_polars._sql.syntax import Sql, bracketed
+from twocutoff_polars._sql.syntax import NULL, Sql, Step, bracketed, case
 from twocutoff_polars._sql.triage import Triage, read_triage
-from twocutoff_polars._sql.zones import zone_steps
+from twocutoff_polars._stats.covariate_cutoffs import Axis
 
 
 @check_keywords
@@ -69,3 +77,80 @@ def _comment(database: Dialect, triage: Triage) -> Sql:
         "Before use, and after any change to the query or the database, check it on the study's acceptance cases.",
     ]
     return "".join(f"-- {line}\n" for text in paragraphs for line in textwrap.wrap(text, 117, break_on_hyphens=False))
+
+
+_ROUNDING = 2e-6  # in log odds: XGBoost adds its trees in single precision, and SQL in double
+_ROUNDS = 10  # beyond these, the error grows with the root of their number
+
+
+def zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
+    frozen = triage.cutoffs
+    keys, bands = inputs.aliases("key", frozen.keys), inputs.aliases("x", frozen.vary_with)
+    read = {"any_measured": dialect.column("adjusted_risk") if triage.on_risk else inputs.read_marker(dialect, triage)}
+    numeric = [alias for alias, axis in zip(bands, frozen.axes, strict=True) if axis.levels is None]
+    read |= {alias: inputs.read_key(dialect, *key) for alias, key in zip(keys, frozen.keys.items(), strict=True)}
+    for alias, name, axis in zip(bands, frozen.vary_with, frozen.axes, strict=True):
+        read[f"any_{alias}" if alias in numeric else alias] = inputs.read_covariate(dialect, name, axis.levels)
+
+    rounds = max([_ROUNDS, *(scorer.forest.rounds for scorer in triage.scorers.values())])
+    rounding = _ROUNDING * (rounds / _ROUNDS) ** 0.5 if triage.on_risk else 0
+    zones = [_Group(dialect, entry, frozen.rule.closed, rounding).zone(bands) for entry in frozen.entries]
+    zone = (
+        case(zip(inputs.in_each_group(dialect, keys, frozen.keys.values()), zones, strict=True)) if keys else zones[0]
+    )
+    return [
+        Step("tc_values", "What is classified, and what chooses its cutoffs", read),
+        inputs.measurements(dialect, ["measured", *numeric]),
+        Step("tc_zones", "The cutoffs", {"zone": case([("measured IS NOT NULL", zone)])}),
+    ]
+
+
+@dataclass(frozen=True)
+class _Group:
+    dialect: Dialect
+    entry: Entry
+    closed: str
+    rounding: float  # in log odds, how near to a cutoff a risk counts as on it
+
+    def zone(self, bands: Sequence[Sql]) -> Sql:
+        lookup = self.entry.lookup
+        if lookup is None:
+            return self._between(self.entry.low, self.entry.high)
+        axes = list(zip(bands, lookup.axes, strict=True))
+        has_band = " AND ".join(self._has_band(value, axis) for value, axis in axes)
+        return case([(has_band, self._of_cells(axes, lookup.pairs))], self._between(*lookup.plain.tolist()))
+
+    def _has_band(self, value: Sql, axis: Axis) -> Sql:
+        if axis.levels is None:
+            return f"{value} IS NOT NULL"
+        return f"({' OR '.join(self._in_each_band(value, axis))})"
+
+    def _in_each_band(self, value: Sql, axis: Axis) -> Iterator[Sql]:
+        """Conditions to try in order. The last band of numbers needs none."""
+        for label in places_of(axis.levels or ()):
+            yield inputs.has_label(self.dialect, value, label)
+        for edge in axis.edges:
+            yield f"{self.dialect.comparable(value, [edge])} < {self.dialect.number(edge)}"
+
+    def _of_cells(self, axes: Sequence[tuple[Sql, Axis]], pairs: Array) -> Sql:
+        if not axes:
+            return self._between(*pairs.tolist())
+        *zones, last = (self._of_cells(axes[1:], own) for own in pairs)
+        return case(zip(self._in_each_band(*axes[0]), zones, strict=False), last)
+
+    def _between(self, low: float, high: float) -> Sql:
+        if np.isnan([low, high]).any():
+            return NULL
+        rises, closed = self.entry.sign > 0, self.closed
+        if closed == "positive":
+            closed = "left" if rises else "right"
+        if closed == "none" and low == high:  # a value on a single cutoff stays Indeterminate
+            closed = "both"
+        if self.rounding and np.isfinite([low, high]).all():  # many patients may lie on a cutoff, but for rounding
+            low += self.rounding * low * (1 - low) * (-1 if closed in ("both", "left") else 1)
+            high += self.rounding * high * (1 - high) * (1 if closed in ("both", "right") else -1)
+        value, number = self.dialect.comparable("measured", [low, high]), self.dialect.number
+        below = f"{value} {'<' if closed in ('both', 'left') else '<='} {number(low)}"
+        above = f"{value} {'>' if closed in ('both', 'right') else '>='} {number(high)}"
+        negative, positive = (below, above) if rises else (above, below)
+        return case([(negative, "'Negative'"), (positive, "'Positive'")], "'Indeterminate'")

@@ -1,18 +1,27 @@
-"""A model's risk as SQL: the twin of `Predictor.scores`, which gives each row to its group's scorer."""
+"""A model's risk as SQL: the twin of `Predictor.scores` and `Scorer.score`, with trees as CASE expressions."""
 
+import json
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+
+from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.confounders import places_of
-from twocutoff_polars._model.stored import Stored
+from twocutoff_polars._model.file import Stored
+from twocutoff_polars._risk.boosting import Forest
 from twocutoff_polars._risk.scorer import Scorer
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._sql import inputs
 from twocutoff_polars._sql.dialects import Dialect
-from twocutoff_polars._sql.scorer import ScorerSql
 from twocutoff_polars._sql.syntax import NULL, Sql, Step, case, total
-from twocutoff_polars._sql.trees import check_limits, read_trees
 from twocutoff_polars._sql.triage import Triage
+from twocutoff_polars._stats.base_margin import ConstantMargin, LogisticMargin
+from twocutoff_polars._stats.design import MISSING, Design, Dummy, Line
+from twocutoff_polars._stats.sample import LARGEST
 
 _MOST_SHARED_TERMS = 200  # each is a column, and PostgreSQL allows 1,664
 _NEGLIGIBLE = 1e-100  # a smaller value counts as 0, since PostgreSQL stops when a product underflows
@@ -53,7 +62,7 @@ class RiskSql:
             Step("tc_risk", "The risk", {"adjusted_risk": risk}),
         ]
 
-    def _columns(self, *methods: Callable[[ScorerSql], Sql]) -> dict[str, Sql]:
+    def _columns(self, *methods: Callable[["ScorerSql"], Sql]) -> dict[str, Sql]:
         return {method.__name__: self._by_model(map(method, self._scorers)) for method in methods}
 
     def _by_model(self, choices: Iterable[Sql]) -> Sql:
@@ -131,3 +140,191 @@ class RiskSql:
         """A category that the model never saw is not a gap."""
         needed = ["measured", "model", *(self._raw if self._stored.options.complete_cases else ())]
         return " AND ".join(f"{name} IS NOT NULL" for name in needed)
+
+
+_WIDEST_EXPONENT = 700  # beyond it, PostgreSQL's exp() stops with an error
+_UNUSED = "0"  # for a column that this model does not read
+
+
+@dataclass(frozen=True)
+class ScorerSql:
+    """Each method gives a column, from `marker`, the confounders, and those that earlier methods are named for."""
+
+    dialect: Dialect
+    scorer: Scorer
+    confounders: Sequence[Sql]  # categories as the group's own codes
+
+    def aligned(self) -> Sql:
+        alignment, number = self.scorer.alignment, self.dialect.number
+        if alignment is None:
+            return "marker"
+        scaled = f"asinh(marker / {number(alignment.scale.knee)})"
+        return f"{self.dialect.minus(scaled, alignment.centre)} / {number(alignment.unit)}"
+
+    def held(self) -> Sql:
+        """The marker within the range over which the posterior changes."""
+        mixture = self.scorer.mixture
+        reach = 1e6 * float(mixture.sds.max())
+        low, high = max(mixture.low, mixture.means[0] - reach), min(mixture.high, mixture.means[-1] + reach)
+        return self.dialect.clipped("aligned", low, high)
+
+    def winsorised(self) -> Sql:
+        design = self._design
+        return self.dialect.clipped("aligned", design.knots[0], design.knots[-1]) if design else _UNUSED
+
+    def p_disease(self) -> Sql:
+        mixture = self.scorer.mixture
+        *others, disease = map(self._log_density, mixture.weights, mixture.means, mixture.sds)
+        odds_against = [self._exp(f"\n  {other}\n  - {disease}") for other in others]
+        return f"1 / {total(['1', *odds_against])}"
+
+    def unitless(self) -> Sql:
+        """What the trees see of the marker."""
+        if self._design is None:
+            return _UNUSED
+        low, high = self._design.knots[[0, -1]].tolist()
+        share = f"{self.dialect.minus('aligned', low)} / {self.dialect.number(high - low)}"
+        return self.dialect.clipped(share, -LARGEST, LARGEST)
+
+    def normal_score(self) -> Sql:
+        if self._design is None:
+            return _UNUSED
+        knots, scores, number = self._design.knots, self._design.scores, self.dialect.number
+        *pieces, last = (
+            f"{number(score)} + {number(slope)} * {self.dialect.minus('winsorised', knot)}"
+            for knot, score, slope in zip(knots, scores, np.diff(scores) / np.diff(knots), strict=False)
+        )
+        return case(zip((f"winsorised < {number(knot)}" for knot in knots[1:-1]), pieces, strict=True), last)
+
+    def start_margin(self, shared: Mapping[Sql, str]) -> Sql:
+        """`shared` names the terms that are columns already."""
+        start, number = self.scorer.start, self.dialect.number
+        if isinstance(start, ConstantMargin):
+            return number(start.margin)
+        assert isinstance(start, LogisticMargin)
+        intercept, *weights = start.coefficients.mean(axis=0).tolist()
+        terms = [*self._marker_terms(start.design), *(shared.get(term, term) for term in self.confounder_terms)]
+        weighted = (
+            f"{number(weight)} * {term}" for weight, term in zip(weights, terms, strict=True) if weight and term
+        )
+        return total([number(intercept), *weighted])
+
+    def risk(self) -> Sql:
+        if not self.scorer.spread:
+            return f"1 / (1 + {self._exp('-margin')})"
+        shares = (
+            f"{self.dialect.number(weight)} / (1 + {self._exp(self.dialect.minus('-margin', shift))})"
+            for shift, weight in self.scorer.site_shifts
+        )
+        return total(list(shares))
+
+    @property
+    def features(self) -> list[Sql]:
+        """The columns that the trees see, in their order."""
+        return ["p_disease", *(["unitless"] if self._design else []), *self.confounders]
+
+    @property
+    def confounder_terms(self) -> list[Sql]:
+        """In the order of `Design.terms`."""
+        if (design := self._design) is None:
+            return []
+        terms, minus = [*map(self._line, design.lines), *map(self._dummy, design.dummies)], self.dialect.minus
+        for product in design.products:
+            first, second = terms[product.first], terms[product.second]
+            terms.append(f"{minus(first, product.first_centre)} * {minus(second, product.second_centre)}")
+        return terms
+
+    @property
+    def _design(self) -> Design | None:
+        return self.scorer.start.design if isinstance(self.scorer.start, LogisticMargin) else None
+
+    def _exp(self, exponent: Sql) -> Sql:
+        return f"exp({self.dialect.clipped(exponent, -_WIDEST_EXPONENT, _WIDEST_EXPONENT)})"
+
+    def _log_density(self, weight: float, mean: float, sd: float) -> Sql:
+        deviation = f"{self.dialect.minus('held', mean)} / {self.dialect.number(sd)}"
+        return f"({self.dialect.number(np.log(weight / sd))} - power({deviation}, 2) / 2)"
+
+    def _marker_terms(self, design: Design) -> list[Sql | None]:
+        """A marker that is not of one sign has no logarithm."""
+        low, middle, high = design.knots[[0, len(design.knots) // 2, -1]].tolist()
+        number = self.dialect.number
+        raw = f"{self.dialect.minus('winsorised', middle)} * {number(5 / (high - low))}"
+        log = f"ln(winsorised / {number(middle)}) * {number(5 / math.log(high / low))}" if low * high > 0 else None
+        return [raw, log, "normal_score"]
+
+    def _line(self, line: Line) -> Sql:
+        dialect = self.dialect
+        value = f"coalesce({self.confounders[line.confounder]}, {dialect.number(line.centre)})"
+        centred = dialect.minus(dialect.clipped(value, line.low, line.high), line.centre)
+        return f"{centred} * {dialect.number(4 / (line.high - line.low))}"
+
+    def _dummy(self, dummy: Dummy) -> Sql:
+        test = "IS NULL" if dummy.code == MISSING else f"= {dummy.code}"
+        return case([(f"{self.confounders[dummy.confounder]} {test}", "2")], "0")
+
+
+MOST_SPLITS = 200_000  # such a query has about 20 MB of text, which a database parses each time
+_LEAF = -1  # in place of a child
+
+
+class Tree:
+    """One tree of XGBoost's JSON format. Its nodes are numbered from 0, the root."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self._left, self._right = stored["left_children"], stored["right_children"]
+        self._feature, self._missing_goes_left = stored["split_indices"], stored["default_left"]
+        self._value = stored["split_conditions"]  # a split point, or a leaf's margin
+        spans = zip(stored["categories_nodes"], stored["categories_segments"], stored["categories_sizes"], strict=True)
+        self._codes_going_right = {node: stored["categories"][first : first + size] for node, first, size in spans}
+
+    @property
+    def splits(self) -> int:
+        return len(self._left) - int(self._left.count(_LEAF))
+
+    def depth(self, node: int = 0) -> int:
+        return 0 if self._left[node] == _LEAF else 1 + max(map(self.depth, (self._left[node], self._right[node])))
+
+    def margin(self, dialect: Dialect, features: Sequence[Sql], node: int = 0) -> Sql:
+        branches = []
+        while self._left[node] != _LEAF:
+            condition, taken, node = self._split(dialect, features[self._feature[node]], node)
+            branches.append((condition, self.margin(dialect, features, taken)))
+        return case(branches, dialect.number(self._value[node]))
+
+    def _split(self, dialect: Dialect, feature: Sql, node: int) -> tuple[Sql, int, int]:
+        """A condition, the child for which it holds, and the other child, which a null reaches."""
+        if node in self._codes_going_right:
+            goes_right = dialect.is_among(feature, [str(code) for code in self._codes_going_right[node]])
+            goes_left = f"NOT {goes_right}"
+        else:
+            threshold = dialect.number(_first_double_at(self._value[node]))
+            goes_left, goes_right = f"{feature} < {threshold}", f"{feature} >= {threshold}"
+        if self._missing_goes_left[node]:
+            return goes_right, self._right[node], self._left[node]
+        return goes_left, self._left[node], self._right[node]
+
+
+def read_trees(dumps: Sequence[bytes]) -> list[Tree]:
+    models = (json.loads(booster.save_raw("json")) for booster, _ in Forest.load(dumps, 0, 1).boosters)
+    return [Tree(tree) for model in models for tree in model["learner"]["gradient_booster"]["model"]["trees"]]
+
+
+def check_limits(dialect: Dialect, trees: Sequence[Tree]) -> None:
+    if (depth := max((tree.depth() for tree in trees), default=0)) > dialect.deepest_tree:
+        raise OptionError(
+            f"The model has a tree of depth {depth}, and the limit for {dialect.title} is {dialect.deepest_tree}. "
+            "Fit it with a lower max_depth in xgb_params."
+        )
+    if (splits := sum(tree.splits for tree in trees)) > MOST_SPLITS:
+        raise OptionError(
+            f"The model's trees have {splits:,} splits, and the limit for a query is {MOST_SPLITS:,}. "
+            "Fit it with borrow=True, so that the sites share their trees, or with a higher eta in xgb_params."
+        )
+
+
+def _first_double_at(split: float) -> float:
+    """XGBoost rounds a value to float32, and then compares. This is the least double that rounds to the split point."""
+    point = np.float32(split)
+    halfway = (float(np.nextafter(point, np.float32(-np.inf))) + float(point)) / 2
+    return halfway if np.float32(halfway) == point else float(np.nextafter(halfway, np.inf))

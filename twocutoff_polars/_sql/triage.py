@@ -8,17 +8,24 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, listing
-from twocutoff_polars._frame.bands import BandColumns, bands_from_json
+from twocutoff_polars._frame.cutoff_table import (
+    ORIGIN_COLUMN,
+    BandColumns,
+    Entry,
+    Frozen,
+    bands_from_json,
+    check_not_patients,
+    read_cutoffs,
+)
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.labels import key_text, name_text, same_names, tidy_text
 from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._model.file import Stored
 from twocutoff_polars._model.model import Model
-from twocutoff_polars._model.provenance import may_be_origin
-from twocutoff_polars._model.stored import Stored
+from twocutoff_polars._model.origin import may_be_origin
 from twocutoff_polars._risk.scorer import Scorer
-from twocutoff_polars._steps.frozen import ORIGIN_COLUMN, Entry, Frozen, check_not_patients, read_cutoffs
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.metrics import GRAY, METRICS, estimates, tabulate
+from twocutoff_polars._stats.proportions import GRAY, METRICS, estimates, tabulate
 from twocutoff_polars._stats.sample import Sample
 
 EXPECTED = [*METRICS, "pct_reclassified"]

@@ -6,7 +6,6 @@ from statistics import NormalDist
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.sample import Sample
 
 
 def z_score(level: float) -> float:
@@ -46,13 +45,6 @@ def _koopman_lower(p1: Array, n1: Array, p0: Array, n0: Array, z: float) -> Arra
     return np.where(p1 > 0, np.exp(low), 0.0)
 
 
-def variance_of(influence: Array, sample: Sample) -> float:
-    """The variance of an estimate on which the sample's rows have these influences. Subjects are independent."""
-    if sample.subject is not None:
-        influence = np.bincount(np.unique(sample.subject, return_inverse=True)[1], influence)
-    return float((influence**2).sum())
-
-
 def wald_p_value(difference: float, error: float) -> float:
     return math.erfc(abs(difference) / error / 2**0.5) if error else float(difference == 0)
 
@@ -71,3 +63,16 @@ def percentile_limits(draws: Array, level: float) -> tuple[float, float]:
     found = np.sort(draws[~np.isnan(draws)])
     tail = max(int((len(found) + 1) * (1 - level) / 2 + 1e-9), 1)
     return (found[tail - 1], found[-tail]) if len(found) else (math.nan, math.nan)
+
+
+def shortfall_p_value(share: Array, upper: Array, target: Array, level: float) -> Array:
+    """The exact binomial chance of a share this low, if the truth were on the target.
+
+    The number of trials is the one that gives Wilson's interval this `upper` limit. So it is the rows' own number
+    where they are independent and equal, and otherwise allows for all that the interval allows for.
+    """
+    from scipy.special import betainc
+
+    trials = ratio(z_score(level) ** 2 * upper * (1 - upper), (upper - share) ** 2)
+    chance = betainc(trials * (1 - share), trials * share + 1, 1 - target)
+    return np.where((upper == 1) & ~np.isnan(target), 1.0, chance)

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.bins import distinct
 from twocutoff_polars._stats.inference import z_score
+from twocutoff_polars._stats.values import distinct
 
 _ROUNDING = 1e-9
 _CLEAR_RISE, _CLEAR_BEND = z_score(0.98), z_score(0.99)  # chance passes each once in a hundred times

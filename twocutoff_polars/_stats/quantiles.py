@@ -1,4 +1,4 @@
-"""Order statistics as cutoffs. Each function is written for the rule-out side."""
+"""Quantiles as cutoffs, and their confidence limits. Each function is written for the rule-out side."""
 
 import math
 from bisect import bisect_right
@@ -6,8 +6,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from twocutoff_polars._stats.bins import tie_starts
-from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.inference import z_score
+from twocutoff_polars._stats.sample import Ranked
+from twocutoff_polars._stats.values import distinct, rank_edges, tie_starts
+from twocutoff_polars._stats.variance import Tails, with_one_more
 
 SMALLEST_ZONE = 20  # rows
 _ROUNDING = 1e-12
@@ -71,3 +74,53 @@ def highest_clearing(
 def case_factor(cases: Ranked, controls: Ranked, prevalence: float | None) -> float:
     """What a case counts for, beside a control, in a population with this prevalence."""
     return 1.0 if prevalence is None else prevalence * controls.total / ((1 - prevalence) * cases.total)
+
+
+_MOST_CUTOFFS = 4000  # that are tried, in each class
+
+
+def rate_limits(tails: Tails, target: float, level: float) -> tuple[float, float]:
+    """For the cutoff that keeps `target` of the cases, whatever they weigh."""
+    cases, cutoffs = tails.cases, _candidates(tails)
+    totals, squares, expected = tails.below(cutoffs)
+    lost = _typical_weights(totals, squares, expected)[:, 1]
+    kept = _per(squares[-1, 1] - squares[:, 1], totals[-1, 1] - totals[:, 1])
+    variance = cases.total * target * (1 - target) * (target * lost + (1 - target) * kept)
+    return _undecided(cutoffs, totals[:, 1] - (1 - target) * cases.total, variance, lost / 2, level)
+
+
+def predictive_limits(tails: Tails, target: float, prevalence: float | None, level: float) -> tuple[float, float]:
+    """For the cutoff below which `target` of the people are controls."""
+    cutoffs, factor = _candidates(tails), case_factor(tails.cases, tails.controls, prevalence)
+    totals, squares, expected = tails.below(cutoffs)
+    right, wrong = (_typical_weights(totals, squares, expected) * [1, factor]).T
+    size = totals[:, 0] + factor * totals[:, 1]
+    variance = size * target * (1 - target) * (target * wrong + (1 - target) * right)
+    return _undecided(cutoffs, factor * totals[:, 1] - (1 - target) * size, variance, wrong / 2, level)
+
+
+def _candidates(tails: Tails) -> Array:
+    """Of a large class, only some values are tried. They lie closest at its ends."""
+    values = [
+        own.values[rank_edges(len(own), _MOST_CUTOFFS)[:-1]] if len(own) > _MOST_CUTOFFS else own.values
+        for own in (tails.cases, tails.controls)
+    ]
+    return distinct(np.concatenate([*values, [np.inf]]))
+
+
+def _typical_weights(totals: Array, squares: Array, expected: Array) -> Array:
+    totals, squares = with_one_more(totals, squares, expected)
+    return _per(squares, totals)
+
+
+def _per(squares: Array, totals: Array) -> Array:
+    return squares / np.where(totals > 0, totals, 1)
+
+
+def _undecided(cutoffs: Array, excess: Array, variance: Array, slack: Array, level: float) -> tuple[float, float]:
+    """`excess` is the weight of the cases that each cutoff loses beyond its allowance. `slack` is half of one case."""
+    reach = z_score(level) * np.sqrt(variance) + slack
+    not_too_high = np.flatnonzero(excess <= reach)[-1]
+    surely_low = np.flatnonzero((excess < -reach)[: not_too_high + 1] & (slack[: not_too_high + 1] > 0))
+    lower = float(cutoffs[min(surely_low[-1], len(cutoffs) - 2)]) if len(surely_low) else -math.inf
+    return lower, float(cutoffs[not_too_high])

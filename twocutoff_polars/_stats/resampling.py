@@ -11,6 +11,7 @@ import numpy as np
 from twocutoff_polars._runtime.arrays import Array, module_of, to_host
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 
+_ENOUGH_SETS = 40  # a Poisson count with this mean falls under a quarter of it about once in 250 million times
 _LONGEST_DEAL = 1 << 17  # a longer deal repeats itself, which costs less than shuffling millions of rows
 
 
@@ -77,3 +78,17 @@ def one_row_per_subject(sample: Sample, seed: int, weighted: bool = False) -> Sa
     _, first, visits = np.unique(sample.subject[shuffled], return_index=True, return_counts=True)
     chosen = sample.take(shuffled[first])
     return replace(chosen, weight=visits * (1.0 if chosen.weight is None else chosen.weight)) if weighted else chosen
+
+
+def has_repeat_visits(sample: Sample) -> bool:
+    """Whether the rows fall into many small sets that share all of their confounders, and their outcome too.
+
+    Independent rows that share their confounders still differ in outcome, since the marker varies among them.
+    """
+    if not sample.confounders:
+        return False
+    rows = np.nan_to_num(np.column_stack(sample.confounders), nan=np.inf)
+    _, person, visits = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+    cases, share = np.bincount(person, sample.outcome), sample.outcome.mean()
+    expected = (1 - share**visits - (1 - share) ** visits).sum()  # sets with both outcomes, among strangers
+    return bool(expected >= _ENOUGH_SETS and np.count_nonzero(cases % visits) < expected / 4)

@@ -1,17 +1,17 @@
-"""The ROC curve, and the area under it with its interval."""
+"""The ROC curve, the area under it with its interval, and the stratified Wilcoxon test of a marker's direction."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.bins import distinct
-from twocutoff_polars._stats.inference import variance_of, wilson, z_score
-from twocutoff_polars._stats.ranked import Ranked
-from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
-from twocutoff_polars._stats.weights import Tails
+from twocutoff_polars._stats.inference import wilson, z_score
+from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
+from twocutoff_polars._stats.values import distinct
+from twocutoff_polars._stats.variance import Tails, variance_of
 
 # DeLong's interval holds with this many people in the smaller class, and this many times the distance from 0 or 1.
 _DELONG_PEOPLE, _DELONG_ERRORS = 60, 3.5
@@ -138,3 +138,54 @@ def roc_points(sample: Sample) -> Roc:
     values = distinct(np.concatenate([cases.values, controls.values, [np.inf]]))
     missed, cleared = (own.below(values)[::-1] / own.total for own in (cases, controls))
     return Roc(values[::-1], 1 - missed, cleared)
+
+
+def sizes_of(aucs: Sequence[Auc]) -> Array:
+    """The number of trials whose share would be as precise as each AUC.
+
+    A site's own variance is low when its AUC is high by luck. So the sites share Newcombe's model of it, scaled to fit.
+    """
+    area, variance, cases, controls = (
+        np.array([(a.value, a.variance, a.cases, a.controls) for a in aucs]).reshape(-1, 4).T
+    )
+    known = ~np.isnan(area)
+    if not known.any():
+        return np.zeros(len(aucs))
+    typical = np.average(area[known], weights=np.minimum(cases, controls)[known])
+    sizes = (
+        cases
+        * controls
+        / (1 + (cases - 1) * (1 - typical) / (2 - typical) + (controls - 1) * typical / (1 + typical)).clip(1)
+    )
+    shown = ~np.isnan(variance)
+    observed = (variance * sizes)[shown].sum()
+    return sizes * ((area * (1 - area))[shown].sum() / observed if observed else 1)
+
+
+class Wilcoxon(NamedTuple):
+    """How far cases tend to lie above controls, with van Elteren's weight. The leans of groups add up."""
+
+    value: float = 0.0
+    variance: float = 0.0  # if the marker were useless
+
+
+def wilcoxon(sample: Sample) -> Wilcoxon:
+    cases, controls = sample.classes
+    if not len(cases) or not len(controls):
+        return Wilcoxon()
+    m, n = cases.effective, controls.effective
+    weight, visits = m * n / (m + n + 1), 1 if sample.subject is None else len(cases) / sample.people(CASE)
+    return Wilcoxon((area(sample) - 0.5) * weight, weight / 12 * visits)
+
+
+def falls_clearly(sample: Sample) -> bool:
+    """Whether DeLong's 95% interval of the AUC, with rows taken as independent, lies wholly below 0.5."""
+    return auc_of(Sample(sample.marker, sample.outcome, weight=sample.weight)).wald()[1] < 0.5
+
+
+def at_odds(wilcoxons: Sequence[Wilcoxon], families: Sequence[str | None]) -> list[bool]:
+    """Which groups lean so unlike the rest of their family that chance cannot explain it."""
+    values, variances = np.array(wilcoxons, float).reshape(-1, 2).T
+    family = np.unique(np.array(families, str), return_inverse=True)[1]
+    typical = np.bincount(family, values) / np.maximum(np.bincount(family, variances), 1e-9)
+    return list(map(bool, np.abs(values - typical[family] * variances) > 4 * np.sqrt(variances)))

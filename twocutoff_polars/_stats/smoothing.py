@@ -6,9 +6,8 @@ from statistics import NormalDist
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, expit
-from twocutoff_polars._stats.bins import rank_edges, tie_starts
-from twocutoff_polars._stats.ranked import Ranked
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._stats.values import rank_edges, tie_starts
 
 SPAN = 0.75
 GRID = 200

@@ -8,9 +8,10 @@ import numpy as np
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_keywords, listing
+from twocutoff_polars._frame.call import prepare
+from twocutoff_polars._frame.cutoff_table import Frozen, read_cutoffs
 from twocutoff_polars._frame.direction import Evidence, signs_for_fixed_cutoffs
 from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.roles import (
     Names,
@@ -22,7 +23,6 @@ from twocutoff_polars._frame.varying import Covariates
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, zoning_of
-from twocutoff_polars._steps.frozen import Frozen, read_cutoffs
 
 
 @check_keywords

@@ -10,13 +10,12 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_integer, check_keywords
-from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.checks import check_for_summary, check_verification
 from twocutoff_polars._frame.columns import check_plain, find_column
 from twocutoff_polars._frame.direction import check_one_direction
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, CUTOFF_COLUMNS
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import (
     Names,
     Overrides,
@@ -24,7 +23,7 @@ from twocutoff_polars._frame.roles import (
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES, zone_rule
-from twocutoff_polars._model.holdout import assign
+from twocutoff_polars._model.fitting import assign
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import deal_folds

@@ -20,8 +20,8 @@ from twocutoff_polars._frame.verification import stop_if_biased
 from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_rule
 from twocutoff_polars._rules.base import Cutoffs, Rule
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.metrics import GRAY, NEGATIVE, POSITIVE
-from twocutoff_polars._stats.varying.lookup import Lookup
+from twocutoff_polars._stats.covariate_cutoffs import Lookup
+from twocutoff_polars._stats.proportions import GRAY, NEGATIVE, POSITIVE
 
 
 @dataclass(frozen=True)

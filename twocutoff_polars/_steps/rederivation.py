@@ -12,13 +12,13 @@ from twocutoff_polars._frame.direction import barred_rows, model_column
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import Fitting, gathered
+from twocutoff_polars._pooling.class_model import PooledClasses
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import Workers
-from twocutoff_polars._stats.network.classes import Network
 from twocutoff_polars._stats.resampling import resample_counts
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._steps.solving import Solver, lending, opposed_in
+from twocutoff_polars._steps.derivation import Solver, lending, opposed_in
 
 _ROWS_AT_ONCE = 1_000_000
 
@@ -61,10 +61,10 @@ class Rederivation:
     def lending(self) -> Array:
         return lending(self.table, opposed_in(self.table, "cutoff_flags"))
 
-    def networks(self) -> Iterator[tuple[list[int], Network]]:
+    def pools(self) -> Iterator[tuple[list[int], PooledClasses]]:
         """Those that gave the frame's cutoffs, if these are still the same rows."""
         samples = self.table.samples(self.solver.sample(self.table.score), self.usable)
-        return self.solver.networks(list(map(Sample.oriented, samples, self.signs)), self.lending)
+        return self.solver.pools(list(map(Sample.oriented, samples, self.signs)), self.lending)
 
     @cached_property
     def fitting(self) -> Fitting | None:

@@ -9,11 +9,10 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import OptionError
-from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.labels import key_text
 from twocutoff_polars._frame.lazy import FrameLike, collected, only
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.verification import About
@@ -23,15 +22,10 @@ from twocutoff_polars._summaries.borrowing import borrowing_table
 from twocutoff_polars._summaries.calibration import calibration_table
 from twocutoff_polars._summaries.common import ZONE_COLUMNS, check_results, classified, numbered
 from twocutoff_polars._summaries.curves import auc_table, dca_table
+from twocutoff_polars._summaries.cutoffs import cutoffs_table, printable_cutoffs, rule_table
 from twocutoff_polars._summaries.heterogeneity import can_be_pooled, heterogeneity_table
 from twocutoff_polars._summaries.intervals import intervals_table
-from twocutoff_polars._summaries.performance import (
-    confusion_table,
-    cutoffs_table,
-    evaluate_table,
-    printable_cutoffs,
-    rule_table,
-)
+from twocutoff_polars._summaries.performance import confusion_table, evaluate_table
 from twocutoff_polars._summaries.verdict import has_one_promise, intended_prevalence, verdict_table
 
 

@@ -7,12 +7,12 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_keywords
+from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.checks import check_zones
 from twocutoff_polars._frame.confounders import read_confounder
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import ROLES_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
 from twocutoff_polars._frame.roles import (
     Names,
@@ -24,7 +24,7 @@ from twocutoff_polars._model.fitting import with_confounders
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
-from twocutoff_polars._stats.selection import levels_of
+from twocutoff_polars._stats.verification import levels_of
 from twocutoff_polars._summaries.common import flags_column, texts
 
 _PILE = 0.05

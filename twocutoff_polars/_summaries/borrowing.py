@@ -52,11 +52,11 @@ def borrowing_table(table: Table) -> pl.DataFrame:
             "rows, and filter its result."
         )
     targets = again.zoning.rule.targets
-    for members, network in again.networks():
+    for members, network in again.pools():
         unlike[members] = network.odd
         for label, target in ((CASE, targets["sens_target"]), (CONTROL, targets["spec_target"])):
             worth[members, label] = network.worth(label, target or 0.95)
-            shares[members, label] = 1 - network.own_worth(label) / worth[members, label]
+            shares[members, label] = 1 - network.own_size(label) / worth[members, label]
     return groups.table(
         {
             "cases": own[:, CASE],
@@ -73,8 +73,8 @@ def borrowing_table(table: Table) -> pl.DataFrame:
 
 def own_part_of_cutoffs(table: Table) -> float:
     """The mean share of a borrowed cutoff's precision that a site's own rows give."""
-    networks = [network for _, network in Rederivation(table, Workers()).networks()]
-    shares = [own.own_worth(label) / own.worth(label, 0.95) for own in networks for label in (CASE, CONTROL)]
+    pools = [network for _, network in Rederivation(table, Workers()).pools()]
+    shares = [own.own_size(label) / own.worth(label, 0.95) for own in pools for label in (CASE, CONTROL)]
     return float(np.concatenate(shares).mean()) if shares else 1
 
 
@@ -88,7 +88,7 @@ class BorrowedLimits:
 def borrowed_limits(again: Rederivation, level: float) -> BorrowedLimits:
     count, targets = len(again.table.groups), again.zoning.rule.targets
     limits, borrowed = np.full((count, 2, 2), np.nan), np.zeros(count, bool)
-    for members, network in again.networks():
+    for members, network in again.pools():
         borrowed[members] = True
         for side, (label, target) in enumerate(((CASE, targets["sens_target"]), (CONTROL, targets["spec_target"]))):
             if target and target < 1:

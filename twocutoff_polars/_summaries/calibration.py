@@ -9,16 +9,15 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_keywords, check_proportion
+from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import (
     Names,
     Overrides,
     RolesWithDirection,
 )
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._stats.calibration import MEASURES, Calibration, Estimate
-from twocutoff_polars._stats.risks import CalibrationBins, calibration_bins
+from twocutoff_polars._stats.calibration import MEASURES, Calibration, CalibrationBins, Estimate, calibration_bins
 from twocutoff_polars._summaries.common import SMALL_SAMPLE, flags_column, summarise, texts
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_keywords
+from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.confounders import check_confounder_type, in_own_order, read_confounder
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.privacy import FEW, is_private
 from twocutoff_polars._frame.roles import (
     Names,
@@ -21,8 +21,8 @@ from twocutoff_polars._frame.roles import (
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.moments import mean_and_sd
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED
+from twocutoff_polars._stats.variance import mean_and_sd
 from twocutoff_polars._summaries.common import summarise
 
 FEWEST_PEOPLE = 5  # fewer are not described, since they could be recognised

@@ -10,16 +10,15 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_proportion
-from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.checks import check_for_summary, check_verification
-from twocutoff_polars._frame.codec import history_of
+from twocutoff_polars._frame.history import history_of
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.verification import About
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.counts import Counts
+from twocutoff_polars._stats.proportions import Counts
 from twocutoff_polars._stats.sample import Sample
 
 ZONE_COLUMNS = ("zone", "c_L", "c_H", "T_L", "T_H", "direction")  # read from a frame from elsewhere too

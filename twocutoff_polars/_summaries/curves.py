@@ -9,10 +9,9 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_grid, check_keywords, check_proportion, check_switch
-from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.direction import WORDS, Evidence, doubtful, signs_for_summary
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
-from twocutoff_polars._frame.preparation import prepare
 from twocutoff_polars._frame.roles import (
     Names,
     Overrides,
@@ -20,9 +19,9 @@ from twocutoff_polars._frame.roles import (
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.calibration import benefit_of_zones, net_benefit
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.metrics import GRAY, POSITIVE
-from twocutoff_polars._stats.risks import benefit_of_zones, net_benefit
+from twocutoff_polars._stats.proportions import GRAY, POSITIVE
 from twocutoff_polars._stats.roc import Roc, auc_of, roc_points
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._summaries.common import (
@@ -92,7 +91,7 @@ def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> 
     by_group = table.groups.each(lambda group: [auc_of(samples[group]) for samples in scores.values()])
     doubts = [False] * len(table.groups)
     if "biomarker" in scores and not table.ours("direction"):
-        doubts = doubtful(table.roles, table.groups.biomarkers, Evidence(scores["biomarker"]).leans)
+        doubts = doubtful(table.roles, table.groups.biomarkers, Evidence(scores["biomarker"]).wilcoxons)
     found = [one for own in by_group for one in own]
     limits = np.array([one.interval(level) for one in found], float).reshape(-1, 2)
     columns = {

@@ -20,10 +20,9 @@ from twocutoff_polars._frame.roles import (
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.auc_sizes import sizes_of
-from twocutoff_polars._stats.metrics import METRICS, SCALE
-from twocutoff_polars._stats.random_effects import FEWEST_SITES, Pooled, pool
-from twocutoff_polars._stats.roc import auc_of
+from twocutoff_polars._stats.meta_analysis import FEWEST_SITES, Pooled, pool
+from twocutoff_polars._stats.proportions import METRICS, SCALE
+from twocutoff_polars._stats.roc import auc_of, sizes_of
 from twocutoff_polars._summaries.borrowing import own_part_of_cutoffs
 from twocutoff_polars._summaries.common import classified, counts_of, summarise, texts
 

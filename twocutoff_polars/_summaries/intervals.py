@@ -22,7 +22,7 @@ from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.inference import percentile_limits
-from twocutoff_polars._stats.metrics import METRICS
+from twocutoff_polars._stats.proportions import METRICS
 from twocutoff_polars._steps.rederivation import Rederivation, refits_model
 from twocutoff_polars._summaries.borrowing import borrowed_limits
 from twocutoff_polars._summaries.common import (

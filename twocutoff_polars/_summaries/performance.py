@@ -3,14 +3,10 @@
 from functools import partial
 from typing import Any, Unpack, cast
 
-import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import check_keywords, check_proportion
-from twocutoff_polars._frame.bands import band_schema, rows_of
-from twocutoff_polars._frame.codec import history_of
-from twocutoff_polars._frame.direction import WORDS
-from twocutoff_polars._frame.history import RULE_COLUMNS, TABLE_COLUMN
+from twocutoff_polars._frame.history import history_of
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, as_frame, like, names_of, only
 from twocutoff_polars._frame.roles import (
     Names,
@@ -18,15 +14,9 @@ from twocutoff_polars._frame.roles import (
     RolesWithRisk,
 )
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._frame.varying import stored_lookups
 from twocutoff_polars._frame.zones import ZONES
-from twocutoff_polars._model.provenance import origins
-from twocutoff_polars._rules.base import TARGETS
-from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.metrics import METRICS
-from twocutoff_polars._stats.rounding import shortest
+from twocutoff_polars._stats.proportions import METRICS
 from twocutoff_polars._steps.cutoffs import cutoffs_percentile, cutoffs_sensspec
-from twocutoff_polars._steps.frozen import ORIGIN_COLUMN
 from twocutoff_polars._summaries.common import (
     checked_prevalence,
     classified,
@@ -38,92 +28,6 @@ from twocutoff_polars._summaries.common import (
     summarise,
     texts,
 )
-
-
-@check_keywords
-def cutoffs(
-    frame: FrameT | ArrowStream,
-    *,
-    biomarker: Names | None = None,
-    outcome: str | None = None,
-    by: Names | None = None,
-    **roles: Unpack[RolesWithRisk],
-) -> FrameT:
-    """Each group's cutoffs, at full precision. `classify(cutoffs=...)` applies this table to other rows.
-
-    A role that is not given is taken from the earlier steps.
-
-    Args:
-        frame: A frame with zones.
-        biomarker: The marker's column, or a list of them.
-        outcome: The column that says who has the disease.
-        by: Key columns, such as the site. `by=[]` pools all rows.
-        **roles: The rarer roles, such as `subject` and `weights`.
-
-    Returns:
-        A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H`, the boundary rule
-        `closed`, what the cutoffs `applies_to`, the rule's targets, `flags`, and `risk_from`, by which `to_sql` knows
-        the model of a risk. Cutoffs that vary with the patient have a row for each band, and one with no band for
-        patients who lack a value.
-
-    Examples:
-        >>> zones = tc.classify(pl.DataFrame({"ptau217": [0.1, 0.5]}), "ptau217", 0.223, 0.378)
-        >>> tc.cutoffs(zones).select("biomarker", "direction", "c_L", "c_H").row(0)
-        ('ptau217', 'higher', 0.223, 0.378)
-    """
-    call = classified(frame, Overrides(biomarker, outcome, by, **roles))
-    return summarise(call, rule_table, "p_disease", about=None, apart=False)
-
-
-def cutoffs_table(table: Table) -> pl.DataFrame:
-    """A row for each group, with the cutoffs that all of its rows share."""
-    history, count = table.history, len(table.groups)
-    targets = history.zoning.rule.targets if history.zoning else dict.fromkeys(TARGETS)
-    return table.groups.table(
-        {
-            "method": method_column(table),
-            "direction": texts(WORDS[sign] for sign in table.signs().tolist()),
-            **{name: table.common(name) for name in ("c_L", "c_H", *RULE_COLUMNS)},
-            "closed": texts([history.boundary if history.zoning else None], count),
-            "applies_to": texts([history.zoning.applies_to if history.zoning else None], count),
-            **{name: np.full(count, target, float) for name, target in targets.items()},
-            "flags": flags_column(table.flags()),
-        }
-    )
-
-
-def rule_table(table: Table) -> pl.DataFrame:
-    """`cutoffs_table`, with the origin of its risk, and a row for each band where the cutoffs vary with the patient."""
-    summary, names = cutoffs_table(table).hstack([texts(origins(table)).alias(ORIGIN_COLUMN)]), table.history.vary_with
-    if table.history.zoning is None or not table.ours(TABLE_COLUMN):
-        return summary
-    groups, bands, pairs = [], [], [np.empty((0, 2))]
-    for group, lookup in enumerate(stored_lookups(table)):
-        own, cutoffs = rows_of(names, lookup) if lookup else ([{}], summary[group]["c_L", "c_H"].to_numpy())
-        groups += [group] * len(own)
-        bands += own
-        pairs.append(cutoffs)
-    schema = band_schema(names, table.history.zoning.categorical)
-    low, high = (pl.Series(own, nan_to_null=True) for own in np.vstack(pairs).T)
-    summary = summary[groups].with_columns(c_L=low, c_H=high) if groups else summary
-    place = summary.columns.index("c_L")
-    return pl.DataFrame([*summary[:, :place], *pl.DataFrame(bands, schema), *summary[:, place:]])
-
-
-def printable_cutoffs(table: Table) -> Array:
-    """Each group's cutoffs with as few digits as leave the zones of the rows that they came from unchanged.
-
-    Without those rows they cannot be shortened.
-    """
-    cutoffs = np.column_stack([table.common("c_L"), table.common("c_H")])
-    if table.history.derived_rule and table.has("cutoff_rows"):
-        derived_from = table.common("cutoff_rows")
-        for group, sample in enumerate(table.samples(table.sample(table.score))):
-            if len(sample) >= derived_from[group]:
-                cutoffs[group] = shortest(cutoffs[group, 0], cutoffs[group, 1], sample.marker)
-        if table.history.derived_rule.boundary == "positive":  # its one cutoff is shortened on the rule-out side
-            cutoffs[:] = np.where(table.signs() > 0, cutoffs[:, 0], cutoffs[:, 1])[:, None]
-    return cutoffs
 
 
 @check_keywords

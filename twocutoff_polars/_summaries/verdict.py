@@ -19,9 +19,8 @@ from twocutoff_polars._frame.roles import (
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.inference import holm
-from twocutoff_polars._stats.metrics import METRICS
-from twocutoff_polars._stats.shortfall import shortfall_p_value
+from twocutoff_polars._stats.inference import holm, shortfall_p_value
+from twocutoff_polars._stats.proportions import METRICS
 from twocutoff_polars._summaries.common import classified, counts_of, method_column, summarise, texts
 
 MISSED, MET, UNTOLD = VERDICTS = ("missed", "met", "cannot be told")

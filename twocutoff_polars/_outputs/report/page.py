@@ -19,18 +19,13 @@ from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._outputs.figures.canvas import NothingToDrawError, png
 from twocutoff_polars._outputs.figures.curves import draw_calibration, draw_dca, draw_roc
-from twocutoff_polars._outputs.figures.forest import draw_forest
-from twocutoff_polars._outputs.figures.lookups import draw_lookups
-from twocutoff_polars._outputs.figures.sites import draw_sites
+from twocutoff_polars._outputs.figures.sites import draw_forest, draw_lookups, draw_sites
 from twocutoff_polars._outputs.figures.zones import draw_zones
 from twocutoff_polars._outputs.printing import method_name
 from twocutoff_polars._outputs.report import tables
 from twocutoff_polars._outputs.report.disclosure import described, evaluated
-from twocutoff_polars._outputs.report.grid import row_names
-from twocutoff_polars._outputs.report.methods import methods
-from twocutoff_polars._outputs.report.subgroups import Subgroups
-from twocutoff_polars._outputs.report.verdicts import Verdicts
-from twocutoff_polars._outputs.report.zones import sentences
+from twocutoff_polars._outputs.report.tables import Subgroups, row_names
+from twocutoff_polars._outputs.report.text import Verdicts, methods, sentences
 from twocutoff_polars._rules.base import percent
 from twocutoff_polars._summaries.analysis import Analysis, share_intervals
 from twocutoff_polars._summaries.audit import audit_groups

@@ -1,38 +1,76 @@
-"""The report's tables: summaries as rows of text."""
+"""A table of text, and how groups and numbers are written in one."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import compress
 from typing import Any
 
 import polars as pl
 
-from twocutoff_polars._errors import DataError
-from twocutoff_polars._frame.bands import bands_of
+from twocutoff_polars._errors import DataError, OptionError
+from twocutoff_polars._frame.columns import check_plain
+from twocutoff_polars._frame.cutoff_table import bands_of
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import TABLE_COLUMN
+from twocutoff_polars._frame.labels import key_text
+from twocutoff_polars._frame.privacy import FEW, is_private
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates, stored_lookups
 from twocutoff_polars._frame.zones import ZONES
-from twocutoff_polars._outputs.manuscript import tabulate
+from twocutoff_polars._outputs.figures.canvas import site_name
+from twocutoff_polars._outputs.manuscript import Style, tabulate
 from twocutoff_polars._outputs.printing import in_full
-from twocutoff_polars._outputs.report.disclosure import measured, people
-from twocutoff_polars._outputs.report.grid import (
-    FEW_GROUPS,
-    STYLE,
-    Grid,
-    cells,
-    counts,
-    cutoff_text,
-    group_names,
-    percentages,
-    row_names,
-)
-from twocutoff_polars._stats.varying.lookup import Axis
+from twocutoff_polars._outputs.report import tables
+from twocutoff_polars._outputs.report.disclosure import evaluated, measured, people
+from twocutoff_polars._stats.covariate_cutoffs import Axis
 from twocutoff_polars._summaries.analysis import Analysis, labels_in
 from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
 from twocutoff_polars._summaries.cohort import FEWEST_PEOPLE, cohort_table
+from twocutoff_polars._summaries.comparisons import subgroups_table
+
+STYLE = Style()
+FEW_GROUPS = 6  # so many get a sentence, or a cohort table, each
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Everything has an entry for each row. A cell of None is shown as a dash."""
+
+    names: Sequence[str]  # of the groups
+    columns: Mapping[str, Sequence[str | None]]
+    items: Sequence[str] = ()  # what each row is about, where a group has several
+
+
+def group_names(groups: Groups) -> list[str]:
+    """Groups are named by their keys, and by their biomarker unless all have the same."""
+    skip = len(set(groups.biomarkers)) == 1 and len(groups.keys) > 1
+    return [site_name(label[skip:]) for label in groups.shown_labels]
+
+
+def row_names(summary: pl.DataFrame, groups: Groups) -> list[str]:
+    """The name of each row's group."""
+    names = dict(zip(groups.labels, group_names(groups), strict=True))
+    return [names[label] for label in labels_in(summary, list(groups.keys))]
+
+
+def cells(summary: pl.DataFrame, metric: str, column: str = "estimate") -> list[str | None]:
+    """One metric's cells, as `tabulate` writes them."""
+    return tabulate(summary.filter(pl.col("metric") == metric)["metric", column, "lower", "upper"])[column].to_list()
+
+
+def counts(values: Iterable[float | None]) -> list[str | None]:
+    return [None if value is None else f"{value:,.0f}" for value in values]
+
+
+def percentages(shares: Iterable[float | None]) -> list[str | None]:
+    return [STYLE.cell("probability", share, None, None) for share in shares]
+
+
+def cutoff_text(value: float) -> str:
+    return ("−∞" if value < 0 else "∞") if math.isinf(value) else in_full(value)
+
 
 PROMISES = {
     "rule_out_sensitivity": "Rule-out sensitivity, %",
@@ -234,3 +272,48 @@ def _band(name: str, row: Mapping[str, Any]) -> str | None:
         return f"{name} is {level}"
     ends = [f"{word} {in_full(end)}" for word in ("from", "below") if (end := row.get(f"{name}_{word}")) is not None]
     return f"{name} {' to '.join(ends)}" if ends else None
+
+
+_COMPARED = [*tables.PROMISES, "auc"]
+
+
+@dataclass(frozen=True)
+class Subgroups:
+    column: str
+    reference: str | None
+    levels: Grid | None
+    differences: Grid | None
+    hidden: bool  # whether a level is left out
+
+    @classmethod
+    def of(cls, analysis: Analysis, column: str) -> "Subgroups":
+        _check_column(analysis.table, column)
+        whole = analysis.grouped_by([*(key for key in analysis.table.roles.by if key != column), column])
+        apart = evaluated(whole)
+        levels = tables.metrics(apart, tables.PROMISES) if len(apart.table.groups) else None
+        if apart is not whole and apart.table.groups.keys[column].drop_nulls().n_unique() < 2:
+            return cls(column, None, levels, None, hidden=True)
+        summary = tabulate(subgroups_table(apart.table, column))
+        summary = summary.filter(summary["metric"].is_in(_COMPARED))
+        columns = {
+            "Difference": summary["difference"].to_list(),
+            "p": summary["p_value"].to_list(),
+            "Adjusted p": summary["p_adjusted"].to_list(),
+        }
+        items = [tables.HEADINGS[metric].replace("%", "points") for metric in summary["metric"]]
+        differences = Grid(row_names(summary, apart.table.groups), columns, items)
+        reference = next(iter(key_text(summary["versus"])), None)
+        return cls(column, reference, levels, differences, hidden=apart is not whole)
+
+
+def _check_column(table: Table, column: str) -> None:
+    roles = table.roles
+    if column in ("biomarker", roles.name_column, roles.marker, roles.outcome, roles.subject):
+        raise OptionError(f"subgroups cannot have {column!r}, which has another role.")
+    check_plain("subgroup", column, table.rows)
+    levels = table.column(column).drop_nulls().unique()
+    if len(levels) > FEW or is_private(column, levels, table.height):
+        raise DataError(
+            f"subgroups takes columns of up to {FEW} categories, and no identifiers or dates, so not {column!r}. "
+            "Group its values first, as with .cut()."
+        )

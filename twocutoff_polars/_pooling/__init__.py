@@ -1,0 +1,1 @@
+"""Partial pooling: what the sites of one biomarker borrow from each other."""

@@ -1,1 +1,0 @@
-"""The logistic regression that the trees start from."""

@@ -1,1 +1,0 @@
-"""Borrowing across the sites of one biomarker."""

@@ -1,1 +1,0 @@
-"""Cutoffs that vary with the patient."""

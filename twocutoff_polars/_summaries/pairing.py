@@ -1,0 +1,179 @@
+"""The two sides of a comparison: which of their rows belong together, and the table of their differences."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twocutoff_polars._errors import DataError, OptionError, listing
+from twocutoff_polars._frame.call import Call
+from twocutoff_polars._frame.direction import signs_for_summary
+from twocutoff_polars._frame.groups import tidy_key
+from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
+from twocutoff_polars._frame.stacking import source_rows
+from twocutoff_polars._frame.table import Table
+from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._stats.contrasts import Contrast, Difference
+from twocutoff_polars._stats.inference import holm
+from twocutoff_polars._stats.proportions import METRICS
+from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.values import tie_starts
+from twocutoff_polars._summaries.common import (
+    ZONE_COLUMNS,
+    texts,
+)
+
+SAME_ROWS = "Rules are compared on the same rows, in any order."
+
+
+class Compared:
+    """A table whose groups are compared, with each other or with another table's."""
+
+    def __init__(self, table: Table, zones: bool, specimen: Array | None = None) -> None:
+        """Rows with the same `specimen`, here or in another table, are a pair."""
+        self.table, self.specimen = table, specimen
+        self._on_risk = table.history.on_risk or table.roles.marker is None
+        values = table.score if table.roles.marker else table.risk
+        self._sample = table.sample(values, "subject", *(["zone"] if zones else []))
+
+    @cached_property
+    def _signs(self) -> Array:
+        return np.ones(len(self.table.groups)) if self._on_risk else signs_for_summary(self.table)
+
+    def side(self, group: int, rows: Array) -> "Side":
+        counted = np.broadcast_to(self.table.counted, self.table.height)
+        return Side(self, group, rows[counted[rows]])
+
+    def sample(self, side: "Side", oriented: bool) -> Sample:
+        sample = self._sample.take(side.rows).without_even_weights()
+        return sample.oriented(self._signs[side.group]) if oriented else sample
+
+
+class Side(NamedTuple):
+    of: Compared
+    group: int
+    rows: Array
+
+
+class Comparison(NamedTuple):
+    """The first side minus the second. Holm's adjustment runs over the comparisons of one `family`."""
+
+    first: Side
+    second: Side
+    family: Hashable
+
+    def contrast(self, oriented: bool = False) -> Contrast:
+        first, second = (side.of.sample(side, oriented) for side in self[:2])
+        return Contrast(first, second, paired=self.first.of.specimen is not None)
+
+
+def paired(first: Side, second: Side, family: Hashable) -> Comparison:
+    """Of the specimens that both sides have, each once."""
+    assert first.of.specimen is not None
+    assert second.of.specimen is not None
+    own, other = first.of.specimen[first.rows], second.of.specimen[second.rows]
+    if not np.array_equal(own, other):
+        _, here, there = np.intersect1d(own, other, assume_unique=True, return_indices=True)
+        first, second = first._replace(rows=first.rows[here]), second._replace(rows=second.rows[there])
+    return Comparison(first, second, family)
+
+
+def difference_columns(comparisons: Sequence[Comparison], metrics: Sequence[str], level: float) -> dict[str, Any]:
+    """A row for each comparison and metric. The AUC may be among them."""
+
+    def differences(comparison: Comparison) -> list[Difference]:
+        contrast, found = comparison.contrast(oriented="auc" in metrics), {}
+        if "auc" in metrics:
+            found["auc"] = contrast.auc(level)
+        if set(metrics) & set(METRICS):
+            everyone = all(side.of.table.describes_everyone for side in comparison[:2])
+            found |= zip(METRICS, contrast.metrics(level, everyone), strict=True)
+        return [found[metric] for metric in metrics]
+
+    shape = len(comparisons), len(metrics), len(Difference._fields)
+    found = np.array([differences(comparison) for comparison in comparisons], float).reshape(shape)
+    n, difference, lower, upper, p_value = np.moveaxis(found, -1, 0)
+    members, adjusted = defaultdict(list), np.empty_like(p_value)
+    for place, comparison in enumerate(comparisons):
+        members[comparison.family].append(place)
+    for places in members.values():
+        adjusted[places] = np.apply_along_axis(holm, 0, p_value[places])
+    return {
+        "metric": texts(metrics, len(comparisons)),
+        "n": n.astype(np.int64),
+        "difference": difference,
+        "lower": lower,
+        "upper": upper,
+        "p_value": p_value,
+        "p_adjusted": adjusted,
+    }
+
+
+def specimens_of_markers(table: Table, visit: str | None) -> Array:
+    """A number for each sample that the biomarkers were measured on."""
+    specimen = source_rows(table, exact=visit is None) if table.roles.stacked else table.subject
+    assert specimen is not None
+    if visit is None:
+        return specimen
+    visits = tidy_key(table.column(visit)).rank("dense").fill_null(0).to_numpy()
+    return specimen.astype(np.int64) * (int(visits.max(initial=0)) + 1) + visits
+
+
+def shared_columns(calls: Sequence[Call[Any]]) -> list[str]:
+    """The columns that tell which rows belong together: the user's own, if they are plain and alike in type."""
+    results = {name for call in calls for name in call.history.columns} - {"biomarker", "value"}
+    results |= {*ZONE_COLUMNS, "p_disease", "adjusted_risk", ROLES_COLUMN, CHECKSUM_COLUMN}
+    first, *rest = (call.frame.collect_schema() for call in calls)
+    shared = [
+        name
+        for name, dtype in first.items()
+        if name not in results and not (dtype.is_nested() or dtype.is_object())
+        if all(other.get(name) == dtype for other in rest)
+    ]
+    if not shared:
+        raise OptionError("The frames share no column by which to pair their rows. Keep an identifier in each.")
+    return shared
+
+
+def specimens_of_frames(tables: Sequence[Table], shared: Sequence[str]) -> list[Array]:
+    """For each table, a number for each row, which is the same for the rows that agree in the `shared` columns."""
+    if len({table.height for table in tables}) > 1:
+        heights = " and ".join(f"{table.height:,}" for table in tables)
+        raise DataError(f"The frames have {heights} rows. {SAME_ROWS} Filter all of them alike.")
+    digests = [_digest(table, shared) for table in tables]
+    orders = [np.argsort(digest) for digest in digests]
+    ascending = digests[0][orders[0]]
+    if any((digest[order] != ascending).any() for digest, order in zip(digests, orders, strict=True)):
+        raise _other_rows(tables, shared)
+    _check_twins(tables, orders, tie_starts(ascending))
+    specimens = [np.empty_like(order) for order in orders]
+    for specimen, order in zip(specimens, orders, strict=True):
+        specimen[order] = orders[0]
+    return specimens
+
+
+def _digest(table: Table, names: Sequence[str]) -> Array:
+    return table.rows[list(names)].fill_nan(None).hash_rows().to_numpy()
+
+
+def _other_rows(tables: Sequence[Table], shared: Sequence[str]) -> DataError:
+    differing = [name for name in shared if len({int(_digest(table, [name]).sum()) for table in tables}) > 1]
+    return DataError(
+        f"The frames do not hold the same rows: they differ in {listing(map(repr, differing or shared))}. {SAME_ROWS} "
+        "Filter all of them alike, and rename or drop a column that was changed in only one."
+    )
+
+
+def _check_twins(tables: Sequence[Table], orders: Sequence[Array], starts: Array) -> None:
+    """Rows that look alike may be paired either way, as long as only one frame treats them differently."""
+    varying = np.zeros(len(starts), np.intp)
+    for table, order in zip(tables, orders, strict=True):
+        results = (2 * table.zone + table.train)[order]
+        varying += np.minimum.reduceat(results, starts) != np.maximum.reduceat(results, starts)
+    if (varying > 1).any():
+        raise DataError(
+            "Some rows are alike in every column that the frames share, so it is not clear which belong together. "
+            "Give the rows an identifier before the first step, as with .with_row_index('id'), and keep it."
+        )
