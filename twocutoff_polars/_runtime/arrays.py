@@ -3,8 +3,13 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-Array: TypeAlias = Any  # an array of NumPy, CuPy or another array module
+# CuPy's arrays stand in for these on a GPU.
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Integers: TypeAlias = NDArray[np.integer[Any]]
+Mask: TypeAlias = NDArray[np.bool_]
+Array: TypeAlias = NDArray[Any]  # for code that takes any of them
 
 
 def module_of(array: Array) -> Any:
