@@ -9,11 +9,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats
 from twocutoff_polars._stats.inference import (
     ratio,
 )
 from twocutoff_polars._stats.sample import Ranked, Sample
+
+
+def effective_size(weights: Floats) -> float:
+    """Kish's effective sample size: the number of equal rows whose mean is as precise. 0 if nothing has weight."""
+    squares = float((weights * weights).sum())
+    return float(weights.sum()) ** 2 / squares if squares else 0.0
+
+
+def scaled_to_effective_size(weights: Floats) -> Floats:
+    """The weights, scaled so that they add up to their effective sample size."""
+    squares = float((weights * weights).sum())
+    return weights * (float(weights.sum()) / squares) if squares else weights
 
 
 def case_weight(rows: Array, totals: Array) -> Array:
