@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import check_integer, check_keywords
-from twocutoff_polars._runtime.arrays import Array, expit
+from twocutoff_polars._runtime.arrays import Array, Floats, expit
 
 __all__ = ["registry", "vignette"]
 
@@ -69,7 +69,7 @@ def registry(sites: int = 4, rows_per_site: int = 2000, seed: int = 123) -> pl.D
     amyloid = rng.binomial(1, expit(rng.normal(-1.1, 0.25, sites)[site] + 0.07 * (age - 72) + 1.2 * apoe4))
     kidney = np.maximum(0, 70 - egfr)
 
-    def marker(level: float, shift: Array, noise: float, drift: float, digits: int) -> Array:
+    def marker(level: float, shift: Array, noise: float, drift: float, digits: int) -> Floats:
         return np.round(level * np.exp(rng.normal(shift, noise) + rng.normal(0, drift, sites)[site]), digits)
 
     def sometimes(values: Array, share: float) -> pl.Series:

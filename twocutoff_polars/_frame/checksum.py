@@ -19,7 +19,7 @@ from twocutoff_polars._frame.labels import as_text, is_text, label_text, tidy_te
 from twocutoff_polars._frame.numbers import whole_numbers
 from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 
 
 class _Field(NamedTuple):
@@ -30,10 +30,11 @@ class _Field(NamedTuple):
     def mask(self) -> int:
         return int(2**self.bits - 1) << self.shift
 
-    def of(self, checksum: Array) -> Array:
-        return (checksum & self.mask) >> self.shift
+    def of(self, checksum: Integers) -> Integers:
+        bits: Integers = (checksum & self.mask) >> self.shift
+        return bits
 
-    def holding(self, hashes: Array, dtype: type = np.int64) -> Array:
+    def holding(self, hashes: Integers, dtype: type = np.int64) -> Integers:
         """A checksum with as many of the best bits of a 32-bit hash as fit here."""
         return np.left_shift(hashes >> (32 - self.bits), self.shift, dtype=dtype, casting="unsafe")
 
@@ -58,7 +59,7 @@ class Changes:
 
 
 def new_checksum(
-    reader: Reader, after: History, weights: Sequence[Array], train: Array, falls: Array, risk: Array | None
+    reader: Reader, after: History, weights: Sequence[Floats], train: Mask, falls: Mask, risk: Floats | None
 ) -> pl.Series:
     """Without a new `risk`, the model's bits stay as they are."""
     checksum = _low_bits(reader, weights, after.read_outcomes, train, falls).astype(np.int64)
@@ -113,28 +114,28 @@ def changed_model_columns(reader: Reader, roles: Roles) -> tuple[str, ...]:
     return ("adjusted_risk",) if _RISK.of(differences) else ()
 
 
-def models_of_rows(reader: Reader) -> Array:
+def models_of_rows(reader: Reader) -> Integers:
     """A mark that is the same for rows that one group's model scored, and seldom for others."""
     return _MODEL.of(_stored(reader))
 
 
-def _stored(reader: Reader) -> Array:
+def _stored(reader: Reader) -> Integers:
     return whole_numbers(reader.named(CHECKSUM_COLUMN), pl.Int64)
 
 
-def _seen(reader: Reader) -> Array:
+def _seen(reader: Reader) -> Mask:
     """Which rows a step has seen."""
     column = reader.named(ROLES_COLUMN)
     return column.is_not_null().to_numpy() if column.null_count() else np.ones(reader.height, bool)
 
 
-def _marker_hashes(reader: Reader) -> Array:
+def _marker_hashes(reader: Reader) -> Integers:
     return _hash_numbers(reader.marker if reader.has(reader.roles.marker) else np.zeros(reader.height))
 
 
 def _low_bits(
-    reader: Reader, weights: Sequence[Array], with_outcome: bool, train: Array, falls: Array, salted: bool = True
-) -> Array:
+    reader: Reader, weights: Sequence[Floats], with_outcome: bool, train: Mask, falls: Mask, salted: bool = True
+) -> Integers:
     """A weight's hash is `salted` with the marker's, so that a whole class's new weight has many chances to show."""
     of_marker = _marker_hashes(reader)
     bits = _MARKER.holding(of_marker, np.uint16) | falls * np.uint8(_FALLS.mask) | ~train * np.uint8(_TEST.mask)
@@ -146,7 +147,7 @@ def _low_bits(
     return bits
 
 
-def _model_bits(reader: Reader, roles: Roles, risk: Array) -> Array:
+def _model_bits(reader: Reader, roles: Roles, risk: Floats) -> Integers:
     bits = _RISK.holding(_hash_numbers(risk))
     for field, names in _confounder_fields(roles):
         if hashes := [_hash_column(reader.named(name)) for name in names if reader.has(name)]:
@@ -154,16 +155,16 @@ def _model_bits(reader: Reader, roles: Roles, risk: Array) -> Array:
     return bits
 
 
-def _model_marks(reader: Reader, scoring: Scoring) -> Array:
+def _model_marks(reader: Reader, scoring: Scoring) -> Integers:
     """A group's model is known by the group's name and, if it was fitted to these rows, by their values."""
     groups = reader.grouped(scoring.roles.by)
-    marks = np.array([zlib.crc32(repr(label).encode()) for label in groups.labels], np.uint32)
+    marks: Integers = np.array([zlib.crc32(repr(label).encode()) for label in groups.labels], np.uint32)
     if scoring.options:
         marks = _mixed(marks + np.add.reduceat(*groups.ordered(_marker_hashes(reader)), dtype=np.uint32))
     return groups.on_rows(_MODEL.holding(marks), 0)
 
 
-def _mixed(hashes: Array) -> Array:
+def _mixed(hashes: Integers) -> Integers:
     hashes = (hashes ^ (hashes >> 16)) * _GOLDEN
     return (hashes ^ (hashes >> 16)) * _GOLDEN
 
@@ -175,7 +176,7 @@ def _confounder_fields(roles: Roles) -> Iterator[tuple[_Field, tuple[str, ...]]]
         yield _Field(_CONFOUNDERS.shift + place * bits, bits), roles.confounders[place::count]
 
 
-def _hash_numbers(values: Array) -> Array:
+def _hash_numbers(values: Array) -> Integers:
     """At single precision, so that a trip through text changes nothing. All that is not finite hashes alike."""
     with np.errstate(over="ignore", invalid="ignore"):
         single = values.astype(np.float32)
@@ -187,7 +188,7 @@ def _hash_numbers(values: Array) -> Array:
     return hashes
 
 
-def _hash_column(column: pl.Series) -> Array:
+def _hash_column(column: pl.Series) -> Integers:
     """A value hashes alike as a number and as text, whatever the other rows hold."""
     if column.dtype in (pl.Float64, pl.Int64):
         return _hash_numbers(column.to_numpy())

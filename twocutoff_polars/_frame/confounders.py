@@ -25,7 +25,7 @@ class Confounder:
     name: str
     values: Array  # float32, NaN where missing
     levels: tuple[str, ...] | None = None  # for categories, the label of each code, as the rows spell it
-    exact: Array = None  # for numbers, the values before they were narrowed
+    exact: Array | None = None  # for numbers, the values before they were narrowed
 
 
 def check_confounder_type(name: str, dtype: pl.DataType) -> None:

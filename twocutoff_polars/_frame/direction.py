@@ -17,7 +17,7 @@ from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.roc import Wilcoxon, at_odds, falls_clearly, wilcoxon
 from twocutoff_polars._stats.sample import Sample
 
@@ -25,7 +25,7 @@ SIGNS = {"higher": 1, "lower": -1, "auto": 0}
 WORDS = {1: "higher", -1: "lower", 0: None}
 
 
-def direction_column(groups: Groups, signs: Array) -> pl.Series:
+def direction_column(groups: Groups, signs: Integers) -> pl.Series:
     return DIRECTIONS.column(groups.on_rows(np.where(signs == 0, -1, signs < 0).astype(np.int8), -1))
 
 
@@ -35,13 +35,13 @@ def check_direction_names(direction: object, biomarkers: Collection[str]) -> Non
             raise OptionError(f"direction names {name!r}, which is not a biomarker. {suggestion(name, biomarkers)}")
 
 
-def asked_signs(roles: Roles, biomarkers: Iterable[str | None]) -> Array:
+def asked_signs(roles: Roles, biomarkers: Iterable[str | None]) -> Integers:
     asked = roles.direction
     ways = (asked if isinstance(asked, str) else asked.get(str(name), "auto") for name in biomarkers)
     return np.array([SIGNS[way] for way in ways], np.int8)
 
 
-def _z_scores(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> Array:
+def _z_scores(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> Floats:
     """For each group, the evidence of all the groups of its biomarker."""
     evidence = defaultdict(list)
     for name, own in zip(biomarkers, wilcoxons, strict=True):
@@ -50,7 +50,7 @@ def _z_scores(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -
     return np.array([totals[name][0] / math.sqrt(totals[name][1] or math.nan) for name in biomarkers])
 
 
-def found_signs(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> Array:
+def found_signs(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> Integers:
     return np.where(_z_scores(biomarkers, wilcoxons) < 0, -1, 1).astype(np.int8)
 
 
@@ -60,7 +60,7 @@ def doubtful(roles: Roles, biomarkers: Sequence[str | None], wilcoxons: Iterable
     return list(map(bool, unclear & (asked_signs(roles, biomarkers) == 0)))
 
 
-def first_known(preferred: Array, fallback: Array) -> Array:
+def first_known(preferred: Integers, fallback: Integers) -> Integers:
     return np.asarray(np.where(preferred != 0, preferred, fallback), np.int8)
 
 
@@ -71,10 +71,10 @@ class Evidence:
         self._samples = [replace(one, p_verified=None) if one.p_verified is not None else one for one in samples]
         self.wilcoxons = [wilcoxon(sample) for sample in self._samples]
 
-    def opposed(self, signs: Array, pools: Sequence[str | None] | None = None) -> list[bool]:
+    def opposed(self, signs: Integers, pools: Sequence[str | None] | None = None) -> list[bool]:
         """Which groups clearly point against their sign.
 
-        Among many tiny sites some do so by chance. So where the groups of each of the `networks` borrow from each
+        Among many tiny sites some do so by chance. So where the groups of each of the `pools` borrow from each
         other, a group must also be at odds with the rest of them.
         """
         odd = [True] * len(signs) if pools is None else at_odds(self.wilcoxons, pools)
@@ -82,7 +82,7 @@ class Evidence:
         return [own.value * sign < 0 and far and falls_clearly(one.oriented(sign)) for one, own, sign, far in groups]
 
 
-def decide(table: Table, evidence: Evidence | None = None, earlier: Array | None = None) -> Array:
+def decide(table: Table, evidence: Evidence | None = None, earlier: Integers | None = None) -> Integers:
     """Each group's sign: as asked, or else the `earlier` one, or else as the rows show."""
     biomarkers = table.groups.biomarkers
     if biomarkers:
@@ -98,7 +98,7 @@ def decide(table: Table, evidence: Evidence | None = None, earlier: Array | None
     return first_known(signs, found_signs(biomarkers, evidence.wilcoxons))
 
 
-def signs_for_cutoffs(table: Table, uses_risk: bool, evidence: Evidence | None) -> Array:
+def signs_for_cutoffs(table: Table, uses_risk: bool, evidence: Evidence | None) -> Integers:
     """For a step that derives cutoffs on the marker. It follows the model, or a direction found for these rows."""
     history, roles = table.history, table.roles
     if history.scoring:
@@ -111,7 +111,7 @@ def signs_for_cutoffs(table: Table, uses_risk: bool, evidence: Evidence | None) 
     return decide(table, evidence)
 
 
-def signs_for_summary(table: Table) -> Array:
+def signs_for_summary(table: Table) -> Integers:
     """A summary describes the direction that the frame has, unless the call gives another or relabels the cases."""
     column = _marker_column(table)
     if column is None or table.overrides.direction is not None or table.provenance.changes.relabelled:
@@ -120,7 +120,7 @@ def signs_for_summary(table: Table) -> Array:
     return own if own.all() else first_known(own, decide(table))
 
 
-def signs_for_fixed_cutoffs(table: Table, frozen: Array) -> Array:
+def signs_for_fixed_cutoffs(table: Table, frozen: Integers) -> Integers:
     """The signs that came with the cutoffs, else the call's, else an earlier step's, else "higher"."""
     biomarkers, signs = table.groups.biomarkers, frozen
     if table.overrides.direction is not None:
@@ -133,10 +133,10 @@ def signs_for_fixed_cutoffs(table: Table, frozen: Array) -> Array:
     signs = first_known(signs, np.array([of_other_sites.get(name, 0) for name in biomarkers]))
     if not signs.any() and (column := _marker_column(table)):
         signs = _earlier_signs(table, column)
-    return first_known(signs, np.ones(len(signs)))
+    return first_known(signs, np.ones_like(signs))
 
 
-def _earlier_signs(table: Table, column: str) -> Array:
+def _earlier_signs(table: Table, column: str) -> Integers:
     """Rows that were added since share their biomarker's."""
     signs = first_known(table.signs(column), _shared(table, column))
     changed = list(table.provenance.changes.columns)
@@ -151,7 +151,7 @@ def _earlier_signs(table: Table, column: str) -> Array:
     return signs
 
 
-def model_signs(table: Table) -> Array:
+def model_signs(table: Table) -> Integers:
     return _shared(table, model_column(table))
 
 
@@ -168,7 +168,7 @@ def check_one_direction(table: Table, column: str) -> None:
             )
 
 
-def barred_rows(table: Table) -> Array:
+def barred_rows(table: Table) -> Mask:
     """Rows that an earlier step saw oppose a direction which it had found. They get no cutoffs, and give none."""
     history, steps = table.history, {}
     if history.scoring:
@@ -199,7 +199,7 @@ def _ways(table: Table, column: str) -> dict[str | None, set[int]]:
     return ways
 
 
-def _shared(table: Table, column: str) -> Array:
+def _shared(table: Table, column: str) -> Integers:
     """Each group's sign, if the rows of its biomarker agree on one."""
     ways = _ways(table, column)
     return np.array([sum(ways[name]) for name in table.groups.biomarkers], np.int8)

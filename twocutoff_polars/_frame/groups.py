@@ -13,7 +13,7 @@ from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.labels import as_text, is_text, key_text, name_labels, same_labels, same_names, tidy_text
 from twocutoff_polars._frame.numbers import picked
 from twocutoff_polars._frame.privacy import shown_keys, shown_labels
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.threads import cores, map_on_threads
 
 R = TypeVar("R")
@@ -53,14 +53,14 @@ class Groups:
         self,
         keys: Mapping[str, pl.Series | str | None],
         height: int,
-        kept: Array | None = None,
+        kept: Mask | None = None,
         subject: str | None = None,
     ) -> None:
         """A key is a column, or one text for all rows. `subject` names the column that identifies people."""
         self.height, self._subject = height, subject
         self._columns = {name: key.name for name, key in keys.items() if isinstance(key, pl.Series)}
         varying = {name: key.alias(name) for name, key in keys.items() if isinstance(key, pl.Series)}
-        self._order: Array | None = None if kept is None else np.flatnonzero(kept)
+        self._order: Integers | None = None if kept is None else np.flatnonzero(kept)
         found = {name: key.head(1) for name, key in varying.items() if kept is None and _is_one_label(key)}
         if len(found) < len(varying):
             distinct, self._order, self.sizes = _partition(list(varying.values()), kept)
@@ -84,7 +84,7 @@ class Groups:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def rows(self, group: int, mask: Array | None = None) -> Array:
+    def rows(self, group: int, mask: Mask | None = None) -> Integers | slice:
         """The group's rows, as a slice where possible; with `mask`, only the rows that it marks."""
         start, end = self._ends[group : group + 2]
         rows = slice(start, end) if self._order is None else self._order[start:end]
@@ -92,12 +92,12 @@ class Groups:
             return rows
         return start + np.flatnonzero(wanted) if self._order is None else self._order[start:end][wanted]
 
-    def row_numbers(self, group: int, mask: Array | None = None) -> Array:
+    def row_numbers(self, group: int, mask: Mask | None = None) -> Integers:
         rows = self.rows(group, mask)
         return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
 
     @cached_property
-    def ids(self) -> Array:
+    def ids(self) -> Integers:
         """Each row's group, or the number of groups for a row in none."""
         if len(self) == 1 and self._order is None:
             return np.zeros(self.height, np.uint32)
@@ -112,16 +112,16 @@ class Groups:
         """The values group by group, and where each group starts, as `reduceat` takes them."""
         return values if self._order is None else values[self._order], np.array(self._ends[:-1], np.intp)
 
-    def count(self, marked: Array) -> Array:
+    def count(self, marked: Mask) -> Integers:
         """How many of each group's rows are marked."""
         if len(self) == 1:
             return np.array([np.count_nonzero(marked[self.rows(0)])])
         return np.add.reduceat(*self.ordered(marked), dtype=np.int64)
 
-    def sum(self, values: Array) -> Array:
-        return np.bincount(self.ids, values, len(self) + 1)[:-1]
+    def sum(self, values: Array) -> Floats:
+        return np.bincount(self.ids, values, len(self) + 1)[:-1].astype(float)
 
-    def varies(self, values: Array) -> Array:
+    def varies(self, values: Array) -> Mask:
         """Which groups have more than one value, NaN aside."""
         values, starts = self.ordered(values)
         return np.fmin.reduceat(values, starts) < np.fmax.reduceat(values, starts)
@@ -139,7 +139,7 @@ class Groups:
             return column.new_from_index(0, self.height)
         return picked(column, self.ids)
 
-    def flag_column(self, flags: Sequence[Iterable[str]], **of_rows: Array) -> pl.Series:
+    def flag_column(self, flags: Sequence[Iterable[str]], **of_rows: Mask) -> pl.Series:
         """A column with each group's flags. Each keyword is a further flag, with the rows that get it."""
         of_rows = {flag: rows for flag, rows in of_rows.items() if rows.any()}
         if not of_rows:
@@ -201,7 +201,7 @@ class Groups:
         """The function of every group. Work on a large group is mostly NumPy's, which threads can share."""
         return map_on_threads(function, range(len(self)), cores() if self.height > 20_000 * len(self) else 1)
 
-    def table(self, columns: Mapping[str, Any], each: int | Array = 1) -> pl.DataFrame:
+    def table(self, columns: Mapping[str, Any], each: int | Integers = 1) -> pl.DataFrame:
         """A summary: each group's keys `each` times (or those of the groups listed), then the columns, NaN as null."""
         if taken := [name for name in columns if name in self.keys]:
             raise OptionError(f"The key {taken[0]!r} has the name of one of this summary's columns. Rename it first.")
@@ -214,7 +214,7 @@ class Groups:
         return table[0].to_frame().hstack(table[1:])
 
 
-def _partition(keys: list[pl.Series], kept: Array | None) -> tuple[list[pl.Series], Array | None, Array]:
+def _partition(keys: list[pl.Series], kept: Mask | None) -> tuple[list[pl.Series], Integers | None, Integers]:
     """The distinct keys, sorted; the row numbers group by group, or None if they already are; and the sizes."""
     names = [str(i) for i in range(len(keys))]
     rows = pl.DataFrame(dict(zip(names, keys, strict=True))).with_row_index("row")

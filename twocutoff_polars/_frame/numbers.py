@@ -12,7 +12,7 @@ import polars as pl
 from twocutoff_polars._errors import DataError, OptionError, check_choice
 from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
 from twocutoff_polars._frame.privacy import HIDDEN, examples, is_date
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Integers
 from twocutoff_polars._stats.sample import LARGEST
 
 _SMALLEST = 1e-100  # the cube of a smaller spread would underflow
@@ -68,13 +68,13 @@ def measurements(name: str, values: Array, where: Where = nowhere) -> Array:
     return values
 
 
-def whole_numbers(column: pl.Series, dtype: type[pl.DataType] = pl.Int8) -> Array:
+def whole_numbers(column: pl.Series, dtype: type[pl.DataType] = pl.Int8) -> Integers:
     """Integers or booleans as integers, with -1 for null."""
     column = column if column.dtype == dtype else column.cast(dtype, strict=False)
     return (column.alias("whole").fill_null(-1) if column.null_count() else column).to_numpy()
 
 
-def picked(column: pl.Series, rows: Array) -> pl.Series:
+def picked(column: pl.Series, rows: Integers) -> pl.Series:
     """`column.gather(rows)`, without the 0.3 ms that it takes to wake the query engine."""
     return column[pl.Series(rows).cast(pl.UInt32)]
 

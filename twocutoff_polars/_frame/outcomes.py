@@ -10,7 +10,7 @@ from twocutoff_polars._frame.labels import as_text, is_text, label_text, tidy_te
 from twocutoff_polars._frame.numbers import Where, nowhere, whole_numbers
 from twocutoff_polars._frame.privacy import FEW, HIDDEN, holds_dates, is_private
 from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Integers, Mask
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED
 
 _PLAIN = {
@@ -38,7 +38,7 @@ def distinct_outcomes(column: pl.Series) -> pl.Series:
     return column.alias("outcome").unique().drop_nulls().sort()
 
 
-def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, strict: bool = False) -> Array:
+def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, strict: bool = False) -> Integers:
     """CASE, CONTROL or UNLABELLED for each row. `strict` refuses a named label that looks misspelt."""
     column = as_text(column) if column.dtype == pl.Binary else column.alias("outcome")
     if column.dtype == pl.Boolean:
@@ -68,10 +68,10 @@ def read_outcome(column: pl.Series, roles: Roles, where: Where = nowhere, *, str
     return column.replace_strict(values, classes, default=UNLABELLED, return_dtype=pl.Int8).to_numpy()
 
 
-def read_verified(column: pl.Series, outcome: Array, roles: Roles) -> Array:
+def read_verified(column: pl.Series, outcome: Integers, roles: Roles) -> Mask:
     """Which rows have a label. Only `positive=` and `negative=` together can leave one out of `outcome`."""
     if not (roles.positive and roles.negative):
-        return outcome != UNLABELLED
+        return outcome > UNLABELLED
     return tidy_text(column).is_not_null().to_numpy()
 
 

@@ -12,7 +12,7 @@ import polars as pl
 from twocutoff_polars._frame.checksum import Changes, changed_model_columns, changes_in, models_of_rows
 from twocutoff_polars._frame.history import TABLE_COLUMN
 from twocutoff_polars._frame.reading import Reader
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Mask
 
 
 class Provenance:
@@ -121,7 +121,7 @@ class Provenance:
         return bool(keys and reader.height) and len(reader.grouped((*keys, *sites))) == len(reader.grouped(keys))
 
     @cached_property
-    def pools_models(self) -> Array:
+    def pools_models(self) -> Mask:
         """Which groups hold the risks of several sites' models. Those tell sites apart by their prevalence alone."""
         reader, scoring = self._reader, self._history.scoring
         if scoring and self.changes.checked:
@@ -129,7 +129,7 @@ class Provenance:
         return self._pools(scoring.roles.by if scoring else ())
 
     @cached_property
-    def pools_sites(self) -> Array:
+    def pools_sites(self) -> Mask:
         """Which groups hold several of the sites that an earlier step kept apart."""
         reader, zoning, sites = self._reader, self._history.zoning, self._history.sites
         # A key that has gone may be among the call's own, under another name.
@@ -138,7 +138,7 @@ class Provenance:
             pools |= reader.groups.varies(reader.floats("c_L"))
         return pools
 
-    def _pools(self, keys: Iterable[str]) -> Array:
+    def _pools(self, keys: Iterable[str]) -> Mask:
         reader = self._reader
         pooled = [key for key in keys if key not in self._roles.by]
         if not pooled or not all(map(reader.has, pooled)):

@@ -16,7 +16,7 @@ from twocutoff_polars._frame.numbers import Where, measurements, numbers
 from twocutoff_polars._frame.outcomes import read_outcome, read_verified
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.zones import SPLITS, ZONES, sign_codes
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 
 NO_HISTORY, NO_OVERRIDES = History(), Overrides()
@@ -91,7 +91,7 @@ class Reader:
         return self.grouped(self.roles.by)
 
     @cached_property
-    def blank(self) -> Array | None:
+    def blank(self) -> Mask | None:
         """Which rows are wholly empty, if any are. Steps give them a null direction, which marks them from then on."""
         roles = self.roles
         if self.ours("direction") and self.has("direction") and not self.named("direction").null_count():
@@ -114,7 +114,7 @@ class Reader:
         blank[rows.to_numpy()] = True
         return blank
 
-    def floats(self, name: str | None) -> Array:
+    def floats(self, name: str | None) -> Floats:
         """A numeric column, NaN where it is missing. A role that is not set is missing throughout."""
         if name is None:
             return np.full(self.height, np.nan)
@@ -123,12 +123,12 @@ class Reader:
         return self._read[name]
 
     @cached_property
-    def marker(self) -> Array:
+    def marker(self) -> Floats:
         """NaN where the marker is missing or infinite."""
         return measurements(str(self.roles.marker), self.floats(self.roles.marker), self.where)
 
     @cached_property
-    def risk(self) -> Array:
+    def risk(self) -> Floats:
         values = self.floats(self.roles.risk)
         if len(odd := np.flatnonzero((values < 0) | (values > 1))):
             raise DataError(
@@ -158,42 +158,42 @@ class Reader:
         return score, "c_L", "c_H", "direction", "zone"
 
     @property
-    def score(self) -> Array:
+    def score(self) -> Floats:
         """The values that the frame's cutoffs apply to."""
         return self.floats(self.history.roles.risk) if self.history.on_risk else self.marker
 
     @cached_property
-    def outcome(self) -> Array:
+    def outcome(self) -> Integers:
         if self.roles.outcome is None or not self.has(self.roles.outcome):
             return np.full(self.height, UNLABELLED, np.int8)
         return read_outcome(self.column(self.roles.outcome), self.roles, self.where, strict=self.overrides.names_labels)
 
     @property
-    def tested(self) -> Array:
+    def tested(self) -> Floats:
         """The values that may have decided who got an outcome."""
         return self.marker if self.has(self.roles.marker) else self.risk
 
     @cached_property
-    def verified(self) -> Array:
+    def verified(self) -> Mask:
         """Which rows have an outcome, though it may be one that the labels leave out."""
         return read_verified(self.column(str(self.roles.outcome)), self.outcome, self.roles)
 
     @cached_property
-    def weight(self) -> Array | None:
+    def weight(self) -> Floats | None:
         name = self.roles.weights
         return None if name is None else _read_weights(name, self.floats(name), ~np.isnan(self.tested), self.where)
 
     @cached_property
-    def counted(self) -> Array:
-        """Which rows stand for somebody; True for all."""
-        return True if self.weight is None or self.weight.min() > 0 else self.weight > 0
+    def counted(self) -> Mask:
+        """Which rows stand for somebody."""
+        return np.ones(self.height, bool) if self.weight is None else self.weight > 0
 
     @property
     def corrects(self) -> bool:
         return self.roles.verification == "correct" and self.has(self.roles.outcome)
 
     @cached_property
-    def subject(self) -> Array | None:
+    def subject(self) -> Integers | None:
         """Codes from 1, in the order of the identifiers."""
         if self.roles.subject is None:
             return None
@@ -216,7 +216,7 @@ class Reader:
         return [read_confounder(self.named(name), self.where, repeats) for name in self.roles.confounders]
 
     @cached_property
-    def train(self) -> Array:
+    def train(self) -> Mask:
         if not self.ours("split"):
             return np.ones(self.height, bool)
         codes = SPLITS.codes(self.named("split"))
@@ -225,13 +225,13 @@ class Reader:
                 f"The column 'split' is missing in {lacking:,} row(s), as when rows are added after adjust, so they "
                 "are neither train nor test rows. Run adjust again on all rows."
             )
-        return codes != 1
+        return codes < 1
 
     @cached_property
-    def zone(self) -> Array:
+    def zone(self) -> Integers:
         return ZONES.codes(self.named("zone"))
 
-    def directions(self, name: str) -> Array:
+    def directions(self, name: str) -> Integers:
         """Each row's sign, from a column of directions."""
         if name not in self._read:
             self._read[name] = sign_codes(self.named(name))
@@ -242,14 +242,14 @@ class Reader:
         named = {name: getattr(self, name) for name in uses if name != "outcome"}
         return Sample(values, self.outcome, weight=self.weight, **named)
 
-    def samples(self, sample: Sample, usable: Array = True) -> list[Sample]:
+    def samples(self, sample: Sample, usable: Mask | bool = True) -> list[Sample]:
         """Each group's observations: its usable rows that have a value."""
         wanted = ~np.isnan(sample.marker) & (usable & self.counted)
         return [
             sample.take(self.groups.rows(group, wanted)).without_even_weights() for group in range(len(self.groups))
         ]
 
-    def common(self, name: str) -> Array:
+    def common(self, name: str) -> Floats:
         """Each group's value of a column of cutoffs; NaN where it has none, or several."""
         if not self.has(name) and not self.ours(name):
             return np.full(len(self.groups), np.nan)
@@ -257,12 +257,12 @@ class Reader:
         low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
         return np.where(low == high, low, np.nan)
 
-    def signs(self, name: str = "direction") -> Array:
+    def signs(self, name: str = "direction") -> Integers:
         """Each group's sign, from a column of directions; 0 where it has none, or both."""
         if not self.has(name) and not self.ours(name):
             return np.zeros(len(self.groups), np.int8)
         values, starts = self.groups.ordered(self.directions(name))
-        return np.sign(np.minimum.reduceat(values, starts) + np.maximum.reduceat(values, starts))
+        return np.asarray(np.sign(np.minimum.reduceat(values, starts) + np.maximum.reduceat(values, starts)))
 
     def flags_in(self, name: str) -> list[set[str]]:
         """Each group's flags, from a column of flags."""
@@ -275,7 +275,7 @@ class Reader:
             found[group].update(_flags.split(text))
         return found[:-1]
 
-    def marked(self, name: str, flag: str) -> Array:
+    def marked(self, name: str, flag: str) -> Mask:
         """Which rows have this flag in a column of flags."""
         column = self.column(name).cast(pl.String)
         if is_constant(column):
@@ -283,7 +283,7 @@ class Reader:
         return column.str.contains(flag, literal=True).fill_null(False).to_numpy()
 
 
-def _read_weights(name: str, values: Array, measured: Array, where: Where) -> Array | None:
+def _read_weights(name: str, values: Array, measured: Mask, where: Where) -> Floats | None:
     """The weights, or None if they are all the same. A row without a value needs none."""
     if not len(values):
         return None

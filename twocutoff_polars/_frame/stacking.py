@@ -12,7 +12,7 @@ from twocutoff_polars._frame.lazy import Frame, names_of, with_computed, without
 from twocutoff_polars._frame.numbers import whole_numbers
 from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers
 
 _VALUES = "__twocutoff_values"
 _REMEDY = "Concatenate or join frames before a step turns their markers into rows."
@@ -67,7 +67,7 @@ def unstack(frame: Frame, history: History, used: Collection[str]) -> tuple[Fram
     return wide, replace(history, columns=tuple(name for name in history.columns if name not in results))
 
 
-def _check_shared(column: pl.Series, name: str, first_rows: Array) -> None:
+def _check_shared(column: pl.Series, name: str, first_rows: Integers) -> None:
     if not column.equals(column.gather(first_rows)):
         raise DataError(
             f"The column {name!r} differs between the rows of one person, who has a row for each biomarker. To "
@@ -75,7 +75,7 @@ def _check_shared(column: pl.Series, name: str, first_rows: Array) -> None:
         )
 
 
-def _pivoted(reader: Reader, markers: Sequence[str], used: Collection[str], person: Array) -> Array:
+def _pivoted(reader: Reader, markers: Sequence[str], used: Collection[str], person: Integers) -> Floats:
     """A row for each person, and a column for each marker. A last column takes the values of any others."""
     places = {name: place for place, name in enumerate(markers)}
     names = reader.column("biomarker").cast(pl.String)
@@ -103,7 +103,7 @@ def source_columns(roles: Roles, history: History) -> tuple[str, ...]:
     return ("source_row", *(earlier.by or roles.by)) if roles.stacked else ()
 
 
-def source_rows(reader: Reader, *, exact: bool = False) -> Array:
+def source_rows(reader: Reader, *, exact: bool = False) -> Integers:
     """A code for the row that each stacked row came from.
 
     Frames that were stacked apart and then concatenated repeat their numbers. While each row's biomarkers are still

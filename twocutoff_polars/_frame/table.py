@@ -13,7 +13,7 @@ from twocutoff_polars._frame.provenance import Provenance
 from twocutoff_polars._frame.reading import NO_HISTORY, NO_OVERRIDES, Reader
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.verification import NEGLIGIBLE, Correction, correction_of, gap_note
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.sample import Sample
 
 
@@ -56,7 +56,7 @@ class Table(Reader):
         return correction_of(self, self.provenance.changes, self._for_step)
 
     @cached_property
-    def uncorrectable(self) -> Array:
+    def uncorrectable(self) -> Mask:
         """Which groups have a range of values in which nobody has an outcome."""
         groups = self.groups
         if self.correction is None:
@@ -71,7 +71,7 @@ class Table(Reader):
         return [gap_note(self, group, self.correction) for group in np.flatnonzero(self.uncorrectable)[:5].tolist()]
 
     @cached_property
-    def p_verified(self) -> Array | None:
+    def p_verified(self) -> Floats | None:
         """Each row's probability of verification, as its inverse weighs the row. NaN in an uncorrectable group."""
         if self.correction is None:
             return None
@@ -102,7 +102,7 @@ class Table(Reader):
             found = [own - {"rests_on_others"} for own in found]  # true of a site, and not of several together
         return found
 
-    def checksum_for(self, after: History, signs: Array, train: Array, risk: Array | None = None) -> pl.Series:
+    def checksum_for(self, after: History, signs: Integers, train: Mask, risk: Floats | None = None) -> pl.Series:
         """For a step that gives the groups these signs, and the rows this `risk` if it is a new one."""
         weights = [self.floats(after.roles.weights)] if self.has(after.roles.weights) else []
         weights += [self.correction.probability] if self.correction else []

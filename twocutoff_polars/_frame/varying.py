@@ -23,7 +23,7 @@ from twocutoff_polars._frame.labels import is_text
 from twocutoff_polars._frame.lazy import Frame, dtype_of
 from twocutoff_polars._frame.numbers import nowhere, picked
 from twocutoff_polars._frame.reading import Reader
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 
 MOST_CATEGORIES = 12
@@ -71,7 +71,9 @@ class Covariates:
         ]
         return cls(tuple(axes), tuple(_exact(reader, own) for own in found), found)
 
-    def pairs(self, groups: Groups, lookups: Sequence[Lookup | None], plain: Array, rows: Array | None = None) -> Array:
+    def pairs(
+        self, groups: Groups, lookups: Sequence[Lookup | None], plain: Floats, rows: Mask | None = None
+    ) -> Floats:
         """Each row's cutoffs, or only those of `rows`. A group without a table has its `plain` pair."""
         pairs = np.vstack([plain, [np.nan, np.nan]])[groups.ids]
         for group, lookup in enumerate(lookups):
@@ -81,9 +83,9 @@ class Covariates:
         return pairs
 
 
-def _exact(reader: Reader, column: Confounder) -> Array:
+def _exact(reader: Reader, column: Confounder) -> Floats:
     """A Float32 counts as the number that it prints as, so that 1.3 is in the band from 1.3."""
-    if column.levels:
+    if column.exact is None:
         return column.values.astype(float)
     values = reader.floats(column.name) if column.exact.dtype == np.float32 else column.exact.astype(float)
     return np.where(np.isnan(column.values), np.nan, values)
@@ -102,7 +104,7 @@ def stored_lookups(reader: Reader) -> list[Lookup | None]:
     return [_decode(texts[low]) if low == high and texts[low] else None for low, high in ends]
 
 
-def stored_pairs(reader: Reader, names: Sequence[str]) -> Array:
+def stored_pairs(reader: Reader, names: Sequence[str]) -> Floats:
     """The cutoffs that each row's table gives for its present values. NaN for a row without one."""
     texts, codes = _stored_texts(reader)
     holders = Groups({"table": pl.Series(codes)}, reader.height)
@@ -117,7 +119,7 @@ def stored_pairs(reader: Reader, names: Sequence[str]) -> Array:
     return pairs
 
 
-def _stored_texts(reader: Reader) -> tuple[dict[int, str | None], Array]:
+def _stored_texts(reader: Reader) -> tuple[dict[int, str | None], Integers]:
     column = reader.column(TABLE_COLUMN)
     column = column if column.dtype == TABLE_DTYPE else column.cast(pl.String).cast(TABLE_DTYPE)
     different = column.unique()

@@ -15,7 +15,7 @@ from twocutoff_polars._frame.checksum import Changes
 from twocutoff_polars._frame.history import PROBABILITY_COLUMN
 from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._frame.stacking import source_rows
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.proportions import METRICS, SCALE, estimates
 from twocutoff_polars._stats.sample import Sample
@@ -49,11 +49,11 @@ _PROMISES = {
 
 @dataclass(frozen=True)
 class Correction:
-    probability: Array  # 0 in a range of values in which nobody has an outcome
+    probability: Floats  # 0 in a range of values in which nobody has an outcome
     whole: bool = True  # whether the rows without an outcome are all still there
 
     @property
-    def positive(self) -> Array:
+    def positive(self) -> Floats:
         """A row that had no chance has no outcome to weigh, so 1 will do for it."""
         return np.where(self.probability == 0, 1, self.probability)
 
@@ -63,7 +63,7 @@ def correction_of(reader: Reader, changes: Changes, for_step: bool) -> Correctio
     roles, history = reader.roles, reader.history
     if not reader.ours(PROBABILITY_COLUMN):
         _check_whole_panel(reader)
-        return Correction(_estimate(reader, _panel(reader)))
+        return Correction(_estimate(reader, _panel(reader), []))
     same_outcome = history.roles.outcome in (None, roles.outcome)
     anew = history.roles.outcome is None or not reader.ours("direction")  # as for `adjust`, or for another marker
     edited = bool(changes.outcomes_edited or changes.added or changes.columns)
@@ -73,9 +73,9 @@ def correction_of(reader: Reader, changes: Changes, for_step: bool) -> Correctio
                 "The rows without an outcome have gone since an earlier step, so the probability of having one cannot "
                 f"be estimated again. Run this step on all rows. If all were verified, drop {PROBABILITY_COLUMN!r}."
             )
-        return Correction(_estimate(reader, [*_panel(reader), *_earlier(reader)]))
+        return Correction(_estimate(reader, _panel(reader), _earlier(reader)))
     if for_step and not {*roles.by} <= {*history.sites} and not _is_thinned(reader):
-        return Correction(_estimate(reader, [*_panel(reader), *_earlier(reader)]))
+        return Correction(_estimate(reader, _panel(reader), _earlier(reader)))
 
     stored = reader.floats(PROBABILITY_COLUMN)
     weight = 1 if reader.weight is None else reader.weight / reader.weight.mean()
@@ -89,14 +89,14 @@ def correction_of(reader: Reader, changes: Changes, for_step: bool) -> Correctio
     return Correction(stored, whole)
 
 
-def stabilised(reader: Reader, correction: Correction) -> Array | None:
+def stabilised(reader: Reader, correction: Correction) -> Floats | None:
     """For a risk model: the probability, over what the model's own marker and confounders say of it.
 
     Selection on those does not bias a risk, so weighing for it would only add variance. None if there is no other.
     """
     if not reader.ours(PROBABILITY_COLUMN) and len(reader.grouped(())) < 2:
         return None
-    relative = correction.positive / Correction(_estimate(reader, [])).positive
+    relative = correction.positive / Correction(_estimate(reader, [], [])).positive
     return None if np.allclose(relative[~np.isnan(relative)], 1) else relative
 
 
@@ -108,24 +108,28 @@ def gap_note(reader: Reader, group: int, correction: Correction) -> str:
     )
 
 
-def _estimate(reader: Reader, others: Sequence[Array]) -> Array:
-    """For each biomarker at each site, from its values, the confounders, and `others` that may have decided."""
-    predictors = (*others, *(confounder.values for confounder in reader.confounders))
-    categorical = (*[False] * len(others), *(confounder.levels is not None for confounder in reader.confounders))
+def _estimate(reader: Reader, panel: Sequence[Floats], earlier: Sequence[Floats]) -> Floats:
+    """For each biomarker at each site: from its values, the other markers' ranks, `earlier`, and the confounders."""
+    numeric = (*panel, *earlier)
+    predictors = (*numeric, *(confounder.values for confounder in reader.confounders))
+    categorical = (*[False] * len(numeric), *(confounder.levels is not None for confounder in reader.confounders))
     sample = Sample(reader.tested, reader.verified.astype(np.int8), predictors, categorical, weight=reader.weight)
     sites = reader.grouped(dict.fromkeys((*filter(reader.has, reader.history.sites), *reader.roles.by)))
     probability = np.where(np.isnan(sample.marker), np.nan, sample.outcome)
     for site in range(len(sites)):
         rows = sites.row_numbers(site, ~np.isnan(sample.marker) & reader.counted)
-        for values in (sample.marker, *others):
+        for values in (sample.marker, *numeric):
             rows = rows[~unverified_rows(values[rows], reader.verified[rows])]
         own = sample.take(rows)
         if own.outcome.any() and not own.outcome.all():
+            own = replace(
+                own, confounders=(*map(_ranks, own.confounders[: len(panel)]), *own.confounders[len(panel) :])
+            )
             probability[rows] = fit_probabilities(own.recoded(own.levels()))
     return probability
 
 
-def _earlier(reader: Reader) -> list[Array]:
+def _earlier(reader: Reader) -> list[Floats]:
     """The log odds of the stored probabilities, which keep what markers and columns that have gone would show."""
     if not reader.has(PROBABILITY_COLUMN):
         return []
@@ -151,13 +155,13 @@ def _check_whole_panel(reader: Reader) -> None:
         )
 
 
-def _panel(reader: Reader) -> list[Array]:
-    """For each row, the ranks of the same person's other markers. Visits in long data are averaged."""
+def _panel(reader: Reader) -> list[Floats]:
+    """For each row, the same person's other markers. Visits in long data are averaged."""
     groups = reader.grouped(())
     if len(groups) < 2:
         return []
     if reader.roles.stacked and reader.has("source_row"):
-        person = np.unique(source_rows(reader), return_inverse=True)[1]
+        person: Integers = np.unique(source_rows(reader), return_inverse=True)[1]
     elif reader.has(reader.roles.subject) and reader.subject is not None:
         person = reader.subject
     else:
@@ -170,18 +174,17 @@ def _panel(reader: Reader) -> list[Array]:
     which, measured = groups.on_rows(np.arange(len(groups)), 0), ~np.isnan(reader.marker)
     cells, size = (person * len(groups) + which)[measured], (person.max() + 1) * len(groups)
     means = ratio(np.bincount(cells, reader.marker[measured], size), np.bincount(cells, minlength=size))
-    ranks = np.column_stack([_ranks(column) for column in means.reshape(-1, len(groups)).T])
-    return [ranks[person, (which + turn) % len(groups)] for turn in range(1, len(groups))]
+    return [means.reshape(-1, len(groups))[person, (which + turn) % len(groups)] for turn in range(1, len(groups))]
 
 
-def _ranks(values: Array) -> Array:
+def _ranks(values: Array) -> Floats:
     return np.where(np.isnan(values), np.nan, np.unique(values, return_inverse=True)[1]).astype(np.float32)
 
 
 # The default
 
 
-def stop_if_biased(reader: Reader, about: About, targets: Collection[str], zone: Array | None) -> None:
+def stop_if_biased(reader: Reader, about: About, targets: Collection[str], zone: Integers | None) -> None:
     """Where having an outcome depends on the marker, and that moves the result. `targets` are those of the zones."""
     if suspects := selective(selection_evidence(reader)):
         refuse_if_moved(suspects, strata_of(reader, zone), about, targets)
@@ -222,7 +225,7 @@ def selective(tables: ByBiomarker) -> ByBiomarker:
     return {name: own for (name, own), found in zip(tables.items(), clear, strict=True) if found}
 
 
-def strata_of(reader: Reader, zone: Array | None) -> ByBiomarker:
+def strata_of(reader: Reader, zone: Integers | None) -> ByBiomarker:
     """Each biomarker's `strata_tables`. A group with no outcome at all takes no part, as it takes none in a result."""
     groups, tables = reader.groups, []
     zone = np.zeros(reader.height, np.int8) if zone is None else zone
@@ -255,7 +258,7 @@ def refuse_if_moved(suspects: ByBiomarker, strata: ByBiomarker, about: About, ta
             )
 
 
-def _both_ways(strata: Array, about: About, targets: Collection[str]) -> dict[str, Array]:
+def _both_ways(strata: Floats, about: About, targets: Collection[str]) -> dict[str, Floats]:
     """The results that are at stake, among the verified and among everyone."""
     tables = np.array([strata[..., :2], post_stratified(strata)])
     if about == "auc":
@@ -267,7 +270,7 @@ def _both_ways(strata: Array, about: About, targets: Collection[str]) -> dict[st
     return {label: values[:, METRICS.index(name)] for name, label in names.items()}
 
 
-def _in_words(shares: Sequence[float]) -> str:
+def _in_words(shares: Floats) -> str:
     parts = zip(shares, ("lowest", "middle", "highest"), strict=True)
     return "there is one for " + ", ".join(
         f"{share:.0%} of the {part} values" for share, part in parts if share == share

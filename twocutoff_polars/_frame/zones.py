@@ -12,7 +12,7 @@ from twocutoff_polars._frame.labels import as_text, tidy_text
 from twocutoff_polars._frame.numbers import numbers, picked, whole_numbers
 from twocutoff_polars._frame.privacy import examples
 from twocutoff_polars._rules.fixed import CLOSED
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 
 
 class Words:
@@ -23,10 +23,10 @@ class Words:
         self._all = pl.Series([*words, None], dtype=self.dtype)
         self._each = [self._all.slice(place, 1) for place in range(len(words))]
 
-    def column(self, codes: Array) -> pl.Series:
+    def column(self, codes: Integers | Mask) -> pl.Series:
         return picked(self._all, np.minimum(codes.view(np.uint8), len(self.words)))
 
-    def codes(self, column: pl.Series) -> Array:
+    def codes(self, column: pl.Series) -> Integers:
         """Letter case and padding do not count."""
         if column.dtype != self.dtype:
             column = self._from_text(column)
@@ -53,7 +53,7 @@ DIRECTIONS = Words("higher", "lower")
 SPLITS = Words("train", "test")
 
 
-def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -> Array:
+def zone_rule(value: Floats, low: Floats, high: Floats, sign: Integers, closed: str) -> Integers:
     """Zones as 0, 1 or 2 in the order of ZONES, and -1 for none.
 
     `closed` names the ends that are in the gray zone. With "positive", a value on a cutoff goes toward Positive.
@@ -66,10 +66,10 @@ def zone_rule(value: Array, low: Array, high: Array, sign: Array, closed: str) -
     # On a single cutoff with closed="none" a value is both below and above, and stays Indeterminate.
     side = (above.view(np.int8) - below.view(np.int8)) * sign.astype(np.int8, copy=False)
     known = np.isfinite(value) & (low <= high) & (sign != 0)
-    return (side + 2) * known - 1
+    return np.asarray((side + 2) * known - 1)
 
 
-def sign_codes(directions: pl.Series) -> Array:
+def sign_codes(directions: pl.Series) -> Integers:
     """+1 for higher, -1 for lower and 0 for null."""
     codes = DIRECTIONS.codes(directions)
     return (1 - 2 * codes) * (codes >= 0)

@@ -28,7 +28,7 @@ from twocutoff_polars._risk.mixture import Mixture
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.scorer import Scorer
 from twocutoff_polars._risk.stages import GroupFit
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Mask
 from twocutoff_polars._stats.base_margin import BaseMargin, ConstantMargin, LogisticMargin
 from twocutoff_polars._stats.design import Bend, Design, Dummy, Line, Product
 from twocutoff_polars._stats.roc import area
@@ -78,7 +78,7 @@ def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.D
     def of_scorers(read: Callable[[Scorer], float], dtype: Any) -> pl.Series:
         return pl.Series([fit.scorer and read(fit.scorer) for fit in fits], dtype=dtype)
 
-    def aucs(wanted: Array) -> Array:
+    def aucs(wanted: Mask | bool) -> Array:
         return np.array([area(sample) for sample in table.samples(table.sample(scores.risk), wanted)])
 
     return table.groups.table(

@@ -21,7 +21,7 @@ from twocutoff_polars._frame.zones import DIRECTIONS, SPLITS
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.shared_model import fit_borrowing
 from twocutoff_polars._risk.stages import GroupFit, fit_batch
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.scheduler import run_groups
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import draw_test
@@ -44,11 +44,11 @@ def score_schema(validated: bool = False) -> dict[str, Any]:
 class Scores:
     """What a model says of a table's rows, and of its groups."""
 
-    p_disease: Array
-    risk: Array
-    signs: Array
+    p_disease: Floats
+    risk: Floats
+    signs: Integers
     flags: Sequence[Sequence[str]]
-    test: Array | None = None
+    test: Mask | None = None
 
     def columns(self, table: Table, after: History) -> dict[str, pl.Series]:
         train = np.ones(table.height, bool) if self.test is None else ~self.test
@@ -81,7 +81,7 @@ class Fitting:
         self.measured = ~np.isnan(table.marker)
 
     @cached_property
-    def test(self) -> Array | None:
+    def test(self) -> Mask | None:
         """Which rows are held out, if any are."""
         if not self.options.validate:
             return None
@@ -101,7 +101,7 @@ class Fitting:
             )
         )
 
-    def restricted(self, sample: Sample, train: Array | None) -> Sample:
+    def restricted(self, sample: Sample, train: Mask | None) -> Sample:
         """The sample, trained only on `train`, and only on complete rows if that was asked for."""
         if self.options.complete_cases:
             train = sample.complete() if train is None else train & sample.complete()
@@ -109,7 +109,7 @@ class Fitting:
             train = (sample.weight > 0) & (True if train is None else train)
         return replace(sample, train=train)
 
-    def of_complete_rows(self, risk: Array) -> Array:
+    def of_complete_rows(self, risk: Floats) -> Floats:
         """A model that saw only complete rows gives no risk for the others."""
         return np.where(self.sample.complete(), risk, np.nan) if self.options.complete_cases else risk
 
@@ -160,7 +160,7 @@ class Fitting:
         return Scores(p_disease, self.of_complete_rows(risk), signs, flags, self.test), fits
 
 
-def gathered(fits: Sequence[GroupFit], rows: Sequence[Array], height: int) -> tuple[Array, Array]:
+def gathered(fits: Sequence[GroupFit], rows: Sequence[Integers | slice], height: int) -> tuple[Floats, Floats]:
     """The groups' `p_disease` and risk, on the table's rows."""
     p_disease, risk = np.full((2, height), np.nan)
     for own, fit in zip(rows, fits, strict=True):
@@ -189,7 +189,7 @@ def nothing_usable(table: Table, values: Array, flags: Sequence[Sequence[str]]) 
     )
 
 
-def assign(table: Table, sample: Sample, by: Iterable[str], draw: Callable[[Sample], Array]) -> Array:
+def assign(table: Table, sample: Sample, by: Iterable[str], draw: Callable[[Sample], Array]) -> Integers:
     """`draw` for each site's rows, so that a person's rows agree across visits and biomarkers.
 
     The people come in an order that depends on neither the rows' order nor a marker's unit or direction.
@@ -221,7 +221,7 @@ def assign(table: Table, sample: Sample, by: Iterable[str], draw: Callable[[Samp
     return assigned
 
 
-def _marks(table: Table, marker: Array, by: Iterable[str]) -> Array:
+def _marks(table: Table, marker: Floats, by: Iterable[str]) -> Integers:
     """A hash of each value's rank in its group, counted from the end that is nearer to zero."""
     groups, marks = table.grouped(by), np.zeros(table.height, np.uint64)
     measured = ~np.isnan(marker)

@@ -19,7 +19,7 @@ from twocutoff_polars._model.fitting import Scores, with_confounders
 from twocutoff_polars._risk.boosting import Forest
 from twocutoff_polars._risk.explanation import contributions, effects
 from twocutoff_polars._risk.scorer import Scorer
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._runtime.threads import cores, map_on_threads, serial_blas
 from twocutoff_polars._stats.sample import Sample
@@ -28,12 +28,12 @@ from twocutoff_polars._stats.sample import Sample
 class _Job(NamedTuple):
     scorer: Scorer
     sign: int
-    rows: Array
+    rows: Integers | slice
 
 
 class Crossings(NamedTuple):
-    low: Array
-    high: Array
+    low: Floats
+    high: Floats
     group_flags: list[list[str]]
     row_flags: dict[str, Array]
 
@@ -64,7 +64,7 @@ class Predictor:
             risk[~sample.complete()] = np.nan
         return Scores(p_disease, risk, self.signs(table), flags)
 
-    def contributions(self, table: Table) -> Array:
+    def contributions(self, table: Table) -> Floats:
         """For each row that has a risk: the baseline, the marker's contribution, and each confounder's."""
         sample = _without_outcome(table, self._confounders(table))
         parts = np.full((table.height, len(sample.confounders) + 2), np.nan)
@@ -91,7 +91,7 @@ class Predictor:
         of_rows = {"unreachable": np.isinf(cutoffs).any(axis=0), "incomplete": incomplete, "outside_data": outside}
         return Crossings(cutoffs[0], cutoffs[1], self._flags(table, confounders), of_rows)
 
-    def signs(self, table: Table) -> Array:
+    def signs(self, table: Table) -> Integers:
         ways = dict(self._stored.summary.select("biomarker", "direction").iter_rows())
         return np.array([SIGNS[ways.get(name, "auto")] for name in self._names(table)], np.int8)
 
@@ -117,7 +117,7 @@ class Predictor:
                     flags[group].append("unseen_level")
         return flags
 
-    def _jobs(self, table: Table, wanted: Array | None) -> Iterator[_Job]:
+    def _jobs(self, table: Table, wanted: Mask | None) -> Iterator[_Job]:
         """One for each of the table's groups that has a model."""
         groups = zip(self._places(table), self._names(table), self.signs(table).tolist(), strict=True)
         for group, (place, name, sign) in enumerate(groups):

@@ -24,7 +24,7 @@ from twocutoff_polars._frame.roles import (
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES, zone_rule
 from twocutoff_polars._model.fitting import assign
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import deal_folds
 from twocutoff_polars._steps.cutoff_step import checksum_schema, cutoff_values, lookups_of, zone_schema
@@ -141,14 +141,14 @@ def _check_rows(table: Table) -> None:
         )
 
 
-def _sites(table: Table, leave_out: str) -> Array:
+def _sites(table: Table, leave_out: str) -> Integers:
     sites = table.grouped([leave_out], biomarker=False)
     if not 2 <= len(sites) <= _MOST_FOLDS:
         raise DataError(f"leave_out={leave_out!r} has {len(sites):,} value(s), and needs from 2 to {_MOST_FOLDS:,}.")
     return np.minimum(sites.ids, len(sites) - 1).astype(np.int16)
 
 
-def _held_out(again: Rederivation, fold: Array) -> dict[str, pl.Series]:
+def _held_out(again: Rederivation, fold: Integers) -> dict[str, pl.Series]:
     table, groups, rule = again.table, again.table.groups, again.zoning.rule
     count, once = int(fold.max(initial=-1)) + 1, np.ones(table.height, np.intp)
 

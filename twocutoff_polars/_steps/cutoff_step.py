@@ -19,7 +19,7 @@ from twocutoff_polars._frame.varying import TABLE_DTYPE, Covariates, table_colum
 from twocutoff_polars._frame.verification import stop_if_biased
 from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_rule
 from twocutoff_polars._rules.base import Cutoffs, Rule
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.covariate_cutoffs import Lookup
 from twocutoff_polars._stats.proportions import GRAY, NEGATIVE, POSITIVE
 
@@ -29,9 +29,9 @@ class Found:
     """Each group's cutoffs and sign."""
 
     cutoffs: Sequence[Cutoffs]
-    signs: Array
-    used: Array  # the rows that gave the cutoffs
-    barred: Array  # the rows that get none
+    signs: Integers
+    used: Mask  # the rows that gave the cutoffs
+    barred: Mask  # the rows that get none
     covariates: Covariates | None = None  # by which the cutoffs are looked up
 
 
@@ -53,7 +53,7 @@ def checksum_schema(call: Call[Any]) -> dict[str, Any]:
     return {} if call.history.scoring and not call.has(CHECKSUM_COLUMN) else {CHECKSUM_COLUMN: pl.Int64}
 
 
-def cutoff_values(rule: Rule, cutoffs: Sequence[Cutoffs], signs: Array) -> dict[str, Array]:
+def cutoff_values(rule: Rule, cutoffs: Sequence[Cutoffs], signs: Integers) -> dict[str, Floats]:
     """Each group's `c_L` and `c_H`, on the marker's own scale, and its values for the rule's own columns."""
     pairs = np.array([(c.rule_out, c.rule_in) for c in cutoffs]).reshape(-1, 2)
     low, high = (np.where(signs[:, None] < 0, -pairs[:, ::-1], pairs) + 0.0).T
@@ -61,7 +61,7 @@ def cutoff_values(rule: Rule, cutoffs: Sequence[Cutoffs], signs: Array) -> dict[
     return {"c_L": low, "c_H": high, **extras}
 
 
-def lookups_of(cutoffs: Sequence[Cutoffs], signs: Array) -> list[Lookup | None]:
+def lookups_of(cutoffs: Sequence[Cutoffs], signs: Integers) -> list[Lookup | None]:
     """On the marker's own scale."""
     return [own.lookup and own.lookup.oriented(sign) for own, sign in zip(cutoffs, signs, strict=True)]
 
@@ -138,7 +138,7 @@ class CutoffStep(Generic[FrameT]):
             columns[TABLE_COLUMN] = table_column(groups, lookups_of(found.cutoffs, found.signs))
         return columns, flags
 
-    def _flags(self, table: Table, found: Found, zone: Array) -> list[list[str]]:
+    def _flags(self, table: Table, found: Found, zone: Integers) -> list[list[str]]:
         """`zone` has the zones of the rows that were used."""
         groups = table.groups
         negative, gray, positive = (groups.count(zone == code) > 0 for code in (NEGATIVE, GRAY, POSITIVE))

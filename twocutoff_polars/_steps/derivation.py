@@ -22,7 +22,7 @@ from twocutoff_polars._frame.varying import Covariates, holds_categories
 from twocutoff_polars._model.fitting import nothing_usable
 from twocutoff_polars._pooling.class_model import PooledClasses, pools_among, rests_on_others
 from twocutoff_polars._rules.base import Cutoffs, Rule
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Mask
 from twocutoff_polars._runtime.threads import serial_blas
 from twocutoff_polars._stats.covariate_cutoffs import varying_cutoffs
 from twocutoff_polars._stats.sample import Ranked, Sample
@@ -43,7 +43,7 @@ class Solver:
         return replace(sample, confounders=self.covariates.values) if self.covariates else sample
 
     def pools(
-        self, samples: Sequence[Sample], lending: Array, of_risk: bool = False
+        self, samples: Sequence[Sample], lending: Mask, of_risk: bool = False
     ) -> Iterator[tuple[list[int], PooledClasses]]:
         """The groups of each biomarker that borrow from each other, and what they show together."""
         families = [name if lends else None for name, lends in zip(self._table.groups.biomarkers, lending, strict=True)]
@@ -51,7 +51,7 @@ class Solver:
         for members in pools_among(samples, families).values():
             yield members, PooledClasses([samples[group] for group in members], of_risk or self._zoning.on_risk)
 
-    def solve(self, samples: Sequence[Sample], wanted: Array, lending: Array) -> list[Cutoffs]:
+    def solve(self, samples: Sequence[Sample], wanted: Mask, lending: Mask) -> list[Cutoffs]:
         """The samples rise with disease. Only `wanted` groups get cutoffs, and only those `lending` borrow."""
         rule, zoning = self._zoning.rule, self._zoning
         of_marker = _classes(self.pools(samples, lending)) if zoning.borrow else {}
@@ -82,15 +82,15 @@ class Solver:
         return replace(plain, lookup=lookup, flags=tuple(flag for flag in plain.flags if flag != "single_cutoff"))
 
 
-def lending(table: Table, opposed: Array) -> Array:
+def lending(table: Table, opposed: Mask) -> Mask:
     """Which groups may borrow and lend: not those that point the other way, or that cannot be corrected."""
     if table.history.scoring:
         opposed = opposed | opposed_in(table, "fit_flags")
     return ~opposed & ~table.uncorrectable
 
 
-def opposed_in(table: Table, flags: str) -> Array:
-    return table.groups.count(table.marked(flags, "opposite_direction")) == table.groups.sizes
+def opposed_in(table: Table, flags: str) -> Mask:
+    return table.groups.count(~table.marked(flags, "opposite_direction")) < 1
 
 
 def _classes(pools: Iterator[tuple[list[int], PooledClasses]]) -> dict[int, Callable[[], tuple[Ranked, Ranked]]]:

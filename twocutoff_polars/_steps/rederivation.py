@@ -14,7 +14,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import Fitting, gathered
 from twocutoff_polars._pooling.class_model import PooledClasses
 from twocutoff_polars._rules.base import Cutoffs
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import resample_counts
 from twocutoff_polars._stats.sample import Sample
@@ -32,16 +32,16 @@ def refits_model(history: History) -> bool:
 class Choice:
     """Some of a table's rows, by how many copies of each there are. Only `train` rows shape the result."""
 
-    copies: Array
-    train: Array
+    copies: Integers
+    train: Mask
     resampled: bool = False
 
 
 @dataclass(frozen=True)
 class Rerun:
     cutoffs: list[Cutoffs]  # for each group
-    p_disease: Array  # for each row, as is `risk`; of a row's copies, the last counts
-    risk: Array
+    p_disease: Floats  # for each row, as is `risk`; of a row's copies, the last counts
+    risk: Floats
 
 
 class Rederivation:
@@ -58,7 +58,7 @@ class Rederivation:
         return Solver(self.table, self.zoning)
 
     @cached_property
-    def lending(self) -> Array:
+    def lending(self) -> Mask:
         return lending(self.table, opposed_in(self.table, "cutoff_flags"))
 
     def pools(self) -> Iterator[tuple[list[int], PooledClasses]]:
@@ -110,7 +110,7 @@ class Rederivation:
                 advance(1)
                 yield Rerun(cutoffs, p_disease, risk)
 
-    def _derive(self, choice: Choice, risk: Array) -> list[Cutoffs]:
+    def _derive(self, choice: Choice, risk: Floats) -> list[Cutoffs]:
         table, rule = self.table, self.zoning.rule
         sample = table.sample(risk if self.zoning.on_risk else table.marker, "subject")
         sample = replace(sample, risk=risk) if "risk" in rule.needs else sample
@@ -139,7 +139,7 @@ class Rederivation:
                 picks = np.repeat(np.arange(len(own)), choice.copies[own])
                 samples.append(fitting.restricted(sample.take(picks), choice.train[own[picks]]))
                 places.append(own[picks])
-        fits, scores = fitting.fit(samples, opposed_in(fitting.table, "fit_flags"), lambda done: None), []
+        fits, scores = fitting.fit(samples, opposed_in(fitting.table, "fit_flags").tolist(), lambda done: None), []
         for number in range(len(choices)):
             own_groups = slice(number * len(originals), (number + 1) * len(originals))
             p_disease, risk = gathered(fits[own_groups], places[own_groups], height)

@@ -16,7 +16,7 @@ from twocutoff_polars._frame.lazy import FrameLike, collected, only
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.verification import About
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Mask
 from twocutoff_polars._summaries.audit import audit_table
 from twocutoff_polars._summaries.borrowing import borrowing_table
 from twocutoff_polars._summaries.calibration import calibration_table
@@ -80,7 +80,7 @@ class Analysis:
         check_results(table, about)
         self.table, self.method = table, method
         self._made: dict[str, pl.DataFrame] = {}
-        self._given_limits: Array | None = None
+        self._given_limits: Floats | None = None
 
     def offers(self, name: str) -> bool:
         summary = SUMMARIES[name]
@@ -108,12 +108,12 @@ class Analysis:
         return self.grouped_by([*table.roles.by, *sites])
 
     @cached_property
-    def printed_cutoffs(self) -> Array:
+    def printed_cutoffs(self) -> Floats:
         """For each group (train and test together), cutoffs that a reader can copy."""
         return printable_cutoffs(self.table.together)
 
     @property
-    def cutoff_limits(self) -> Array:
+    def cutoff_limits(self) -> Floats:
         """For each group (train and test together) and cutoff: the limits that were given, or else the exact ones."""
         if self._given_limits is not None:
             return self._given_limits
@@ -121,7 +121,7 @@ class Analysis:
             return np.full((len(self.table.together.groups), 2, 2), np.nan)
         return self._limits_in(self.summary("intervals"))
 
-    def take_intervals(self, intervals: pl.DataFrame) -> tuple[Array, Array]:
+    def take_intervals(self, intervals: pl.DataFrame) -> tuple[Mask, Mask]:
         """Use the rows of `intervals` that came from this analysis. Gives those, and the rows about its groups."""
         keys, none = [*self.table.groups.keys, "method", "metric"], np.zeros(intervals.height, bool)
         if not self.offers("intervals") or not {*keys, "estimate", "lower", "upper"} <= set(intervals.columns):
@@ -137,7 +137,7 @@ class Analysis:
             return agree, about
         return none, about
 
-    def _limits_in(self, intervals: pl.DataFrame) -> Array:
+    def _limits_in(self, intervals: pl.DataFrame) -> Floats:
         groups = self.table.together.groups
         places = {label: group for group, label in enumerate(groups.labels)}
         limits = np.full((len(groups), 2, 2), np.nan)

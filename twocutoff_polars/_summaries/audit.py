@@ -21,13 +21,13 @@ from twocutoff_polars._frame.roles import (
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.fitting import with_confounders
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
 from twocutoff_polars._stats.verification import levels_of
 from twocutoff_polars._summaries.common import flags_column, texts
 
-_PILE = 0.05
+_CENSORED = 0.05  # the share of values at a detection limit that could hold a 95% cutoff
 VERIFIED_BY_ZONE = ("verified_negative", "verified_indeterminate", "verified_positive")
 VERIFIED_BY_LEVEL = ("verified_low", "verified_middle", "verified_high")
 
@@ -98,11 +98,11 @@ def audit_table(table: Table) -> pl.DataFrame:
     codes = codes_by_group(table, groups, columns)
     flags = data_flags(table, groups, columns, codes)
     only_blank = groups.count(blank) == groups.sizes
-    pile = np.maximum(3, _PILE * values)
+    many = np.maximum(3, _CENSORED * values)
     for group, own in enumerate(flags):
         flags[group] = ([] if only_blank[group] else own) + _flags.raised(
-            assay_floor=floor[group] >= pile[group],
-            assay_ceiling=ceiling[group] >= pile[group],
+            assay_floor=floor[group] >= many[group],
+            assay_ceiling=ceiling[group] >= many[group],
             repeat_visits=repeats[group] > 0,
             visits_ignored=repeats[group] > 0 and unaware,
         )
@@ -128,7 +128,7 @@ def audit_table(table: Table) -> pl.DataFrame:
     )
 
 
-def _verified_shares(table: Table, groups: Groups, measured: Array) -> dict[str, Array]:
+def _verified_shares(table: Table, groups: Groups, measured: Mask) -> dict[str, Floats]:
     names = VERIFIED_BY_ZONE + VERIFIED_BY_LEVEL
     if not table.has(table.roles.outcome):
         return {name: np.full(len(groups), np.nan) for name in names}
@@ -142,14 +142,14 @@ def _verified_shares(table: Table, groups: Groups, measured: Array) -> dict[str,
     }
 
 
-def _tied(groups: Groups, marker: Array, extreme: np.ufunc) -> Array:
+def _tied(groups: Groups, marker: Floats, extreme: np.ufunc) -> Integers:
     """How many rows share each group's extreme value; 0 where only one has it."""
     ends = np.append(extreme.reduceat(*groups.ordered(marker)), np.nan)
     count = groups.count(marker == ends[groups.ids])
     return np.where(count > 1, count, 0)
 
 
-def _repeats(groups: Groups, subject: Array | None, measured: Array) -> Array:
+def _repeats(groups: Groups, subject: Integers | None, measured: Mask) -> Floats:
     """How many of each group's measured rows are not their subject's first."""
     if subject is None:
         return np.full(len(groups), np.nan)

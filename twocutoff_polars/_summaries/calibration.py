@@ -1,4 +1,4 @@
-"""Whether a risk can be taken at its word."""
+"""`calibration`: how well a risk agrees with the outcome."""
 
 from collections.abc import Sequence
 from functools import partial

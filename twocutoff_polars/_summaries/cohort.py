@@ -20,7 +20,7 @@ from twocutoff_polars._frame.roles import (
     RareRoles,
 )
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED
 from twocutoff_polars._stats.variance import mean_and_sd
 from twocutoff_polars._summaries.common import summarise
@@ -107,7 +107,7 @@ def cohort_table(table: Table, columns: Sequence[str]) -> pl.DataFrame:
     return groups.table(summary.to_dict(), each=len(lines) * len(classes))
 
 
-def _figures(table: Table, line: _Line, rows: Array, weight: Array) -> tuple[int | None, float, float, float]:
+def _figures(table: Table, line: _Line, rows: Integers, weight: Floats) -> tuple[int | None, float, float, float]:
     """The count, the percentage, the mean and the SD."""
     if line.level is None:
         rows = rows[~np.isnan(line.values[rows])]
@@ -119,11 +119,11 @@ def _figures(table: Table, line: _Line, rows: Array, weight: Array) -> tuple[int
     return int(values.sum()), 100 * float(np.average(values, weights=weight[rows])), math.nan, math.nan
 
 
-def _are_enough(table: Table, rows: Array) -> bool:
+def _are_enough(table: Table, rows: Integers) -> bool:
     return (len(rows) if table.subject is None else pl.Series(table.subject[rows]).n_unique()) >= FEWEST_PEOPLE
 
 
-def _lines(table: Table, name: str, described: Array) -> Iterator[_Line]:
+def _lines(table: Table, name: str, described: Mask) -> Iterator[_Line]:
     values, levels = _read(table, name)
     missing = np.isnan(values)
     if levels is None:
@@ -148,7 +148,7 @@ def _read(table: Table, name: str) -> tuple[Array, Sequence[str] | None]:
     check_confounder_type(name, column.dtype)
     repeats = len(table.roles.markers) if table.roles.stacked else 1
     read = in_own_order(read_confounder(column, table.where, repeats), column)
-    if read.levels or column.dtype == pl.Boolean:
+    if read.exact is None or column.dtype == pl.Boolean:
         return read.values, read.levels or ("False", "True")
     missing = np.isnan(read.values)
     values = np.where(missing, np.nan, read.exact.astype(float))

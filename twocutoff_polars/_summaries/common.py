@@ -93,7 +93,7 @@ def flags_column(flags: Iterable[Iterable[str]]) -> pl.Series:
 def flags_where(conditions: Mapping[str, Array]) -> pl.Series:
     """A column of flags, given where each holds. The arrays broadcast to a row for each group."""
     kinds = flags_column(compress(conditions, holds) for holds in product((False, True), repeat=len(conditions)))
-    kind: Array = 0
+    kind = np.zeros(1, np.intp)
     for holds in conditions.values():
         kind = 2 * kind + holds
     return kinds.gather(kind.ravel())

@@ -25,7 +25,7 @@ from twocutoff_polars._frame.lazy import (
 from twocutoff_polars._frame.privacy import examples
 from twocutoff_polars._frame.roles import Label, Names, Overrides, RolesWithDirection, RolesWithRisk
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._stats.proportions import METRICS
 from twocutoff_polars._summaries.common import (
     SMALL_SAMPLE,
@@ -219,7 +219,7 @@ def _rules_table(tables: Sequence[Table], shared: Sequence[str], level: float) -
     pairs = [Comparison(side(a, group), side(b, group), group) for group, a, b in compared]
     group, first, second = np.array(compared, np.intp).reshape(-1, 3).repeat(len(METRICS), axis=0).T
 
-    def biomarkers(of_frames: Array) -> pl.Series:
+    def biomarkers(of_frames: Integers) -> pl.Series:
         if tables[leader].roles.name_column:
             return groups.keys["biomarker"].gather(group)
         return texts(table.roles.marker for table in tables).gather(of_frames)
@@ -233,7 +233,7 @@ def _rules_table(tables: Sequence[Table], shared: Sequence[str], level: float) -
     return groups.table(columns, each=group).with_columns(biomarker=biomarkers(first))
 
 
-def _check_same_people(leader: Table, table: Table, order: Array) -> None:
+def _check_same_people(leader: Table, table: Table, order: Integers) -> None:
     if (table.outcome[order] != leader.outcome).any():
         raise DataError(
             "Some people have one outcome in one frame and another in the next. Pass outcome=, and positive= if it "

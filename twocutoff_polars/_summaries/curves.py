@@ -18,7 +18,7 @@ from twocutoff_polars._frame.roles import (
     RolesWithDirection,
 )
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats
 from twocutoff_polars._stats.calibration import benefit_of_zones, net_benefit
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.proportions import GRAY, POSITIVE
@@ -181,7 +181,7 @@ def roc_curves(table: Table, groups: Sequence[int]) -> dict[int, dict[str, Roc]]
     return {group: {name: roc_points(samples[group]) for name, samples in scores.items()} for group in groups}
 
 
-def cutoff_points(table: Table) -> Array:
+def cutoff_points(table: Table) -> Floats:
     """For each group, where the rule-out and the rule-in cutoff lie in the plane of the ROC curve."""
     counts = counts_of(table).weighted.reshape(-1, 3, 2)
     called = np.stack([counts[:, GRAY:].sum(axis=1), counts[:, POSITIVE]], axis=1)
@@ -257,7 +257,7 @@ def dca_table(
         table.samples(table.sample(values, "zone"), table.zone >= 0) if zones else table.samples(table.sample(values))
     )
 
-    def benefits(of_sample: Callable[[Sample], tuple[Array, Array]]) -> Array:
+    def benefits(of_sample: Callable[[Sample], tuple[Array, Array]]) -> Floats:
         """Of a strategy, and of treating everyone."""
         return np.array([of_sample(own) for own in samples], float).reshape(len(groups), 2, len(grid)).swapaxes(0, 1)
 

@@ -19,7 +19,7 @@ from twocutoff_polars._frame.roles import (
     RolesWithRisk,
 )
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.meta_analysis import FEWEST_SITES, Pooled, pool
 from twocutoff_polars._stats.proportions import METRICS, SCALE
 from twocutoff_polars._stats.roc import auc_of, sizes_of
@@ -113,9 +113,9 @@ class SiteMeasures:
 
     table: Table
     members: list[list[int]]  # for each biomarker, the groups that are compared
-    shares: Array
-    sizes: Array  # the independent rows that each share is worth
-    limits: Array  # the lower and the upper ones, on the scale of the measures
+    shares: Floats
+    sizes: Floats  # each share's effective sample size
+    limits: Floats  # the lower and the upper ones, on the scale of the measures
     own_cutoffs: float  # as `pool` takes it
 
     @classmethod
@@ -135,19 +135,19 @@ class SiteMeasures:
         sizes = np.zeros(len(groups))
         for own in members.values():
             sizes[own] = sizes_of([aucs[group] for group in own])
-        shares, worth = counts.proportions()
+        shares, of_metrics = counts.proportions()
         limits = np.array([auc.interval(level) for auc in aucs]).reshape(-1, 2).T
         return cls(
             table,
             list(members.values()),
             np.column_stack([shares, [auc.value for auc in aucs]]),
-            np.column_stack([worth, sizes]),
+            np.column_stack([of_metrics, sizes]),
             np.concatenate([counts.limits(level), limits[..., None]], axis=2),
             _own_part(table),
         )
 
-    def estimates(self, measure: int) -> Array:
-        return self.shares[:, measure] * _SCALE[measure]
+    def estimates(self, measure: int) -> Floats:
+        return self.shares[:, measure] * float(_SCALE[measure])
 
     def pooled(self, members: list[int], measure: int, level: float) -> Pooled:
         own_cutoffs = 0 if MEASURES[measure] in _SHOWN_BY_THE_ROWS else self.own_cutoffs

@@ -19,7 +19,7 @@ from twocutoff_polars._frame.roles import (
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._rules.base import Rule
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.inference import percentile_limits
 from twocutoff_polars._stats.proportions import METRICS
@@ -137,7 +137,7 @@ def intervals_table(
     return groups.table(columns, each=len(ITEMS))
 
 
-def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap) -> tuple[Array, Array]:
+def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap) -> tuple[Floats, Floats]:
     """For each of `shown`'s groups and each cutoff: the limits, and how many resamples failed (NaN if none ran)."""
     table = shown.together
     again, groups = Rederivation(table, bootstrap.workers), table.groups

@@ -14,7 +14,7 @@ from twocutoff_polars._frame.groups import tidy_key
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
 from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._stats.contrasts import Contrast, Difference
 from twocutoff_polars._stats.inference import holm
 from twocutoff_polars._stats.proportions import METRICS
@@ -31,7 +31,7 @@ SAME_ROWS = "Rules are compared on the same rows, in any order."
 class Compared:
     """A table whose groups are compared, with each other or with another table's."""
 
-    def __init__(self, table: Table, zones: bool, specimen: Array | None = None) -> None:
+    def __init__(self, table: Table, zones: bool, specimen: Integers | None = None) -> None:
         """Rows with the same `specimen`, here or in another table, are a pair."""
         self.table, self.specimen = table, specimen
         self._on_risk = table.history.on_risk or table.roles.marker is None
@@ -39,12 +39,11 @@ class Compared:
         self._sample = table.sample(values, "subject", *(["zone"] if zones else []))
 
     @cached_property
-    def _signs(self) -> Array:
-        return np.ones(len(self.table.groups)) if self._on_risk else signs_for_summary(self.table)
+    def _signs(self) -> Integers:
+        return np.ones(len(self.table.groups), np.int8) if self._on_risk else signs_for_summary(self.table)
 
-    def side(self, group: int, rows: Array) -> "Side":
-        counted = np.broadcast_to(self.table.counted, self.table.height)
-        return Side(self, group, rows[counted[rows]])
+    def side(self, group: int, rows: Integers) -> "Side":
+        return Side(self, group, rows[self.table.counted[rows]])
 
     def sample(self, side: "Side", oriented: bool) -> Sample:
         sample = self._sample.take(side.rows).without_even_weights()
@@ -54,7 +53,7 @@ class Compared:
 class Side(NamedTuple):
     of: Compared
     group: int
-    rows: Array
+    rows: Integers
 
 
 class Comparison(NamedTuple):
@@ -111,14 +110,14 @@ def difference_columns(comparisons: Sequence[Comparison], metrics: Sequence[str]
     }
 
 
-def specimens_of_markers(table: Table, visit: str | None) -> Array:
+def specimens_of_markers(table: Table, visit: str | None) -> Integers:
     """A number for each sample that the biomarkers were measured on."""
     specimen = source_rows(table, exact=visit is None) if table.roles.stacked else table.subject
     assert specimen is not None
     if visit is None:
         return specimen
     visits = tidy_key(table.column(visit)).rank("dense").fill_null(0).to_numpy()
-    return specimen.astype(np.int64) * (int(visits.max(initial=0)) + 1) + visits
+    return np.asarray(specimen * (int(visits.max(initial=0)) + 1) + visits, np.int64)
 
 
 def shared_columns(calls: Sequence[Call[Any]]) -> list[str]:
@@ -137,7 +136,7 @@ def shared_columns(calls: Sequence[Call[Any]]) -> list[str]:
     return shared
 
 
-def specimens_of_frames(tables: Sequence[Table], shared: Sequence[str]) -> list[Array]:
+def specimens_of_frames(tables: Sequence[Table], shared: Sequence[str]) -> list[Integers]:
     """For each table, a number for each row, which is the same for the rows that agree in the `shared` columns."""
     if len({table.height for table in tables}) > 1:
         heights = " and ".join(f"{table.height:,}" for table in tables)
@@ -148,13 +147,13 @@ def specimens_of_frames(tables: Sequence[Table], shared: Sequence[str]) -> list[
     if any((digest[order] != ascending).any() for digest, order in zip(digests, orders, strict=True)):
         raise _other_rows(tables, shared)
     _check_twins(tables, orders, tie_starts(ascending))
-    specimens = [np.empty_like(order) for order in orders]
+    specimens: list[Integers] = [np.empty_like(order) for order in orders]
     for specimen, order in zip(specimens, orders, strict=True):
         specimen[order] = orders[0]
     return specimens
 
 
-def _digest(table: Table, names: Sequence[str]) -> Array:
+def _digest(table: Table, names: Sequence[str]) -> Integers:
     return table.rows[list(names)].fill_nan(None).hash_rows().to_numpy()
 
 
@@ -166,7 +165,7 @@ def _other_rows(tables: Sequence[Table], shared: Sequence[str]) -> DataError:
     )
 
 
-def _check_twins(tables: Sequence[Table], orders: Sequence[Array], starts: Array) -> None:
+def _check_twins(tables: Sequence[Table], orders: Sequence[Integers], starts: Integers) -> None:
     """Rows that look alike may be paired either way, as long as only one frame treats them differently."""
     varying = np.zeros(len(starts), np.intp)
     for table, order in zip(tables, orders, strict=True):

@@ -18,7 +18,7 @@ from twocutoff_polars._frame.roles import (
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._rules.fixed import Fixed
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Array, Floats
 from twocutoff_polars._stats.inference import holm, shortfall_p_value
 from twocutoff_polars._stats.proportions import METRICS
 from twocutoff_polars._summaries.common import classified, counts_of, method_column, summarise, texts
@@ -143,7 +143,7 @@ def intended_prevalence(table: Table) -> float | None:
     return table.history.zoning.rule.targets["prevalence"] if table.history.zoning else None
 
 
-def _adjusted(p_values: Array, biomarkers: Array) -> Array:
+def _adjusted(p_values: Floats, biomarkers: Array) -> Floats:
     adjusted = p_values.copy()
     for name in set(biomarkers):
         own = biomarkers == name
