@@ -148,7 +148,7 @@ def shapes():
 
 
 def designs(seeds=15):
-    """40 sites of 100 rows with an outcome, under each role that changes what a row is worth."""
+    """40 sites of 100 rows with an outcome, under each role that changes the effective sample size."""
     print("design | miss ÷ alone | with a gray zone | under 90%: alone | borrowing | coverage")
     for design in ("weights", "verification", "visits"):
         outcomes = []

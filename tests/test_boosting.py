@@ -49,7 +49,7 @@ def test_a_fold_has_only_the_products_that_its_own_training_rows_show():
     fold = np.arange(6000) % 5
     outcome = (rng.random(6000) < expit(np.where(fold == 0, 3 * a * b, 0))).astype(np.int8)
     sample = Sample(np.sort(marker), outcome, (a.astype(np.float32), b.astype(np.float32)), (False, False))
-    start = Robust().start(sample, fold, Processor())
+    start = Robust().base_margin(sample, fold, Processor())
     assert len(start.design.products) > 0
     assert start.coefficients[:, -len(start.design.products) :].any(axis=1).tolist() == [False, True, True, True, True]
 

@@ -212,9 +212,9 @@ def test_a_score_keeps_its_targets_with_cutoffs_on_its_values():
 
 def test_weights_give_the_populations_cutoffs():
     network = Network("calibration", 20, 300, 7)
-    data = network.draw(7).with_columns(chance=pl.when(pl.col("marker") > 0.25).then(1.0).otherwise(0.3))
-    data = data.filter(pl.col("chance") > pl.Series(np.random.default_rng(0).random(data.height))).with_columns(
-        w=1 / pl.col("chance")
+    data = network.draw(7).with_columns(p_drawn=pl.when(pl.col("marker") > 0.25).then(1.0).otherwise(0.3))
+    data = data.filter(pl.col("p_drawn") > pl.Series(np.random.default_rng(0).random(data.height))).with_columns(
+        w=1 / pl.col("p_drawn")
     )
     without = min(miss(pairs(data), network), miss(pairs(data, weights="w", borrow=False), network))
     assert miss(pairs(data, weights="w"), network) < 0.6 * without

@@ -147,7 +147,7 @@ def test_those_models_have_every_part():
     assert all(fitted(name).summary()["rounds"].max() > 0 for name in MODELS if name != "both_signs")
     assert all(fitted(name)._stored.newcomers for name in ("borrowed", "falling"))
     assert fitted("falling").summary()["direction"][0] == "lower"
-    assert fitted("plain")._stored.scorers[0].start.design.products
+    assert fitted("plain")._stored.scorers[0].base_margin.design.products
     query = tc.to_sql(on_risk(model := fitted("three_components")), model=model)
     assert all(part in query for part in ("x6_kind IN (", "NOT x6_kind IN (", "x5_c5 < ", "x5_c5 >= "))
 
@@ -333,7 +333,7 @@ def test_a_model_past_the_limits_is_refused(monkeypatch):
     cutoffs = rule(0.2, 0.6, biomarker=["marker"], applies_to="risk")
     with pytest.raises(tc.OptionError, match="depth 12, and the limit for SQLite"):
         tc.to_sql(cutoffs, model=deep_model(12), dialect="sqlite")
-    monkeypatch.setattr(trees, "MOST_SPLITS", 10)
+    monkeypatch.setattr(trees, "_MOST_SPLITS", 10)
     with pytest.raises(tc.OptionError, match="splits, and the limit for a query is 10"):
         tc.to_sql(cutoffs, model=fitted("plain"))
 

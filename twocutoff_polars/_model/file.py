@@ -193,15 +193,16 @@ def _decode_groups(
 
 
 def _encode_site(scorer: Scorer, holder: int) -> Json:
-    assert isinstance(scorer.start, LogisticMargin)
-    return {"shares": holder, "coefficients": scorer.start.coefficients[0], **_encode_calibration(scorer)}
+    assert isinstance(scorer.base_margin, LogisticMargin)
+    return {"shares": holder, "coefficients": scorer.base_margin.coefficients[0], **_encode_calibration(scorer)}
 
 
 def _decode_site(stored: Json, scorers: list[Scorer | None]) -> Scorer:
     shared = scorers[stored["shares"]]
     assert shared is not None
-    assert isinstance(shared.start, LogisticMargin)
-    return _calibrated(replace(shared, start=shared.start.in_every_fold(np.array(stored["coefficients"]))), stored)
+    assert isinstance(shared.base_margin, LogisticMargin)
+    base_margin = shared.base_margin.in_every_fold(np.array(stored["coefficients"]))
+    return _calibrated(replace(shared, base_margin=base_margin), stored)
 
 
 def _encode_calibration(scorer: Scorer) -> Json:
@@ -223,7 +224,7 @@ def _encode_scorer(scorer: Scorer, boosters: int) -> Json:
         "levels": scorer.levels,
         "ranges": scorer.ranges,
         "marginals": [[None if math.isnan(value) else value for value in own.tolist()] for own in scorer.marginals],
-        "start": _encode_start(scorer.start),
+        "start": _encode_start(scorer.base_margin),
         "rounds": scorer.forest.rounds,
         "boosters": boosters,
         **_encode_calibration(scorer),

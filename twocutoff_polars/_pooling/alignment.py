@@ -9,45 +9,48 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.scale import Cells, Scale, choose_scale, sorted_into, weighted_median
 
-_OTHER_UNIT = math.log(2)  # a prevalence alone does not change the spread this much
+_OTHER_UNIT = math.log(2)  # in log SD; a prevalence alone does not change the spread this much
+_MEDIAN_CHI_SQUARED = 0.455  # of one degree of freedom
+_OUTLYING_CHI_SQUARED = 6  # about the 1.5% point; a site beyond it is shrunk less, so that it keeps its own level
 
 
 @dataclass(frozen=True)
 class Alignment:
-    """`centre` and `unit` are one site's, or arrays with an entry for each."""
+    """`centre` and `unit` are one site's, or have an entry for each."""
 
     scale: Scale
-    centre: Array
-    unit: Array
+    centre: Floats
+    unit: Floats
 
-    def forth(self, marker: Array) -> Array:
+    def forth(self, marker: Floats) -> Floats:
         return (self.scale.forth(marker) - self.centre) / self.unit
 
-    def back(self, aligned: Array) -> Array:
+    def back(self, aligned: Floats | float) -> Floats:
         return self.scale.back(aligned * self.unit + self.centre)
 
-    def of(self, sites: Array) -> "Alignment":
+    def of(self, sites: Integers | int) -> "Alignment":
         return Alignment(self.scale, self.centre[sites], self.unit[sites])
 
 
 def align(training: Sample, sites: int) -> Alignment:
-    """For each site, and then for a typical one."""
+    """For each site, and then for a typical one. The levels are shrunk towards the typical one by empirical Bayes."""
     assert training.site is not None
     rows = sorted_into(training.site, training.marker)
     ranked = Sample(training.marker, training.outcome, weight=training.weight, site=training.site).take(rows)
     scale = _scale_of(ranked, sites)
-    cells = Cells.of(ranked.site, sites, ranked.weight)
+    cells = Cells.of(training.site[rows], sites, ranked.weight)
     mean, sd = cells.moments(cells.winsorised(scale.forth(ranked.marker)))
     size, varies = cells.size, sd > 0
     level, unit = weighted_median(mean, np.sqrt(size)), weighted_median(sd[varies], np.sqrt(size[varies]))
+    # The log SD of n normal rows has a standard error of 0.7/√n, so these terms put chance out of reach.
     own_unit = np.abs(np.log(np.where(varies, sd, unit) / unit)) > _OTHER_UNIT + 4 / np.sqrt(size) + 2 / size
     noise, squares = unit**2 / size, (mean - level) ** 2
-    between = max(weighted_median(squares / 0.455 - noise, size), 0)  # 0.455 is the median of chi-squared
-    between = np.maximum(between, squares - 6 * noise)
+    usual_variance = max(weighted_median(squares / _MEDIAN_CHI_SQUARED - noise, size), 0)
+    between = np.maximum(usual_variance, squares - _OUTLYING_CHI_SQUARED * noise)
     centre = np.where(own_unit, mean, level + (mean - level) * between / (between + noise))
     return Alignment(scale, np.append(centre, level), np.append(np.where(own_unit, sd, unit), unit))
 

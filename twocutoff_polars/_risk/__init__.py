@@ -1,1 +1,1 @@
-"""The risk model of one group: a mixture, a logistic start and boosted trees."""
+"""The risk model of one group: a mixture, a logistic regression as the base margin, and boosted trees."""

@@ -1,8 +1,8 @@
 """Stage 2: XGBoost on top of a base margin, with cross-validated early stopping.
 
 The logistic gradients are computed here and handed to XGBoost. Zeroing those of held-out and unsampled rows lets all
-folds share one matrix, and even one booster. It also avoids XGBoost's `base_margin`, with which version 3.5 predicts
-every tree again in every round.
+folds share one matrix, and even one booster. It also avoids XGBoost's own `base_margin`, with which version 3.5
+predicts every tree again in every round.
 """
 
 import math
@@ -13,11 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, module_of
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, module_of
 from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._runtime.threads import openmp_limit, repeating
 from twocutoff_polars._stats.base_margin import FOLDS
 from twocutoff_polars._stats.sample import Sample
+
+SMALL_GROUP = 5000  # labelled rows, below which fixed costs outweigh those of the rows; see benchmarks/floors.py
+
+# These trade time for memory, which benchmarks/scaling.py measures.
+# One booster with an output per fold has a fifth of the fixed cost of five boosters, but five use several cores better.
+_SEPARATE_FOLDS = 20_000
+_PAIRED_FOLDS = 5_000_000  # a booster holds about 45 bytes a row, so from here on two folds share one
+_SKETCH_ROWS = 1 << 15  # from which the bins are read: 128 for each of 256
+_CACHED_ROWS = 1 << 17  # whose gradients are computed together, while they are in the processor's cache
+_DRAWS = 1 << 19  # random numbers that are drawn once, and reused to subsample the rows of every tree
 
 
 @dataclass(frozen=True)
@@ -27,14 +37,14 @@ class Forest:
     boosters: tuple[tuple[Any, int], ...] = ()  # each with the number of its iterations that count
     rounds: int = 0
 
-    def total_margin(self, features: Array) -> Array:
-        total = 0.0
+    def total_margin(self, features: Floats) -> Floats:
+        total: Floats = module_of(features).zeros(len(features))
         for booster, iterations in self.boosters:
-            for column in margins_of(booster, features, 0, iterations).T:
-                total = total + column.astype(np.float64)
+            for column in _margins_of(booster, features, 0, iterations).T:
+                total += column.astype(np.float64)
         return total
 
-    def contributions(self, features: Array) -> Array:
+    def contributions(self, features: Floats) -> Floats:
         """Each feature's SHAP value, and then the bias. They add up to `total_margin`."""
         import xgboost
 
@@ -56,115 +66,6 @@ class Forest:
         return cls(tuple((booster, booster.num_boosted_rounds()) for booster in boosters), rounds)
 
 
-def margins_of(booster: Any, features: Array, first: int, last: int) -> Array:
-    margins = booster.inplace_predict(
-        features, iteration_range=(first, last), predict_type="margin", validate_features=False
-    )
-    return margins.reshape(len(features), -1)
-
-
-_CACHED_ROWS = 1 << 17
-
-
-@dataclass(frozen=True)
-class Training:
-    """What all folds of a group share."""
-
-    matrix: Any
-    features: Array | None  # kept only on a GPU
-    outcome: Array  # one column
-    fold: Array  # one column
-    weight: Array | None  # one column
-    draws: Array  # each tree samples the rows that a window at a random place in these marks
-    case_weight: float
-    params: dict[str, Any]
-    seed: int
-
-
-class Folds:
-    """The margins of the folds from `first` on, one for each column of `start`, which get their trees together."""
-
-    def __init__(self, training: Training, start: Array, first: int) -> None:
-        xp = module_of(start)
-        self._training, self.margins = training, start.copy()
-        self.width = start.shape[1]
-        self._numbers = xp.arange(first, first + self.width, dtype=training.fold.dtype)
-        self.held = xp.flatnonzero(training.fold == self._numbers).astype(np.uint32)  # places in the flat margins
-        self._against = 1 - 2 * training.outcome[self.held // self.width, 0]
-        self._weight = None if training.weight is None else training.weight[self.held // self.width, 0]
-
-    def held_margins(self) -> Array:
-        return self.margins.ravel().take(self.held)
-
-    def losses(self, held_margins: Array) -> Array:
-        """The log loss of each held-out row."""
-        xp = module_of(held_margins)
-        losses = xp.log1p(xp.exp(xp.minimum(self._against * held_margins, np.float32(80))))
-        return losses if self._weight is None else losses * self._weight
-
-    def gradients(self, rng: np.random.Generator) -> dict[str, Array]:
-        training, margins, xp = self._training, self.margins, module_of(self.margins)
-        first = int(rng.integers(len(training.draws) - margins.size))
-        drawn = training.draws[first : first + margins.size].reshape(margins.shape)
-        gradient, hessian = xp.empty_like(margins), xp.empty_like(margins)
-        step = _CACHED_ROWS if xp is np else len(margins)
-        for rows in (slice(row, row + step) for row in range(0, len(margins), step)):
-            weight = (training.fold[rows] != self._numbers) & drawn[rows]
-            if training.weight is not None:
-                weight = weight * training.weight[rows]
-            if training.case_weight != 1:
-                weight = weight * xp.where(training.outcome[rows], np.float32(training.case_weight), np.float32(1))
-            risk = xp.maximum(margins[rows], np.float32(-80), out=gradient[rows])
-            xp.exp(xp.negative(risk, out=risk), out=risk)
-            risk += 1
-            xp.reciprocal(risk, out=risk)
-            curvature = xp.subtract(np.float32(1), risk, out=hessian[rows])
-            curvature *= risk
-            curvature *= weight
-            risk -= training.outcome[rows]
-            risk *= weight
-        return {"grad": gradient, "hess": hessian}
-
-
-class Grower:
-    """One booster. In a round, each `width` of the columns of `start` takes its turn to get the next iteration."""
-
-    def __init__(self, training: Training, start: Array, first: int, width: int, threads: int) -> None:
-        import xgboost
-
-        self._training, self._threads, self._iterations = training, threads, 0
-        self.members = [Folds(training, start[:, i : i + width], first + i) for i in range(0, start.shape[1], width)]
-        self._rng = np.random.default_rng([training.seed, first + 1])
-        self._trees: Array = np.float32(0)  # the total of all the booster's trees
-        own = {"num_target": width, "nthread": threads, "seed": training.seed + first}
-        self.booster = xgboost.Booster({**training.params, **own}, [training.matrix])
-
-    def add_round(self) -> None:
-        # XGBoost 3.2 copies gradients on all cores whatever its `nthread`, and those threads then spin.
-        with openmp_limit(self._threads):
-            for folds in self.members:
-                self.booster.boost(self._training.matrix, self._iterations, **folds.gradients(self._rng))
-                self._iterations += 1
-                folds.margins += self._newest().reshape(folds.margins.shape)
-
-    def _newest(self) -> Array:
-        """What the last iteration adds. XGBoost has the total cached, but on a GPU it would copy that to the host."""
-        training = self._training
-        if training.features is not None:
-            return margins_of(self.booster, training.features, self._iterations - 1, self._iterations)
-        before = self._trees
-        self._trees = self.booster.predict(training.matrix, output_margin=True, validate_features=False)
-        return np.subtract(self._trees, before, out=before if before.ndim else None)
-
-
-SMALL_GROUP = 5000  # labelled rows
-# One booster with an output per fold has a fifth of the fixed cost of five boosters, but five use several cores better.
-_SEPARATE_FOLDS = 20_000
-_PAIRED_FOLDS = 5_000_000  # a booster holds about 45 bytes a row, so from here on two folds share one
-_SKETCH_ROWS = 1 << 15
-_DRAWS = 1 << 19
-
-
 @dataclass(frozen=True)
 class Schedule:
     """XGBoost's parameters, and when to stop."""
@@ -183,14 +84,14 @@ class Trainer:
     def __init__(
         self,
         sample: Sample,
-        features: Array,
-        start: Array,
-        fold: Array,
+        features: Floats,
+        base_margin: Floats,
+        fold: Integers,
         schedule: Schedule,
         seed: int,
         processor: Processor,
     ) -> None:
-        """`features` end with the sample's confounders. `start` has a column of margins for each fold."""
+        """`features` end with the sample's confounders. `base_margin` has a column of margins for each fold."""
         self.processor, self._schedule, n = processor, schedule, len(sample)
         categorical = (False,) * (features.shape[1] - len(sample.categorical)) + sample.categorical
         params = {
@@ -217,19 +118,19 @@ class Trainer:
         )
         self._threads = max(1, processor.threads // (FOLDS // size))  # of each booster
         self._growers = [
-            Grower(self._training, start[:, first : first + size], first, width, self._threads)
+            _Grower(self._training, base_margin[:, first : first + size], first, width, self._threads)
             for first in range(0, FOLDS, size)
         ]
 
-    def cross_validate(self) -> tuple[Forest, Array]:
+    def cross_validate(self) -> tuple[Forest, Floats]:
         """Boost every fold in step. Gives the forest at the best round, and each row's out-of-fold margin."""
         schedule, growers, self._growers, n = self._schedule, self._growers, [], len(self._training.outcome)
         members = [folds for grower in growers for folds in grower.members]
 
-        def mean_loss(margins: list[Array]) -> float:
+        def mean_loss(margins: list[Floats]) -> float:
             return sum(float(f.losses(m).sum(dtype=np.float64)) for f, m in zip(members, margins, strict=True)) / n
 
-        def error_of_gain(before: list[Array], after: list[Array]) -> float:
+        def error_of_gain(before: list[Floats], after: list[Floats]) -> float:
             gains = (f.losses(b) - f.losses(a) for f, b, a in zip(members, before, after, strict=True))
             return math.sqrt(sum(float((gain * gain).sum(dtype=np.float64)) for gain in gains)) / n
 
@@ -255,26 +156,129 @@ class Trainer:
             margin[folds.held // folds.width] = part
         return _forest(growers, best_round), margin
 
-    def refit(self, start: float, rounds: int) -> tuple[Forest, Array]:
+    def refit(self, base_margin: float, rounds: int) -> tuple[Forest, Floats]:
         """One booster on all rows, and their margins."""
-        margins = self.processor.xp.full(self._training.outcome.shape, start, np.float32)
-        grower = Grower(self._training, margins, FOLDS, 1, self.processor.threads)  # no row is in that fold
+        margins = self.processor.xp.full(self._training.outcome.shape, base_margin, np.float32)
+        grower = _Grower(self._training, margins, FOLDS, 1, self.processor.threads)  # no row is in that fold
         for _ in range(rounds):
             self.processor.tick()
             grower.add_round()
         return _forest([grower], rounds), grower.members[0].margins[:, 0]
 
 
-@lru_cache(maxsize=8)
-def _draws(seed: int, share: float) -> Array:
-    return np.random.default_rng(seed).random(_DRAWS) < share
+@dataclass(frozen=True)
+class Training:
+    """What all folds of a group share."""
+
+    matrix: Any
+    features: Floats | None  # kept only on a GPU
+    outcome: Integers  # one column
+    fold: Integers  # one column
+    weight: Floats | None  # one column
+    draws: Mask  # each tree samples the rows that a window at a random place in these marks
+    case_weight: float
+    params: dict[str, Any]
+    seed: int
 
 
-def _forest(growers: Sequence[Grower], rounds: int) -> Forest:
+class _Folds:
+    """The folds from `first` on, one for each column of `base_margin`, which get their trees together."""
+
+    def __init__(self, training: Training, base_margin: Floats, first: int) -> None:
+        xp = module_of(base_margin)
+        self._training = training
+        self.margins = base_margin.copy()
+        self.width = base_margin.shape[1]
+        self._numbers = xp.arange(first, first + self.width, dtype=training.fold.dtype)
+        # The held-out rows' places in the flat margins.
+        self.held: Integers = xp.flatnonzero(training.fold == self._numbers).astype(np.uint32)
+        self._against = 1 - 2 * training.outcome[self.held // self.width, 0]
+        self._weight = None if training.weight is None else training.weight[self.held // self.width, 0]
+
+    def held_margins(self) -> Floats:
+        return self.margins.ravel().take(self.held)
+
+    def losses(self, held_margins: Floats) -> Floats:
+        """The log loss of each held-out row."""
+        xp = module_of(held_margins)
+        losses: Floats = xp.log1p(xp.exp(xp.minimum(self._against * held_margins, np.float32(80))))
+        return losses if self._weight is None else losses * self._weight
+
+    def gradients(self, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """The log loss's first and second derivatives. They are zero for held-out and unsampled rows."""
+        training, margins, xp = self._training, self.margins, module_of(self.margins)
+        first = int(rng.integers(len(training.draws) - margins.size))
+        drawn = training.draws[first : first + margins.size].reshape(margins.shape)
+        gradient, hessian = xp.empty_like(margins), xp.empty_like(margins)
+        step = _CACHED_ROWS if xp is np else len(margins)
+        for rows in (slice(row, row + step) for row in range(0, len(margins), step)):
+            weight = (training.fold[rows] != self._numbers) & drawn[rows]
+            if training.weight is not None:
+                weight = weight * training.weight[rows]
+            if training.case_weight != 1:
+                weight = weight * xp.where(training.outcome[rows], np.float32(training.case_weight), np.float32(1))
+            risk = xp.maximum(margins[rows], np.float32(-80), out=gradient[rows])
+            xp.exp(xp.negative(risk, out=risk), out=risk)
+            risk += 1
+            xp.reciprocal(risk, out=risk)
+            curvature = xp.subtract(np.float32(1), risk, out=hessian[rows])
+            curvature *= risk
+            curvature *= weight
+            risk -= training.outcome[rows]
+            risk *= weight
+        return gradient, hessian
+
+
+class _Grower:
+    """One booster. In a round, each `width` columns of `base_margin` take their turn to get the next iteration."""
+
+    def __init__(self, training: Training, base_margin: Floats, first: int, width: int, threads: int) -> None:
+        import xgboost
+
+        self._training, self._threads, self._iterations = training, threads, 0
+        columns = range(0, base_margin.shape[1], width)
+        self.members = [_Folds(training, base_margin[:, i : i + width], first + i) for i in columns]
+        self._rng = np.random.default_rng([training.seed, first + 1])
+        self._trees: Floats = np.zeros((), np.float32)  # the total of all the booster's trees
+        own = {"num_target": width, "nthread": threads, "seed": training.seed + first}
+        self.booster = xgboost.Booster({**training.params, **own}, [training.matrix])
+
+    def add_round(self) -> None:
+        # XGBoost 3.2 copies gradients on all cores whatever its `nthread`, and those threads then spin.
+        with openmp_limit(self._threads):
+            for folds in self.members:
+                gradient, hessian = folds.gradients(self._rng)
+                self.booster.boost(self._training.matrix, self._iterations, grad=gradient, hess=hessian)
+                self._iterations += 1
+                folds.margins += self._newest().reshape(folds.margins.shape)
+
+    def _newest(self) -> Floats:
+        """What the last iteration adds. XGBoost has the total cached, but on a GPU it would copy that to the host."""
+        training = self._training
+        if training.features is not None:
+            return _margins_of(self.booster, training.features, self._iterations - 1, self._iterations)
+        before = self._trees
+        self._trees = self.booster.predict(training.matrix, output_margin=True, validate_features=False)
+        return np.subtract(self._trees, before, out=before if before.ndim else None)
+
+
+def _forest(growers: Sequence[_Grower], rounds: int) -> Forest:
     return Forest(tuple((grower.booster, rounds * len(grower.members)) for grower in growers if rounds), rounds)
 
 
-def _matrix(features: Array, categorical: Sequence[bool], bins: int | None, processor: Processor) -> Any:
+def _margins_of(booster: Any, features: Floats, first: int, last: int) -> Floats:
+    margins: Floats = booster.inplace_predict(
+        features, iteration_range=(first, last), predict_type="margin", validate_features=False
+    )
+    return margins.reshape(len(features), -1)
+
+
+@lru_cache(maxsize=8)
+def _draws(seed: int, share: float) -> Mask:
+    return np.random.default_rng(seed).random(_DRAWS) < share
+
+
+def _matrix(features: Floats, categorical: Sequence[bool], bins: int | None, processor: Processor) -> Any:
     """Given `bins`, a quantised matrix, which saves memory; else a plain one, which is quicker to set up."""
     import xgboost
 

@@ -1,4 +1,10 @@
-"""Stage 1: a Gaussian mixture of the marker, fitted by EM for a batch of groups at once."""
+"""Stage 1: a Gaussian mixture of the marker, fitted by accelerated EM for a batch of groups at once.
+
+Near a point, EM is a linear map whose eigenvalues are the shares of missing information. One pass over the data
+gives that map, and a leap applies it many times in closed form. A leap of one is an EM step and an endless leap is
+a Newton step, so the fit follows EM's own path and converges as Newton's method does. A leap that lowers the
+likelihood is taken back and shortened.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,32 +14,43 @@ from typing import Any
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, module_of, thinned, to_host
+from twocutoff_polars._runtime.arrays import Floats, Integers, module_of, thinned, to_host
 from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._stats.values import rank_edges
+
+_WIDTH = 4096  # longer samples are fitted on bins first, and then on all rows; benchmarks/floors.py times it
+_ROWS_TO_START = 1 << 16  # evenly spaced, which give the starting values
+_SD_FLOOR = 0.01  # times the interquartile range; without a floor, the likelihood is unbounded at tied values
+_LONGEST_LEAP = 4.0**12  # in EM steps: as good as endless
+_LEAP_TO_CONVERGE = 16  # a shorter leap promises little only because EM is slow
+_ROOT_2 = 2**0.5
+
+_Moments = tuple[Floats, Floats, Floats]
+_Evaluate = Callable[[Integers, Floats], _Moments]
 
 
 @dataclass(frozen=True)
 class Mixture:
     """Components by ascending mean; the last is the disease component."""
 
-    weights: Array
-    means: Array
-    sds: Array
+    weights: Floats
+    means: Floats
+    sds: Floats
     loglik: float = 0.0
     iterations: int = 0
     reliable: bool = True
     low: float = -np.inf  # the posterior is held flat below this marker value
     high: float = np.inf  # and above this one
 
-    def densities(self, marker: Array) -> Array:
+    def densities(self, marker: Floats) -> Floats:
         """A row for each component: its density, times its weight."""
         weights, means, sds = self.weights[:, None], self.means[:, None], self.sds[:, None]
-        return weights / (sds * np.sqrt(2 * np.pi)) * np.exp(-0.5 * ((marker - means) / sds) ** 2)
+        densities: Floats = weights / (sds * np.sqrt(2 * np.pi)) * np.exp(-0.5 * ((marker - means) / sds) ** 2)
+        return densities
 
-    def log_odds(self, marker: Array) -> Array:
+    def log_odds(self, marker: Floats) -> Floats:
         xp = module_of(marker)
-        terms = [
+        terms: list[Floats] = [
             float(np.log(weight / sd)) - 0.5 * ((marker - float(mean)) / float(sd)) ** 2
             for weight, mean, sd in zip(self.weights, self.means, self.sds, strict=True)
         ]
@@ -42,7 +59,7 @@ class Mixture:
             others = xp.logaddexp(others, term)
         return terms[-1] - others
 
-    def held_log_odds(self, marker: Array) -> Array:
+    def held_log_odds(self, marker: Floats) -> Floats:
         # A million SDs away the posterior is 0 or 1, and further out the squares would lose their difference.
         reach = 1e6 * float(self.sds.max())
         low, high = max(self.low, self.means[0] - reach), min(self.high, self.means[-1] + reach)
@@ -67,32 +84,25 @@ class Mixture:
         return float(grid[max(turned[0] - 1, 0)] if len(turned) else grid[-1])
 
 
-_WIDTH = 4096  # longer samples are fitted on bins first, and then on all rows
-_SD_FLOOR = 0.01
-_LONGEST_LEAP = 4.0**12
-_ROOT_2 = 2**0.5
-
-Moments = tuple[Array, Array, Array]
-Evaluate = Callable[[Array, Array], Moments]
-
-
 @dataclass(frozen=True)
 class Problem:
-    values: Array  # sorted
-    start: Array  # rows: weights, means, SDs
+    """One group's values, and the parameters that EM starts from."""
+
+    values: Floats  # sorted
+    start: Floats  # rows: weights, means, SDs
     sd_floor: float
-    counts: Array | None = None  # the rows' weights, with a mean of one
+    counts: Floats | None = None  # the rows' weights, with a mean of one
 
 
-def pose(values: Array, cases: Array, controls: Array, k: int, counts: Array | None = None) -> Problem:
+def pose(values: Floats, cases: Floats, controls: Floats, k: int, counts: Floats | None = None) -> Problem:
     """Start from the moments of the classes. All three arrays are sorted; controls are split by quantile."""
     share = cases.shape[0] / (cases.shape[0] + controls.shape[0])
-    some = thinned(values, 1 << 16)
+    some = thinned(values, _ROWS_TO_START)
     lower, upper = np.interp([0.25, 0.75], np.linspace(0, 1, len(some)), some)
     floor = _SD_FLOOR * float(upper - lower or some.std(ddof=1) or values[-1] - values[0])
-    healthy = thinned(controls, 1 << 16)
+    healthy = thinned(controls, _ROWS_TO_START)
     healthy = healthy if len(healthy) >= 2 * (k - 1) else np.repeat(healthy, k)
-    parts = [*np.array_split(healthy, k - 1), thinned(cases, 1 << 16)]
+    parts = [*np.array_split(healthy, k - 1), thinned(cases, _ROWS_TO_START)]
     weights = [(1 - share) * len(part) / len(healthy) for part in parts[:-1]] + [share]
     start = [weights, [part.mean() for part in parts], [max(part.std(ddof=1), floor) for part in parts]]
     return Problem(values, np.array(start), floor, counts)
@@ -101,7 +111,7 @@ def pose(values: Array, cases: Array, controls: Array, k: int, counts: Array | N
 def fit_mixtures(problems: Sequence[Problem], maxit: int, epsilon: float, processor: Processor) -> list[Mixture]:
     """Fit each problem. A result depends on its own problem alone, bit for bit."""
     xp = processor.xp
-    batches: dict[int, list[tuple[int, Array, Array]]] = defaultdict(list)
+    batches: dict[int, list[tuple[int, Floats, Floats]]] = defaultdict(list)
     for index, problem in enumerate(problems):
         values, counts = _condensed(xp, problem.values, problem.counts)
         batches[values.shape[0]].append((index, values, counts))
@@ -109,14 +119,14 @@ def fit_mixtures(problems: Sequence[Problem], maxit: int, epsilon: float, proces
     for batch in batches.values():
         indices, all_values, all_counts = zip(*batch, strict=True)
         evaluate = partial(_batch_moments, processor, xp.stack(all_values), xp.asarray(np.stack(all_counts)))
-        fits.update(zip(indices, _climb(evaluate, [problems[i] for i in indices], maxit, epsilon, 1.0), strict=True))
+        fits.update(zip(indices, _maximise(evaluate, [problems[i] for i in indices], maxit, epsilon, 1.0), strict=True))
     return [
         _polish(problem, fits[index], maxit, epsilon, processor) if problem.values.shape[0] > _WIDTH else fits[index]
         for index, problem in enumerate(problems)
     ]
 
 
-def _condensed(xp: Any, values: Array, weights: Array | None) -> tuple[Array, Array]:
+def _condensed(xp: Any, values: Floats, weights: Floats | None) -> tuple[Floats, Floats]:
     """Values with counts, padded to one of a few widths so that groups of like size stack."""
     n = values.shape[0]
     edges = np.arange(n + 1) if n <= _WIDTH else rank_edges(n, _WIDTH // 2 - 32)
@@ -130,10 +140,11 @@ def _condensed(xp: Any, values: Array, weights: Array | None) -> tuple[Array, Ar
 
 
 def _polish(problem: Problem, rough: Mixture, maxit: int, epsilon: float, processor: Processor) -> Mixture:
+    """Refine a fit to binned values on all rows."""
     xp, values = processor.xp, problem.values
     full = values.shape[0] // _WIDTH
 
-    def folded(column: Array) -> tuple[Array, Array]:
+    def folded(column: Floats) -> tuple[Floats, Floats]:
         """In full lines, and the rest."""
         rest = xp.reshape(column[full * _WIDTH - 1 :], (1, -1))[:, 1:]
         return xp.reshape(column[: full * _WIDTH], (full, _WIDTH)), rest
@@ -141,10 +152,10 @@ def _polish(problem: Problem, rough: Mixture, maxit: int, epsilon: float, proces
     lines, rest = folded(values)
     counts, rest_counts = (None, None) if problem.counts is None else folded(problem.counts)
 
-    def evaluate(_: Array, parameters: Array) -> Moments:
+    def evaluate(_: Integers, parameters: Floats) -> _Moments:
         processor.tick()
 
-        def of_block(block: slice) -> Moments:
+        def of_block(block: slice) -> _Moments:
             return _moments(xp, lines[block, :], None if counts is None else counts[block, :], parameters)
 
         parts = [
@@ -155,48 +166,13 @@ def _polish(problem: Problem, rough: Mixture, maxit: int, epsilon: float, proces
         return loglik, within, between
 
     restart = Problem(values, np.array([rough.weights, rough.means, rough.sds]), problem.sd_floor)
-    return _climb(evaluate, [restart], maxit, epsilon, _LONGEST_LEAP / 256, spent=rough.iterations)[0]
+    return _maximise(evaluate, [restart], maxit, epsilon, _LONGEST_LEAP / 256, spent=rough.iterations)[0]
 
 
-def _batch_moments(processor: Processor, values: Array, counts: Array, active: Array, parameters: Array) -> Moments:
-    xp = processor.xp
-
-    def of_block(block: slice) -> Moments:
-        rows = xp.asarray(active[block])
-        return _moments(xp, xp.take(values, rows, axis=0), xp.take(counts, rows, axis=0), parameters[block])
-
-    parts = processor.blocks(of_block, len(active), values.shape[1], parameters[0].size)
-    loglik, within, between = (np.concatenate(part) for part in zip(*parts, strict=True))
-    return loglik, within, between
-
-
-def _moments(xp: Any, values: Array, counts: Array | None, parameters: Array) -> Moments:
-    """The E step on lines of values: the log likelihood, and second moments of the scores.
-
-    A component's scores are 1, u and (u² - 1)/√2 for the standardised value u, which are orthonormal under it.
-    """
-    weights, means, sds = parameters[:, 0], parameters[:, 1], parameters[:, 2]
-    local = xp.asarray(np.array([np.log(weights / sds) - 0.5 * np.log(2 * np.pi), means, 1 / sds])[..., None])
-    u = (values[:, None, :] - local[1, ...]) * local[2, ...]
-    square = u * u
-    log_joint = local[0, ...] - 0.5 * square
-    peak = xp.max(log_joint, axis=1, keepdims=True)
-    joint = xp.exp(xp.maximum(log_joint - peak, -200.0))
-    total = xp.sum(joint, axis=1, keepdims=True)
-    log_density = (peak + xp.log(total))[:, 0, :]
-    scores = xp.stack([xp.ones_like(u), u, (square - 1) / _ROOT_2], axis=2)
-    shared = scores * (joint / total)[:, :, None, :]
-    counted = shared
-    if counts is not None:
-        counted, log_density = shared * counts[:, None, None, :], log_density * counts
-    flat = (values.shape[0], 3 * means.shape[1], values.shape[1])
-    between = xp.reshape(counted, flat) @ xp.reshape(shared, flat).mT
-    return to_host(xp.sum(log_density, axis=1)), to_host(counted @ scores.mT), to_host(between)
-
-
-def _climb(
-    evaluate: Evaluate, problems: Sequence[Problem], maxit: int, epsilon: float, first_leap: float, spent: int = 0
+def _maximise(
+    evaluate: _Evaluate, problems: Sequence[Problem], maxit: int, epsilon: float, first_leap: float, spent: int = 0
 ) -> list[Mixture]:
+    """Leap until each problem has converged. `spent` iterations count against `maxit` already."""
     parameters = np.stack([problem.start for problem in problems])
     floor = np.array([[problem.sd_floor] for problem in problems])
     n = np.array([problem.values.shape[0] for problem in problems], float)
@@ -207,7 +183,7 @@ def _climb(
     while len(active := active[~converged[active] & (iterations[active] < maxit)]):
         a = active
         trial, promised = _leap(parameters[a], within[a], between[a], n[a], floor[a], leap[a])
-        converged[a] = (promised < tolerance[a]) & (leap[a] >= 16)
+        converged[a] = (promised < tolerance[a]) & (leap[a] >= _LEAP_TO_CONVERGE)
         if converged[a].all():
             break
         moments = evaluate(a, trial)
@@ -226,7 +202,9 @@ def _climb(
     return fits
 
 
-def _leap(parameters: Array, within: Array, between: Array, n: Array, floor: Array, leap: Array) -> tuple[Array, Array]:
+def _leap(
+    parameters: Floats, within: Floats, between: Floats, n: Floats, floor: Floats, leap: Floats
+) -> tuple[Floats, Floats]:
     """The parameters after `leap` linearised EM steps, and the gain that a quadratic model promises."""
     weights, means, sds = parameters[:, 0], parameters[:, 1], parameters[:, 2]
     size = n[:, None] * weights
@@ -256,3 +234,41 @@ def _leap(parameters: Array, within: Array, between: Array, n: Array, floor: Arr
     weights = np.maximum(weights * mass, 1e-30)
     weights /= weights.sum(axis=1, keepdims=True)
     return np.stack([weights, means + sds * shift, np.maximum(sds * np.sqrt(variance), floor)], axis=1), promised
+
+
+def _batch_moments(
+    processor: Processor, values: Floats, counts: Floats, active: Integers, parameters: Floats
+) -> _Moments:
+    xp = processor.xp
+
+    def of_block(block: slice) -> _Moments:
+        rows = xp.asarray(active[block])
+        return _moments(xp, xp.take(values, rows, axis=0), xp.take(counts, rows, axis=0), parameters[block])
+
+    parts = processor.blocks(of_block, len(active), values.shape[1], parameters[0].size)
+    loglik, within, between = (np.concatenate(part) for part in zip(*parts, strict=True))
+    return loglik, within, between
+
+
+def _moments(xp: Any, values: Floats, counts: Floats | None, parameters: Floats) -> _Moments:
+    """The E step on lines of values: the log likelihood, and second moments of the scores.
+
+    A component's scores are 1, u and (u² - 1)/√2 for the standardised value u, which are orthonormal under it.
+    """
+    weights, means, sds = parameters[:, 0], parameters[:, 1], parameters[:, 2]
+    local = xp.asarray(np.array([np.log(weights / sds) - 0.5 * np.log(2 * np.pi), means, 1 / sds])[..., None])
+    u = (values[:, None, :] - local[1, ...]) * local[2, ...]
+    square = u * u
+    log_joint = local[0, ...] - 0.5 * square
+    peak = xp.max(log_joint, axis=1, keepdims=True)
+    joint = xp.exp(xp.maximum(log_joint - peak, -200.0))
+    total = xp.sum(joint, axis=1, keepdims=True)
+    log_density = (peak + xp.log(total))[:, 0, :]
+    scores = xp.stack([xp.ones_like(u), u, (square - 1) / _ROOT_2], axis=2)
+    shared = scores * (joint / total)[:, :, None, :]
+    counted = shared
+    if counts is not None:
+        counted, log_density = shared * counts[:, None, None, :], log_density * counts
+    flat = (values.shape[0], 3 * means.shape[1], values.shape[1])
+    between = xp.reshape(counted, flat) @ xp.reshape(shared, flat).mT
+    return to_host(xp.sum(log_density, axis=1)), to_host(counted @ scores.mT), to_host(between)

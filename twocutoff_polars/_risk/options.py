@@ -43,7 +43,7 @@ _SET_ELSEWHERE = {
     "n_jobs": "pass executor= to limit the cores",
     "nrounds": "cross-validation chooses the rounds",
     "n_estimators": "cross-validation chooses the rounds",
-    "base_score": "the recipe sets the starting margin",
+    "base_score": "the recipe sets the base margin",
     "monotone_constraints": "the recipe sets the constraints",
 }
 

@@ -8,19 +8,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twocutoff_polars._pooling.mixed_model import fit_deviations
+from twocutoff_polars._pooling.mixed_model import fit_departures
 from twocutoff_polars._risk.boosting import SMALL_GROUP, Forest, Schedule, Trainer
 from twocutoff_polars._risk.mixture import Mixture
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._stats.base_margin import FOLDS, BaseMargin, ConstantMargin, LogisticMargin, fit_folds
 from twocutoff_polars._stats.design import plan_design
 from twocutoff_polars._stats.sample import Sample
 
-XGB_DEFAULTS = {"max_depth": 3, "eta": 0.05, "subsample": 0.8, "colsample_bytree": 0.8}
+XGB_DEFAULTS = {"max_depth": 3, "eta": 0.05, "subsample": 0.8, "colsample_bytree": 0.8}  # the R package's
+# The robust recipe's schedule serves the time and the error against the true risk in benchmarks/pipeline.py.
 _TINY_GROUP = 500  # below this, trees change the error against the true risk by about 1%, either way
 _LEAST_GAIN = 2e-5  # in log loss, per round
-_LONGEST_STEP = 0.3
+_LARGEST_ETA = 0.3  # XGBoost's own default
 
 
 class Recipe(ABC):
@@ -33,7 +34,7 @@ class Recipe(ABC):
         """The mixture whose posterior the trees see."""
 
     @abstractmethod
-    def start(self, labelled: Sample, fold: Array, processor: Processor) -> BaseMargin:
+    def base_margin(self, labelled: Sample, fold: Integers, processor: Processor) -> BaseMargin:
         """The margins to boost from. The sample is sorted by its marker."""
 
     @abstractmethod
@@ -41,7 +42,7 @@ class Recipe(ABC):
         """How a group with this many labelled rows is boosted."""
 
     @abstractmethod
-    def grow(self, trainer: Trainer, start: BaseMargin) -> tuple[Forest, Array]:
+    def grow(self, trainer: Trainer, base_margin: BaseMargin) -> tuple[Forest, Floats]:
         """The trees, and the training rows' out-of-fold margins. With none, they are scored as any other rows are."""
 
 
@@ -56,18 +57,18 @@ class Robust(Recipe):
     def posterior_of(self, mixture: Mixture) -> Mixture:
         return mixture.flattened()
 
-    def start(self, labelled: Sample, fold: Array, processor: Processor) -> BaseMargin:
+    def base_margin(self, labelled: Sample, fold: Integers, processor: Processor) -> BaseMargin:
         design = plan_design(labelled, pieces=3 if len(labelled) < SMALL_GROUP else 5)
-        labelled = _worth_its_people(labelled, processor)
+        labelled = _weighted_by_people(labelled, processor)
         shared = LogisticMargin(*fit_folds(design, labelled, fold, FOLDS, processor))
-        return shared if labelled.site is None else fit_deviations(shared, labelled, fold, processor)
+        return shared if labelled.site is None else fit_departures(shared, labelled, fold, processor)
 
     def schedule(self, rows: int, xgb_params: Mapping[str, Any]) -> Schedule:
         small, usual = rows < SMALL_GROUP, XGB_DEFAULTS["eta"]
         params: dict[str, Any] = {
             **XGB_DEFAULTS,
             # Short steps average out the noise in the leaves, which falls with the root of the rows.
-            "eta": usual if small else min(usual * math.sqrt(rows / SMALL_GROUP), _LONGEST_STEP),
+            "eta": usual if small else min(usual * math.sqrt(rows / SMALL_GROUP), _LARGEST_ETA),
             "max_bin": min(64, max(16, rows // 10)) if small else 256,
             **xgb_params,
             "monotone_constraints": "(1,1)",  # the posterior and the marker
@@ -81,7 +82,7 @@ class Robust(Recipe):
             trial=2 if rows < _TINY_GROUP else 1,
         )
 
-    def grow(self, trainer: Trainer, start: BaseMargin) -> tuple[Forest, Array]:
+    def grow(self, trainer: Trainer, base_margin: BaseMargin) -> tuple[Forest, Floats]:
         return trainer.cross_validate()
 
 
@@ -93,7 +94,7 @@ class Original(Recipe):
     def posterior_of(self, mixture: Mixture) -> Mixture:
         return mixture
 
-    def start(self, labelled: Sample, fold: Array, processor: Processor) -> BaseMargin:
+    def base_margin(self, labelled: Sample, fold: Integers, processor: Processor) -> BaseMargin:
         prevalence = float(processor.xp.average(labelled.outcome, weights=labelled.weight))
         return ConstantMargin(float(np.log(prevalence / (1 - prevalence))))
 
@@ -101,13 +102,13 @@ class Original(Recipe):
         params = {**XGB_DEFAULTS, "max_bin": 256, **xgb_params}
         return Schedule(params, every=1, patience=20, least_gain=0.0, most_rounds=500, trial=None)
 
-    def grow(self, trainer: Trainer, start: BaseMargin) -> tuple[Forest, Array]:
-        assert isinstance(start, ConstantMargin)
-        forest, margins = trainer.refit(start.margin, trainer.cross_validate()[0].rounds)
+    def grow(self, trainer: Trainer, base_margin: BaseMargin) -> tuple[Forest, Floats]:
+        assert isinstance(base_margin, ConstantMargin)
+        forest, margins = trainer.refit(base_margin.margin, trainer.cross_validate()[0].rounds)
         return forest, margins[:0]  # they are rounded otherwise than a prediction, which would part tied risks
 
 
-def _worth_its_people(sample: Sample, processor: Processor) -> Sample:
+def _weighted_by_people(sample: Sample, processor: Processor) -> Sample:
     """Repeat visits are little further evidence, so the weights sum to the people, against whom the penalties weigh."""
     if sample.subject is None or sample.copied or (people := len(processor.xp.unique(sample.subject))) == len(sample):
         return sample

@@ -12,13 +12,17 @@ from twocutoff_polars._risk.mixture import Mixture, Problem, fit_mixtures, pose
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.recipes import RECIPES
 from twocutoff_polars._risk.scorer import Scorer, features, posterior
-from twocutoff_polars._runtime.arrays import Array, expit, to_host
+from twocutoff_polars._runtime.arrays import Floats, Integers, expit, to_host
 from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOVER, Hardware, Processor, Setback
 from twocutoff_polars._stats.base_margin import FOLDS
 from twocutoff_polars._stats.resampling import deal_folds, has_repeat_visits
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
+from twocutoff_polars._stats.variance import scaled_to_effective_size
 
-FEWEST_PER_CLASS = 5
+_FEWEST_PER_CLASS = FOLDS  # so that each fold holds out a case and a control
+# A forest of this many rounds, and one more for so many rows, is examined for repeat visits. The limit only spares
+# ordinary fits the time of that check.
+_SUSPECT_ROUNDS, _ROWS_PER_ROUND = 30, 100
 
 
 @dataclass(frozen=True)
@@ -26,24 +30,13 @@ class GroupFit:
     """A group's scores, in the order of its sample. A group that cannot be fitted has only flags."""
 
     flags: tuple[str, ...]
-    p_disease: Array | None = None
-    risk: Array | None = None
+    p_disease: Floats | None = None
+    risk: Floats | None = None
     scorer: Scorer | None = None  # its boosters travel as `trees`
     trees: tuple[bytes, ...] = ()
     devices: tuple[str | None, str | None] = (None, None)
     setback: Setback | None = None
     newcomer: Scorer | None = None  # for a site that a model shared by several has not seen
-
-
-@dataclass(frozen=True)
-class _Ready:
-    """A group's training rows, in order, and the rest."""
-
-    sample: Sample
-    order: Array
-    training: Sample
-    levels: tuple[Array | None, ...]
-    problem: Problem
 
 
 def fit_batch(samples: Sequence[Sample], hardware: Hardware, options: FitOptions, keep: bool) -> list[GroupFit]:
@@ -60,9 +53,20 @@ def fit_batch(samples: Sequence[Sample], hardware: Hardware, options: FitOptions
     for index, mixture in zip(list(ready), mixtures, strict=True):
         second = hardware.processor(len(samples[index]), BOOSTING_CROSSOVER)
         # Popped, so that a large group's sorted copy is freed before the boosting needs the memory.
-        fit = _finish(*_start(ready.pop(index), mixture, options, second, keep), options, keep)
+        fit = _finish(*_before_trees(ready.pop(index), mixture, options, second, keep), options, keep)
         fits[index] = replace(fit, setback=hardware.setback, devices=(first.device, second.device))
     return [fits[index] for index in range(len(samples))]
+
+
+@dataclass(frozen=True)
+class _Ready:
+    """A group, ready for its mixture. `order` gives the places of its sorted `training` rows in its `sample`."""
+
+    sample: Sample
+    order: Integers
+    training: Sample
+    levels: tuple[Floats | None, ...]
+    problem: Problem
 
 
 class _UnfitError(Exception):
@@ -72,7 +76,7 @@ class _UnfitError(Exception):
 def _prepare(sample: Sample, options: FitOptions, processor: Processor) -> _Ready:
     rows = None if sample.train is None else processor.xp.flatnonzero(sample.train)
     training = sample if rows is None else replace(sample, train=None).take(rows)
-    if min(training.people(CASE), training.people(CONTROL)) < FEWEST_PER_CLASS:
+    if min(training.people(CASE), training.people(CONTROL)) < _FEWEST_PER_CLASS:
         raise _UnfitError("too_few")
     levels, order = training.levels(), training.order()
     training = training.recoded(levels).apply(lambda column: column.take(order))
@@ -85,9 +89,9 @@ def _prepare(sample: Sample, options: FitOptions, processor: Processor) -> _Read
     return _Ready(sample, order if rows is None else rows[order], training, levels, problem)
 
 
-def _start(
+def _before_trees(
     group: _Ready, mixture: Mixture, options: FitOptions, processor: Processor, keep: bool
-) -> tuple[Sample, Array, Scorer, Trainer]:
+) -> tuple[Sample, Integers, Scorer, Trainer]:
     """The group's sample, the places of its labelled training rows, a scorer with no trees yet, and their trainer."""
     recipe = RECIPES[options.recipe]
     mixture = recipe.posterior_of(mixture)
@@ -95,16 +99,15 @@ def _start(
     if (labelled.outcome == UNLABELLED).any():
         known = processor.xp.flatnonzero(labelled.outcome != UNLABELLED)
         labelled, rows = labelled.take(known), rows[known]
-    if (
-        weight := labelled.label_weight
-    ) is not None:  # scaled to what the rows are worth, which the penalties weigh against
-        labelled = replace(labelled, weight=weight * (weight.sum() / (weight * weight).sum()), p_verified=None)
+    if (weight := labelled.label_weight) is not None:
+        # The penalties weigh against the effective sample size.
+        labelled = replace(labelled, weight=scaled_to_effective_size(weight), p_verified=None)
     fold = deal_folds(labelled, FOLDS, options.seed)
-    start = recipe.start(labelled, fold, processor)
+    base_margin = recipe.base_margin(labelled, fold, processor)
     trainer = Trainer(
         labelled,
-        features(start, labelled, posterior(mixture, labelled.marker, processor), processor),
-        start.margins(labelled, processor),
+        features(base_margin, labelled, posterior(mixture, labelled.marker, processor), processor),
+        base_margin.margins(labelled, processor),
         fold,
         recipe.schedule(len(labelled), options.xgb_params or {}),
         options.seed,
@@ -114,14 +117,16 @@ def _start(
     return (
         group.sample,
         rows.astype(np.uint32),
-        Scorer(mixture, group.levels, start, Forest(), ranges, quantiles),
+        Scorer(mixture, group.levels, base_margin, Forest(), ranges, quantiles),
         trainer,
     )
 
 
-def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, options: FitOptions, keep: bool) -> GroupFit:
+def _finish(
+    sample: Sample, rows: Integers, scorer: Scorer, trainer: Trainer, options: FitOptions, keep: bool
+) -> GroupFit:
     processor, recipe = trainer.processor, RECIPES[options.recipe]
-    forest, margin = recipe.grow(trainer, scorer.start)
+    forest, margin = recipe.grow(trainer, scorer.base_margin)
     memorised = _may_memorise(sample, rows, forest) and has_repeat_visits(sample.apply(to_host).take(to_host(rows)))
     rows, risk = rows[: len(margin)], processor.xp.full(len(sample), np.nan)
 
@@ -143,6 +148,6 @@ def _finish(sample: Sample, rows: Array, scorer: Scorer, trainer: Trainer, optio
     )
 
 
-def _may_memorise(sample: Sample, rows: Array, forest: Forest) -> bool:
+def _may_memorise(sample: Sample, rows: Integers, forest: Forest) -> bool:
     """Trees that learn people by heart, from their visits in other folds, go on gaining for many rounds."""
-    return sample.subject is None and forest.rounds >= 30 + len(rows) // 100
+    return sample.subject is None and forest.rounds >= _SUSPECT_ROUNDS + len(rows) // _ROWS_PER_ROUND

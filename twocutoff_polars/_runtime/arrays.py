@@ -23,7 +23,8 @@ def module_of(array: Array) -> Any:
 
 
 def to_host(array: Array) -> Array:
-    return array.get() if hasattr(array, "__cuda_array_interface__") else np.asarray(array)
+    anywhere: Any = array  # only CuPy's arrays have `get`
+    return np.asarray(anywhere.get() if hasattr(array, "__cuda_array_interface__") else array)
 
 
 def thinned(array: Array, most: int) -> Array:
@@ -31,6 +32,7 @@ def thinned(array: Array, most: int) -> Array:
     return to_host(array[:: max(1, -(-array.shape[0] // most))])
 
 
-def expit(margin: Array) -> Array:
+def expit(margin: Floats) -> Floats:
     xp = module_of(margin)
-    return 1 / (1 + xp.exp(-xp.maximum(margin, -700.0)))
+    odds_against: Floats = xp.exp(-xp.maximum(margin, -700.0))  # any lower would overflow
+    return 1 / (1 + odds_against)

@@ -22,6 +22,12 @@ from twocutoff_polars._runtime.device import chosen_gpu
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Work is counted in rows. These serve the runs with many sites in benchmarks/scaling.py.
+_COST_A_PROCESS = 60_000  # the work that repays the start of one more process
+_LEAST_SHARE = 15_000  # the work that repays sending it to one that has started
+_IDLE_SECONDS = 60  # after which a helper leaves, and gives its memory back
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -55,6 +61,15 @@ class Workers:
             yield bar.update
 
 
+class InlineExecutor(Executor):
+    """Runs a job at once, on the caller's thread."""
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        future: Future[R] = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
 def run_all(
     executor: Executor, function: Callable[[T], R], jobs: Iterable[T], waiting: Callable[[], object] = lambda: None
 ) -> Iterator[tuple[int, R]]:
@@ -78,15 +93,6 @@ def run_all(
             future.cancel()
 
 
-class InlineExecutor(Executor):
-    """Runs a job at once, on the caller's thread."""
-
-    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
-        future: Future[R] = Future()
-        future.set_result(fn(*args, **kwargs))
-        return future
-
-
 def check_not_forking(executor: Executor | None) -> None:
     """For work that calls Polars, which deadlocks in a forked process."""
     context = getattr(executor, "_mp_context", None)
@@ -97,14 +103,11 @@ def check_not_forking(executor: Executor | None) -> None:
         )
 
 
-_COST_A_PROCESS = 60_000  # the work, in rows, that repays the start of one more process
-_LEAST_SHARE = 15_000  # the work that is worth sending to one that has started
-_IDLE_SECONDS = 60
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
-
-
 class HelperProcesses:
-    """Each helper is an executor of its own, so that one can be added while others work."""
+    """They start afresh on every platform, never import the user's script, and leave when idle.
+
+    Each helper is an executor of its own, so that one can be added while others work.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -133,7 +136,7 @@ class HelperProcesses:
             with suppress(BrokenExecutor):  # it was killed
                 return self._executors[number], self._executors[number].submit(int)
         fresh = self._executors[number] = ProcessPoolExecutor(
-            1, timeout=_IDLE_SECONDS, initializer=_start, env=_ONE_THREAD
+            1, timeout=_IDLE_SECONDS, initializer=_start_helper, env=_ONE_THREAD
         )
         return fresh, fresh.submit(int)
 
@@ -143,7 +146,7 @@ class HelperProcesses:
                 self._executors.popitem()[1].shutdown(wait=False, kill_workers=True)
 
 
-def _start() -> None:
+def _start_helper() -> None:
     threading.Thread(target=_leave_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     # XGBoost imports scikit-learn if it can, which takes longer than all the rest and is of no use here.
     sys.modules["sklearn"] = None  # type: ignore[assignment]

@@ -1,4 +1,8 @@
-"""A model's risk as SQL: the twin of `Predictor.scores` and `Scorer.score`, with trees as CASE expressions."""
+"""A model's risk as SQL, with XGBoost's trees as CASE expressions.
+
+`RiskSql` is the twin of `Predictor.scores`, which gives each row to its group's scorer, and `_ScorerSql` that of
+`Scorer.score`. The numbers that scale its terms are those of `Design`. tests/test_sql.py holds the twins together.
+"""
 
 import json
 import math
@@ -14,7 +18,7 @@ from twocutoff_polars._frame.confounders import places_of
 from twocutoff_polars._model.file import Stored
 from twocutoff_polars._risk.boosting import Forest
 from twocutoff_polars._risk.scorer import Scorer
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._sql import inputs
 from twocutoff_polars._sql.dialects import Dialect
 from twocutoff_polars._sql.syntax import NULL, Sql, Step, case, total
@@ -26,6 +30,12 @@ from twocutoff_polars._stats.sample import LARGEST
 _MOST_SHARED_TERMS = 200  # each is a column, and PostgreSQL allows 1,664
 _NEGLIGIBLE = 1e-100  # a smaller value counts as 0, since PostgreSQL stops when a product underflows
 _SPLITTER = 2**29 + 1  # with which Veltkamp's splitting rounds a double to the 24 bits of a float32
+
+_WIDEST_EXPONENT = 700  # beyond it, PostgreSQL's exp() stops with an error
+_UNUSED = "0"  # for a column that this model does not read
+
+_MOST_SPLITS = 200_000  # such a query has about 20 MB of text, which a database parses each time
+_LEAF = -1  # XGBoost's mark in place of a child
 
 
 class RiskSql:
@@ -39,16 +49,16 @@ class RiskSql:
         self._groups = triage.model_groups
         self._newcomers = {place: scorer for place, scorer in stored.newcomers.items() if place in self._groups}
         self._models: list[tuple[int, Scorer]] = [*triage.scorers.items(), *self._newcomers.items()]
-        self._scorers = [ScorerSql(dialect, scorer, self._confounders) for _, scorer in self._models]
+        self._scorers = [_ScorerSql(dialect, scorer, self._confounders) for _, scorer in self._models]
 
     def steps(self) -> list[Step]:
         shared = self._shared_terms()
         numeric = [raw for raw, levels in zip(self._raw, self._stored.levels, strict=True) if levels is None]
-        aligned = self._columns(ScorerSql.aligned)
-        ranges = self._columns(ScorerSql.held, ScorerSql.winsorised)
-        features = self._columns(ScorerSql.p_disease, ScorerSql.unitless, ScorerSql.normal_score)
+        aligned = self._columns(_ScorerSql.aligned)
+        ranges = self._columns(_ScorerSql.held, _ScorerSql.winsorised)
+        features = self._columns(_ScorerSql.p_disease, _ScorerSql.unitless, _ScorerSql.normal_score)
         features |= {name: term for term, name in shared.items()}
-        start = self._by_model(scorer.start_margin(shared) for scorer in self._scorers)
+        base_margin = self._by_model(scorer.base_margin(shared) for scorer in self._scorers)
         risk = case([(self._can_be_scored(), self._by_model(scorer.risk() for scorer in self._scorers))])
         return [
             Step("tc_inputs", "The columns that the model reads", self._inputs()),
@@ -57,12 +67,12 @@ class RiskSql:
             Step("tc_prepared", "The inputs as the model takes them", aligned | self._prepared_confounders()),
             Step("tc_ranges", "The marker within the model's ranges", ranges),
             Step("tc_features", "The mixture's posterior, and terms for the regression and the trees", features),
-            Step("tc_start", "The log odds before the trees", {"start_margin": start}),
+            Step("tc_base", "The log odds before the trees", {"base_margin": base_margin}),
             Step("tc_trees", "The log odds after the trees", {"margin": self._margin()}),
             Step("tc_risk", "The risk", {"adjusted_risk": risk}),
         ]
 
-    def _columns(self, *methods: Callable[["ScorerSql"], Sql]) -> dict[str, Sql]:
+    def _columns(self, *methods: Callable[["_ScorerSql"], Sql]) -> dict[str, Sql]:
         return {method.__name__: self._by_model(map(method, self._scorers)) for method in methods}
 
     def _by_model(self, choices: Iterable[Sql]) -> Sql:
@@ -119,8 +129,9 @@ class RiskSql:
         spread = f"{value} * {_SPLITTER}"
         return case([self._negligible(value)], f"{spread} - ({spread} - {value})")
 
-    def _code(self, value: Sql, labels: Mapping[int, str], in_group: Array) -> Sql:
+    def _code(self, value: Sql, labels: Mapping[int, str], in_group: Integers | None) -> Sql:
         """A category that the group lacked is missing."""
+        assert in_group is not None
         own = ((code, labels[place]) for code, place in enumerate(in_group.tolist()) if place in labels)
         branches = [(inputs.has_label(self._dialect, value, label), str(code)) for code, label in own]
         return case(branches) if branches else "CAST(NULL AS INTEGER)"
@@ -128,12 +139,12 @@ class RiskSql:
     def _margin(self) -> Sql:
         dumps = [self._stored.trees[place] for place, _ in self._models]
         users = dict(zip(dumps, self._scorers, strict=True))  # sites that borrow share their trees
-        forests = {dump: read_trees(dump) for dump in users}
-        check_limits(self._dialect, [tree for trees in forests.values() for tree in trees])
-        margins = dict.fromkeys(users, "start_margin")
+        forests = {dump: _read_trees(dump) for dump in users}
+        _check_limits(self._dialect, [tree for trees in forests.values() for tree in trees])
+        margins = dict.fromkeys(users, "base_margin")
         for dump, user in users.items():
             if trees := [tree.margin(self._dialect, user.features) for tree in forests[dump]]:
-                margins[dump] += f" + {total(trees)} / {user.scorer.start.models}"
+                margins[dump] += f" + {total(trees)} / {user.scorer.base_margin.models}"
         return self._by_model([margins[dump] for dump in dumps])
 
     def _can_be_scored(self) -> Sql:
@@ -142,12 +153,8 @@ class RiskSql:
         return " AND ".join(f"{name} IS NOT NULL" for name in needed)
 
 
-_WIDEST_EXPONENT = 700  # beyond it, PostgreSQL's exp() stops with an error
-_UNUSED = "0"  # for a column that this model does not read
-
-
 @dataclass(frozen=True)
-class ScorerSql:
+class _ScorerSql:
     """Each method gives a column, from `marker`, the confounders, and those that earlier methods are named for."""
 
     dialect: Dialect
@@ -159,7 +166,7 @@ class ScorerSql:
         if alignment is None:
             return "marker"
         scaled = f"asinh(marker / {number(alignment.scale.knee)})"
-        return f"{self.dialect.minus(scaled, alignment.centre)} / {number(alignment.unit)}"
+        return f"{self.dialect.minus(scaled, float(alignment.centre))} / {number(float(alignment.unit))}"
 
     def held(self) -> Sql:
         """The marker within the range over which the posterior changes."""
@@ -169,6 +176,7 @@ class ScorerSql:
         return self.dialect.clipped("aligned", low, high)
 
     def winsorised(self) -> Sql:
+        """The marker within the range over which the base margin changes."""
         design = self._design
         return self.dialect.clipped("aligned", design.knots[0], design.knots[-1]) if design else _UNUSED
 
@@ -196,9 +204,9 @@ class ScorerSql:
         )
         return case(zip((f"winsorised < {number(knot)}" for knot in knots[1:-1]), pieces, strict=True), last)
 
-    def start_margin(self, shared: Mapping[Sql, str]) -> Sql:
+    def base_margin(self, shared: Mapping[Sql, str]) -> Sql:
         """`shared` names the terms that are columns already."""
-        start, number = self.scorer.start, self.dialect.number
+        start, number = self.scorer.base_margin, self.dialect.number
         if isinstance(start, ConstantMargin):
             return number(start.margin)
         assert isinstance(start, LogisticMargin)
@@ -236,7 +244,7 @@ class ScorerSql:
 
     @property
     def _design(self) -> Design | None:
-        return self.scorer.start.design if isinstance(self.scorer.start, LogisticMargin) else None
+        return self.scorer.base_margin.design if isinstance(self.scorer.base_margin, LogisticMargin) else None
 
     def _exp(self, exponent: Sql) -> Sql:
         return f"exp({self.dialect.clipped(exponent, -_WIDEST_EXPONENT, _WIDEST_EXPONENT)})"
@@ -264,11 +272,7 @@ class ScorerSql:
         return case([(f"{self.confounders[dummy.confounder]} {test}", "2")], "0")
 
 
-MOST_SPLITS = 200_000  # such a query has about 20 MB of text, which a database parses each time
-_LEAF = -1  # in place of a child
-
-
-class Tree:
+class _Tree:
     """One tree of XGBoost's JSON format. Its nodes are numbered from 0, the root."""
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
@@ -305,20 +309,20 @@ class Tree:
         return goes_left, self._left[node], self._right[node]
 
 
-def read_trees(dumps: Sequence[bytes]) -> list[Tree]:
+def _read_trees(dumps: Sequence[bytes]) -> list[_Tree]:
     models = (json.loads(booster.save_raw("json")) for booster, _ in Forest.load(dumps, 0, 1).boosters)
-    return [Tree(tree) for model in models for tree in model["learner"]["gradient_booster"]["model"]["trees"]]
+    return [_Tree(tree) for model in models for tree in model["learner"]["gradient_booster"]["model"]["trees"]]
 
 
-def check_limits(dialect: Dialect, trees: Sequence[Tree]) -> None:
+def _check_limits(dialect: Dialect, trees: Sequence[_Tree]) -> None:
     if (depth := max((tree.depth() for tree in trees), default=0)) > dialect.deepest_tree:
         raise OptionError(
             f"The model has a tree of depth {depth}, and the limit for {dialect.title} is {dialect.deepest_tree}. "
             "Fit it with a lower max_depth in xgb_params."
         )
-    if (splits := sum(tree.splits for tree in trees)) > MOST_SPLITS:
+    if (splits := sum(tree.splits for tree in trees)) > _MOST_SPLITS:
         raise OptionError(
-            f"The model's trees have {splits:,} splits, and the limit for a query is {MOST_SPLITS:,}. "
+            f"The model's trees have {splits:,} splits, and the limit for a query is {_MOST_SPLITS:,}. "
             "Fit it with borrow=True, so that the sites share their trees, or with a higher eta in xgb_params."
         )
 

@@ -1,4 +1,7 @@
-"""The design of a logistic regression: an intercept, three scales of the marker, and the confounders' terms."""
+"""The design of a logistic regression: an intercept, three scales of the marker, and the confounders' terms.
+
+The confounders' terms of one `family` are shrunk together.
+"""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -7,11 +10,19 @@ from statistics import NormalDist
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, module_of, thinned, to_host
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, module_of, thinned, to_host
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.values import distinct
 
 MISSING = -1  # the code of the dummy for a missing value
+SCALES = slice(1, 4)  # the rows of the raw, log and normal-score marker; row 0 is the intercept
+
+# The shares winsorised in each tail, as is conventional, so that no wild value has leverage.
+_MARKER_TAIL = 0.005
+_CONFOUNDER_TAIL = 0.01
+_MOST_DUMMIES = 20  # the time grows with the square of the terms, so rarer levels are left to the trees
+_FEWEST_STEPS_TO_BEND = 8  # a column with fewer steps between its values is a count or a grade, and stays a line
+_ROWS_FOR_QUANTILES = 1 << 15  # evenly spaced; they fix a quantile to within 0.3 percentiles
 
 
 @dataclass(frozen=True)
@@ -58,19 +69,12 @@ class Product:
         return Product, self.first, self.second
 
 
-SCALES = slice(1, 4)  # the rows of the raw, log and normal-score marker; row 0 is the intercept
-_MARKER_TAIL = 0.005
-_CONFOUNDER_TAIL = 0.01
-_MOST_DUMMIES = 20  # rarer levels are left to the trees
-_LOOK = 1 << 15  # quantiles are read from at most this many evenly spaced rows
-
-
 @dataclass(frozen=True)
 class Design:
     """All folds share it. Only the products depend on the outcome, so a fold uses only those that it chose itself."""
 
-    knots: Array  # quantiles of the marker; the outer two winsorise it
-    scores: Array  # their normal scores
+    knots: Floats  # quantiles of the marker; the outer two winsorise it
+    scores: Floats  # their normal scores
     lines: tuple[Line, ...]  # bends too
     dummies: tuple[Dummy, ...]
     products: tuple[Product, ...] = ()
@@ -85,28 +89,28 @@ class Design:
         return SCALES.stop + len(self.terms)
 
     @property
-    def is_bend(self) -> Array:
+    def is_bend(self) -> Mask:
         return np.array([isinstance(term, Bend) for term in self.terms], bool)
 
     @property
-    def families(self) -> Array:
+    def families(self) -> Integers:
         """A number for each term's family."""
         numbers: dict[object, int] = {}
         return np.array([numbers.setdefault(term.family, len(numbers)) for term in self.terms])
 
     @cached_property
-    def _line_columns(self) -> Array:
+    def _line_columns(self) -> Floats:
         return np.array([(line.confounder, line.low, line.high, line.centre) for line in self.lines]).T[..., None]
 
     @cached_property
-    def _dummy_columns(self) -> Array:
+    def _dummy_columns(self) -> Integers:
         return np.array([(dummy.confounder, dummy.code) for dummy in self.dummies]).T[..., None]
 
-    def matrix(self, sample: Sample) -> Array:
+    def matrix(self, sample: Sample) -> Floats:
         """One row per term, one column per row of `sample`. Each term spans about four units."""
         xp = module_of(sample.marker)
         low, high = float(self.knots[0]), float(self.knots[-1])
-        terms = xp.empty((self.size, len(sample)))
+        terms: Floats = xp.empty((self.size, len(sample)))
         terms[0] = 1
         clipped = xp.clip(sample.marker, low, high)
         middle = float(self.knots[len(self.knots) // 2])
@@ -138,7 +142,7 @@ def plan_design(sample: Sample, pieces: int) -> Design:
     lines: list[Line] = []
     dummies: list[Dummy] = []
     for index, (column, categorical) in enumerate(zip(sample.confounders, sample.categorical, strict=True)):
-        values = np.sort(thinned(column, _LOOK)).astype(float)
+        values = np.sort(thinned(column, _ROWS_FOR_QUANTILES)).astype(float)
         present = values[: np.searchsorted(values, np.nan)]
         if 0 < len(present) < len(values):
             dummies.append(Dummy(index, MISSING))
@@ -152,14 +156,8 @@ def plan_design(sample: Sample, pieces: int) -> Design:
     return Design(*_marker_knots(sample.marker), tuple(lines), tuple(dummies))
 
 
-@cache
-def _normal_grid(count: int) -> tuple[Array, Array]:
-    edge = NormalDist().inv_cdf(_MARKER_TAIL)
-    scores = np.linspace(edge, -edge, count)
-    return scores, np.array([NormalDist().cdf(score) for score in scores])
-
-
-def _marker_knots(marker: Array) -> tuple[Array, Array]:
+def _marker_knots(marker: Floats) -> tuple[Floats, Floats]:
+    """Up to 25 quantiles, one for every ten rows, and their normal scores. Tied ones share their mean score."""
     n = len(marker)
     scores, shares = _normal_grid(min(25, max(3, n // 10)))
     ranks = np.rint(shares * (n - 1)).clip(1, n - 2)
@@ -171,20 +169,28 @@ def _marker_knots(marker: Array) -> tuple[Array, Array]:
     return knots, np.bincount(tie, scores) / np.bincount(tie)
 
 
-def _ranges(ascending: Array, pieces: int) -> list[tuple[float, float]]:
+@cache
+def _normal_grid(count: int) -> tuple[Floats, Floats]:
+    edge = NormalDist().inv_cdf(_MARKER_TAIL)
+    scores = np.linspace(edge, -edge, count)
+    return scores, np.array([NormalDist().cdf(score) for score in scores])
+
+
+def _ranges(ascending: Floats, pieces: int) -> list[tuple[float, float]]:
     """The winsorised range, followed, if the values are many, by the pieces on which the slope may differ."""
     n = len(ascending)
     tail = min(max(1, int(_CONFOUNDER_TAIL * n)), (n - 1) // 2)
     low, high = ascending[tail], ascending[n - 1 - tail]
     if low == high:
         return [(ascending[0], ascending[-1])]
-    if np.count_nonzero(ascending[1:] > ascending[:-1]) < 8:
+    if np.count_nonzero(ascending[1:] > ascending[:-1]) < _FEWEST_STEPS_TO_BEND:
         return [(low, high)]
     edges = sorted({low, high, *(ascending[n * piece // pieces] for piece in range(1, pieces))})
     return [(low, high), *(pairwise(edges) if len(edges) > 2 else ())]
 
 
-def _common_levels(codes: Array) -> list[int]:
+def _common_levels(codes: Floats) -> list[int]:
+    """The levels that get a dummy. Of two levels, the commoner is the reference."""
     counts = np.bincount(codes.astype(np.intp))
     common = [int(code) for code in np.argsort(-counts, kind="stable")[:_MOST_DUMMIES] if counts[code]]
     return common if len(common) > 2 else common[1:]

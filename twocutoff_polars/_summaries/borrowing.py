@@ -9,12 +9,21 @@ from twocutoff_polars._errors import DataError, OptionError, check_keywords
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Mask
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.sample import CASE, CONTROL
 from twocutoff_polars._steps.cutoff_step import cutoff_values
 from twocutoff_polars._steps.rederivation import Rederivation
 from twocutoff_polars._summaries.common import classified, flags_column, summarise
+
+_USUAL_TARGET = 0.95  # at which precision is judged, where the rule has no sensitivity or specificity as its target
+
+
+@dataclass(frozen=True)
+class BorrowedLimits:
+    limits: Floats  # as `Rule.exact_limits` gives them, for each group
+    members: Mask  # which groups borrowed
+    unchanged: Mask  # which groups' cutoffs these rows still give
 
 
 @check_keywords
@@ -25,9 +34,10 @@ def borrowing(frame: FrameT | ArrowStream) -> FrameT:
         frame: The result of a cutoff step that borrowed, with all of its rows.
 
     Returns:
-        A row for each group. `cases` and `controls` count its own rows, and `worth_cases` and `worth_controls` say how
-        many it would need for cutoffs as precise. `borrowed_rule_out` and `borrowed_rule_in` are the shares of that
-        precision that came from the others. `p_unlike` is the probability that it has other units or another test.
+        A row for each group. `cases` and `controls` count its own rows, and `worth_cases` and `worth_controls` are
+        effective sample sizes: how many it would need for cutoffs as precise. `borrowed_rule_out` and
+        `borrowed_rule_in` are the shares of that precision that came from the others. `p_unlike` is the probability
+        that it has other units or another test.
 
     Examples:
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(12, 100), "ptau217", "amyloid", by="site", borrow=True)
@@ -45,24 +55,24 @@ def borrowing(frame: FrameT | ArrowStream) -> FrameT:
 def borrowing_table(table: Table) -> pl.DataFrame:
     groups, again = table.groups, Rederivation(table, Workers())
     own = np.column_stack([groups.count(again.usable & (table.outcome == label)) for label in (CONTROL, CASE)])
-    worth, shares, unlike = own.astype(float), np.zeros(own.shape), np.full(len(groups), np.nan)
+    sizes, shares, unlike = own.astype(float), np.zeros(own.shape), np.full(len(groups), np.nan)
     if not _unchanged(again).all():
         raise DataError(
             "These rows no longer give the frame's cutoffs, as when some were filtered out. Call borrowing on all "
             "rows, and filter its result."
         )
     targets = again.zoning.rule.targets
-    for members, network in again.pools():
-        unlike[members] = network.odd
+    for members, pool in again.pools():
+        unlike[members] = pool.p_unlike
         for label, target in ((CASE, targets["sens_target"]), (CONTROL, targets["spec_target"])):
-            worth[members, label] = network.worth(label, target or 0.95)
-            shares[members, label] = 1 - network.own_size(label) / worth[members, label]
+            sizes[members, label] = pool.effective_size(label, target or _USUAL_TARGET)
+            shares[members, label] = 1 - pool.own_effective_size(label) / sizes[members, label]
     return groups.table(
         {
             "cases": own[:, CASE],
             "controls": own[:, CONTROL],
-            "worth_cases": worth[:, CASE],
-            "worth_controls": worth[:, CONTROL],
+            "worth_cases": sizes[:, CASE],
+            "worth_controls": sizes[:, CONTROL],
             "borrowed_rule_out": shares[:, CASE],
             "borrowed_rule_in": shares[:, CONTROL],
             "p_unlike": unlike,
@@ -71,35 +81,31 @@ def borrowing_table(table: Table) -> pl.DataFrame:
     )
 
 
-def own_part_of_cutoffs(table: Table) -> float:
-    """The mean share of a borrowed cutoff's precision that a site's own rows give."""
-    pools = [network for _, network in Rederivation(table, Workers()).pools()]
-    shares = [own.own_size(label) / own.worth(label, 0.95) for own in pools for label in (CASE, CONTROL)]
-    return float(np.concatenate(shares).mean()) if shares else 1
-
-
-@dataclass(frozen=True)
-class BorrowedLimits:
-    limits: Array  # as `Rule.exact_limits` gives them, for each group
-    members: Array  # which groups borrowed
-    unchanged: Array  # which groups' cutoffs these rows still give
-
-
 def borrowed_limits(again: Rederivation, level: float) -> BorrowedLimits:
     count, targets = len(again.table.groups), again.zoning.rule.targets
     limits, borrowed = np.full((count, 2, 2), np.nan), np.zeros(count, bool)
-    for members, network in again.pools():
+    for members, pool in again.pools():
         borrowed[members] = True
         for side, (label, target) in enumerate(((CASE, targets["sens_target"]), (CONTROL, targets["spec_target"]))):
             if target and target < 1:
-                limits[members, side] = network.limits(label, target, level)
+                limits[members, side] = pool.limits(label, target, level)
     if again.zoning.rule.boundary == "positive":  # one cutoff, in both places
         limits[:] = np.fmin(limits[:, :1], limits[:, 1:])
     crossed = limits[:, :1] > limits[:, 1:]  # the limits of crossed cutoffs merge, as the cutoffs do
     return BorrowedLimits(np.where(crossed, limits.mean(axis=1, keepdims=True), limits), borrowed, _unchanged(again))
 
 
-def _unchanged(again: Rederivation) -> Array:
+def own_part_of_cutoffs(table: Table) -> float:
+    """The mean share of a borrowed cutoff's precision that a site's own rows give."""
+    shares = [
+        pool.own_effective_size(label) / pool.effective_size(label, _USUAL_TARGET)
+        for _, pool in Rederivation(table, Workers()).pools()
+        for label in (CASE, CONTROL)
+    ]
+    return float(np.concatenate(shares).mean()) if shares else 1
+
+
+def _unchanged(again: Rederivation) -> Mask:
     """A borrowed cutoff depends on every site's rows, so only deriving it again shows that they are all there."""
     table = again.table
     found = cutoff_values(again.zoning.rule, again.as_derived(), again.signs)
