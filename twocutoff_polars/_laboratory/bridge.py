@@ -1,7 +1,7 @@
-"""Samples that were measured on two lots, and the line through each group of them."""
+"""Carrying cutoffs over to a new reagent lot or platform, by samples that were measured on both."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -11,9 +11,9 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_keywords, check_proportion, listing
 from twocutoff_polars._frame.columns import check_plain, find_column, find_columns
-from twocutoff_polars._frame.cutoff_table import Entry, Frozen, check_not_patients, read_cutoffs
+from twocutoff_polars._frame.cutoff_table import CutoffTable, Entry, check_not_patients
 from twocutoff_polars._frame.groups import Groups
-from twocutoff_polars._frame.labels import key_text, same_names
+from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import (
     ArrowStream,
     Frame,
@@ -25,161 +25,18 @@ from twocutoff_polars._frame.lazy import (
     table_from,
 )
 from twocutoff_polars._frame.numbers import check_numeric_type, measurements, numbers, picked
-from twocutoff_polars._frame.roles import Names, Roles
+from twocutoff_polars._frame.roles import Names
 from twocutoff_polars._frame.zones import check_cutoffs, zone_rule
-from twocutoff_polars._rules.fixed import Fixed
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._stats.inference import wilson
 from twocutoff_polars._stats.passing_bablok import Line
 from twocutoff_polars._summaries.common import flags_column, texts
 
-FEWEST_PAIRS, MOST_PAIRS = 10, 5_000  # in a group; the slopes of the most take 100 MB
-
-
-@dataclass(frozen=True)
-class PairColumns:
-    old: str
-    new: str
-    by: tuple[str, ...]
-
-    @classmethod
-    def found_in(cls, frame: Frame, old: object, new: object, by: object) -> "PairColumns":
-        keys = () if by is None else find_columns("by", by, frame)
-        columns = cls(find_column("old", old, frame), find_column("new", new, frame), keys)
-        if len(set(columns.names)) < len(columns.names):
-            raise OptionError("old, new and by must name different columns.")
-        for name in (columns.old, columns.new):
-            check_numeric_type(name, dtype_of(frame, name))
-        for name in keys:
-            check_plain("key", name, frame)
-            if name in ("c_L", "c_H", "flags"):
-                raise OptionError(f"The key {name!r} has the name of a column of the cutoffs. Rename it first.")
-        return columns
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.old, self.new, *self.by
-
-
-class Pairs:
-    def __init__(self, rows: pl.DataFrame, columns: PairColumns) -> None:
-        self._columns = columns
-        self._old, self._new = (
-            measurements(name, numbers(rows.get_column(name)).to_numpy()) for name in (columns.old, columns.new)
-        )
-        self._complete = np.isfinite(self._old) & np.isfinite(self._new)
-        keys = {name: rows.get_column(name) for name in columns.by}
-        measured = np.isfinite(self._old) | np.isfinite(self._new)
-        self.groups = Groups(keys, rows.height, measured if measured.any() else None)
-
-    def name(self, group: int) -> str:
-        return self.groups.name(group) if self._columns.by else "[all pairs]"
-
-    def line(self, group: int) -> Line:
-        rows = self.groups.row_numbers(group, self._complete)
-        if not FEWEST_PAIRS <= len(rows) <= MOST_PAIRS:
-            remedy = "Measure more, or pool groups." if len(rows) < FEWEST_PAIRS else "Take a random sample of them."
-            raise DataError(
-                f"{len(rows):,} sample(s) at {self.name(group)} have both results, and a line takes from "
-                f"{FEWEST_PAIRS} to {MOST_PAIRS:,}. {remedy}"
-            )
-        line = Line(self._old[rows], self._new[rows])
-        if not line.rises():
-            raise DataError(
-                f"{self._columns.new!r} does not clearly rise with {self._columns.old!r} at {self.name(group)}, so no "
-                "line joins them. Check that each row is one sample, and that the samples span a range of values."
-            )
-        return line
-
-
-@dataclass(frozen=True)
-class OldCutoffs:
-    table: pl.DataFrame  # as it was given, but for the spelling of `c_L` and `c_H`
-    frozen: Frozen  # with an entry for each of its rows
-
-    @classmethod
-    def of(cls, given: Sequence[float] | FrameLike, by: Sequence[str]) -> "OldCutoffs":
-        table = _as_table(given)
-        check_not_patients(table)
-        _check_on_marker(table)
-        # No patients are at hand, so every column that could tell their cutoffs apart counts as a key.
-        names = [*table.columns, *map(str, same_names(by, table.columns))]
-        patients = pl.DataFrame(schema=list(dict.fromkeys(names)))
-        frozen = read_cutoffs(table, patients, Roles(), on_risk=False, closed=None, by_row=True)
-        assays = dict.fromkeys(key_text(frozen.keys["biomarker"]) if "biomarker" in frozen.keys else ())
-        if len(assays) > 1 and "biomarker" not in by:
-            raise OptionError(
-                f"The pairs are of one assay, but the cutoffs are for {listing(map(repr, assays))}. Filter them to one."
-            )
-        return cls(table, frozen)
-
-    @classmethod
-    def none(cls) -> "OldCutoffs":
-        return cls(pl.DataFrame({"c_L": [None], "c_H": [None]}), Frozen(Fixed(), {}, [Entry()]))
-
-    def flags(self, row: int) -> list[str]:
-        return _flags.split(self.table["flags"][row]) if "flags" in self.table.columns else []
-
-    def shared_keys(self, groups: Groups) -> dict[str, str]:
-        """Those of the pairs' keys that the table has too, each with its name there."""
-        names = zip(groups.keys, map(str, same_names(list(groups.keys), self.frozen.keys)), strict=True)
-        return {name: theirs for name, theirs in names if theirs in self.frozen.keys}
-
-    def own_keys(self, groups: Groups) -> dict[str, pl.Series]:
-        """The columns that tell apart the rows of one group of pairs."""
-        others = {"biomarker", *self.shared_keys(groups).values()}
-        return {name: key for name, key in self.frozen.keys.items() if name not in others}
-
-    def rows_for(self, groups: Groups) -> list[Array]:
-        """Each group's rows of the table. Every group and every row must find a partner."""
-        shared = self.shared_keys(groups)
-        own = Groups({name: self.frozen.keys[theirs] for name, theirs in shared.items()}, self.table.height)
-        places = groups.places_among(own.keys)
-        if None in places:
-            lacking = groups.name(places.index(None))
-            raise DataError(f"The cutoffs table has no row for the pairs at {lacking}. Filter those out.")
-        if places and (unused := set(range(len(own))) - set(places)):
-            lacking = own.name(min(unused))
-            raise DataError(f"There are no pairs for the cutoffs at {lacking}. Filter those out of the table.")
-        return [own.row_numbers(place) for place in places if place is not None]
-
-
-def _as_table(given: Sequence[float] | FrameLike) -> pl.DataFrame:
-    if isinstance(given, Sequence | np.ndarray) and not isinstance(given, str) and len(given) == 2:
-        return pl.DataFrame([check_cutoffs(*given)], ["c_L", "c_H"], orient="row")
-    if not hasattr(given, "__arrow_c_stream__") and not isinstance(given, pl.LazyFrame):
-        raise OptionError(f"cutoffs takes (c_L, c_H), or a table from cutoffs(), got {given!r}.")
-    table = collected(given)
-    return table.rename(dict(zip(find_columns("cutoffs=", ("c_L", "c_H"), table), ("c_L", "c_H"), strict=True)))
-
-
-def _check_on_marker(table: pl.DataFrame) -> None:
-    if "applies_to" in table.columns and "risk" in key_text(table["applies_to"]):
-        raise OptionError(
-            "These cutoffs apply to risk, which has the same scale on every lot. Convert the new results with "
-            "(new - intercept) / slope from bridge(), and give those to the model."
-        )
-
+_FEWEST_PAIRS, _MOST_PAIRS = 10, 5_000  # in a group, as docs/assays.md states; the slopes of the most take 100 MB
 
 _OF_THE_LINE = ("intercept", "slope")
 _TERMS = (*_OF_THE_LINE, "c_L", "c_H", "agreement", "agreement_unchanged")
 _DIGITS = 12  # of a new cutoff, so that the line's rounding error cannot move a value across it
-
-
-class _Estimate(NamedTuple):
-    estimate: float
-    lower: float = math.nan
-    upper: float = math.nan
-
-
-class _Transfer(NamedTuple):
-    """One row of the old cutoffs, carried over by one group's line."""
-
-    group: int
-    row: int
-    n: int
-    terms: dict[str, _Estimate]
-    flags: list[str]
 
 
 @check_keywords
@@ -213,13 +70,13 @@ def bridge(
         [('intercept', 1.0), ('slope', 2.0), ('c_L', 11.0), ('c_H', 21.0)]
     """
     level, frame = check_proportion("level", level), as_frame(pairs)
-    columns = PairColumns.found_in(frame, old, new, by)
+    columns = _PairColumns.found_in(frame, old, new, by)
     before, terms = (
-        (OldCutoffs.none(), _OF_THE_LINE) if cutoffs is None else (OldCutoffs.of(cutoffs, columns.by), _TERMS)
+        (_OldCutoffs.none(), _OF_THE_LINE) if cutoffs is None else (_OldCutoffs.of(cutoffs, columns.by), _TERMS)
     )
 
     def compute(rows: pl.DataFrame) -> pl.DataFrame:
-        return _terms_table(Pairs(rows, columns), before, terms, level)
+        return _terms_table(_Pairs(rows, columns), before, terms, level)
 
     return cast(FrameT, table_from(frame, columns.names, compute))
 
@@ -248,12 +105,161 @@ def transfer(
         ['Negative', 'Indeterminate']
     """
     frame = as_frame(pairs)
-    columns = PairColumns.found_in(frame, old, new, by)
-    before = OldCutoffs.of(cutoffs, columns.by)
-    return cast(FrameT, table_from(frame, columns.names, lambda rows: _new_cutoffs(Pairs(rows, columns), before)))
+    columns = _PairColumns.found_in(frame, old, new, by)
+    before = _OldCutoffs.of(cutoffs, columns.by)
+    return cast(FrameT, table_from(frame, columns.names, lambda rows: _new_cutoffs(_Pairs(rows, columns), before)))
 
 
-def _terms_table(pairs: Pairs, before: OldCutoffs, terms: Sequence[str], level: float) -> pl.DataFrame:
+@dataclass(frozen=True)
+class _PairColumns:
+    old: str
+    new: str
+    by: tuple[str, ...]
+
+    @classmethod
+    def found_in(cls, frame: Frame, old: object, new: object, by: object) -> "_PairColumns":
+        keys = () if by is None else find_columns("by", by, frame)
+        columns = cls(find_column("old", old, frame), find_column("new", new, frame), keys)
+        if len(set(columns.names)) < len(columns.names):
+            raise OptionError("old, new and by must name different columns.")
+        for name in (columns.old, columns.new):
+            check_numeric_type(name, dtype_of(frame, name))
+        for name in keys:
+            check_plain("key", name, frame)
+            if name in ("c_L", "c_H", "flags"):
+                raise OptionError(f"The key {name!r} has the name of a column of the cutoffs. Rename it first.")
+        return columns
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.old, self.new, *self.by
+
+
+class _Pairs:
+    """Samples that were measured on two lots, and the line through each group of them."""
+
+    def __init__(self, rows: pl.DataFrame, columns: _PairColumns) -> None:
+        self._columns = columns
+        self._old, self._new = (
+            measurements(name, numbers(rows.get_column(name)).to_numpy()) for name in (columns.old, columns.new)
+        )
+        self._complete = np.isfinite(self._old) & np.isfinite(self._new)
+        keys = {name: rows.get_column(name) for name in columns.by}
+        measured = np.isfinite(self._old) | np.isfinite(self._new)
+        self.groups = Groups(keys, rows.height, measured if measured.any() else None)
+
+    def name(self, group: int) -> str:
+        return self.groups.name(group) if self._columns.by else "[all pairs]"
+
+    def line(self, group: int) -> Line:
+        rows = self.groups.row_numbers(group, self._complete)
+        if not _FEWEST_PAIRS <= len(rows) <= _MOST_PAIRS:
+            remedy = "Measure more, or pool groups." if len(rows) < _FEWEST_PAIRS else "Take a random sample of them."
+            raise DataError(
+                f"{len(rows):,} sample(s) at {self.name(group)} have both results, and a line takes from "
+                f"{_FEWEST_PAIRS} to {_MOST_PAIRS:,}. {remedy}"
+            )
+        line = Line(self._old[rows], self._new[rows])
+        if not line.rises():
+            raise DataError(
+                f"{self._columns.new!r} does not clearly rise with {self._columns.old!r} at {self.name(group)}, so no "
+                "line joins them. Check that each row is one sample, and that the samples span a range of values."
+            )
+        return line
+
+
+@dataclass(frozen=True)
+class _OldCutoffs:
+    """The cutoffs that a bridge starts from, and which group of samples each of their rows goes with."""
+
+    table: pl.DataFrame  # as it was given, but for the spelling of `c_L` and `c_H`
+    entries: Sequence[Entry]  # for each of its rows
+    keys: Mapping[str, pl.Series]
+    closed: str
+
+    @classmethod
+    def of(cls, given: Sequence[float] | FrameLike, by: Sequence[str]) -> "_OldCutoffs":
+        rows = _as_table(given)
+        check_not_patients(rows)
+        table = CutoffTable(rows)
+        _check_can_be_moved(table, by)
+        # Each row is moved by itself, so its band counts as a key, as does any column that could tell rows apart.
+        others = (*table.band_columns, *table.other_columns)
+        keys = table.keys | {name: column for name, column in table.columns.items() if name in others}
+        table.check_one_row_each(keys)
+        return cls(rows, table.entries, keys, table.rule().closed)
+
+    @classmethod
+    def none(cls) -> "_OldCutoffs":
+        return cls(pl.DataFrame({"c_L": [None], "c_H": [None]}), [Entry()], {}, "both")
+
+    def flags(self, row: int) -> list[str]:
+        return _flags.split(self.table["flags"][row]) if "flags" in self.table.columns else []
+
+    def shared_keys(self, groups: Groups) -> dict[str, str]:
+        """Those of the pairs' keys that the table has too, each with its name there."""
+        names = zip(groups.keys, map(str, same_names(list(groups.keys), self.keys)), strict=True)
+        return {name: theirs for name, theirs in names if theirs in self.keys}
+
+    def own_keys(self, groups: Groups) -> dict[str, pl.Series]:
+        """The columns that tell apart the rows of one group of pairs."""
+        others = {"biomarker", *self.shared_keys(groups).values()}
+        return {name: key for name, key in self.keys.items() if name not in others}
+
+    def rows_for(self, groups: Groups) -> list[Integers]:
+        """Each group's rows of the table. Every group and every row must find a partner."""
+        shared = self.shared_keys(groups)
+        own = Groups({name: self.keys[theirs] for name, theirs in shared.items()}, self.table.height)
+        places = groups.places_among(own.keys)
+        if None in places:
+            lacking = groups.name(places.index(None))
+            raise DataError(f"The cutoffs table has no row for the pairs at {lacking}. Filter those out.")
+        if places and (unused := set(range(len(own))) - set(places)):
+            lacking = own.name(min(unused))
+            raise DataError(f"There are no pairs for the cutoffs at {lacking}. Filter those out of the table.")
+        return [own.row_numbers(place) for place in places if place is not None]
+
+
+def _as_table(given: Sequence[float] | FrameLike) -> pl.DataFrame:
+    if isinstance(given, Sequence | np.ndarray) and not isinstance(given, str) and len(given) == 2:
+        return pl.DataFrame([check_cutoffs(*given)], ["c_L", "c_H"], orient="row")
+    if not hasattr(given, "__arrow_c_stream__") and not isinstance(given, pl.LazyFrame):
+        raise OptionError(f"cutoffs takes (c_L, c_H), or a table from cutoffs(), got {given!r}.")
+    table = collected(given)
+    return table.rename(dict(zip(find_columns("cutoffs=", ("c_L", "c_H"), table), ("c_L", "c_H"), strict=True)))
+
+
+def _check_can_be_moved(table: CutoffTable, by: Sequence[str]) -> None:
+    if "risk" in table.applies_to:
+        raise OptionError(
+            "These cutoffs apply to risk, which has the same scale on every lot. Convert the new results with "
+            "(new - intercept) / slope from bridge(), and give those to the model."
+        )
+    if len(table.biomarkers) > 1 and "biomarker" not in by:
+        assays = listing(map(repr, table.biomarkers))
+        raise OptionError(f"The pairs are of one assay, but the cutoffs are for {assays}. Filter them to one.")
+    columns = [*table.columns, *by]  # the mirror's keys are in JSON, and have no column of their own
+    if lacking := [name for name in same_names(list(table.keys), columns) if name not in columns]:
+        raise OptionError(f"The cutoffs table has the key {lacking[0]!r}. Name that column of the pairs in by=.")
+
+
+class _Estimate(NamedTuple):
+    estimate: float
+    lower: float = math.nan
+    upper: float = math.nan
+
+
+class _Transfer(NamedTuple):
+    """One row of the old cutoffs, carried over by one group's line."""
+
+    group: int
+    row: int
+    n: int
+    terms: dict[str, _Estimate]
+    flags: list[str]
+
+
+def _terms_table(pairs: _Pairs, before: _OldCutoffs, terms: Sequence[str], level: float) -> pl.DataFrame:
     transfers = _transfers(pairs, before, level)
     of_rows = [one for one in transfers for _ in terms]
     group, row, n = np.array([(one.group, one.row, one.n) for one in of_rows], np.int64).reshape(-1, 3).T
@@ -268,7 +274,7 @@ def _terms_table(pairs: Pairs, before: OldCutoffs, terms: Sequence[str], level: 
     return pairs.groups.table(columns, group)
 
 
-def _new_cutoffs(pairs: Pairs, before: OldCutoffs) -> pl.DataFrame:
+def _new_cutoffs(pairs: _Pairs, before: _OldCutoffs) -> pl.DataFrame:
     transfers = _transfers(pairs, before, level=0.95)
     group, row = np.array([(one.group, one.row) for one in transfers], np.int64).reshape(-1, 2).T
     low, high = (np.array([one.terms[name].estimate for one in transfers]) for name in ("c_L", "c_H"))
@@ -283,7 +289,7 @@ def _new_cutoffs(pairs: Pairs, before: OldCutoffs) -> pl.DataFrame:
     return pl.DataFrame([*table.get_columns()[:place], *added, *table.get_columns()[place:]])
 
 
-def _transfers(pairs: Pairs, before: OldCutoffs, level: float) -> list[_Transfer]:
+def _transfers(pairs: _Pairs, before: _OldCutoffs, level: float) -> list[_Transfer]:
     groups = enumerate(before.rows_for(pairs.groups))
     transfers = [one for group, rows in groups for one in _transfers_of_group(pairs, group, before, rows, level)]
     flags: list[set[str]] = [set() for _ in range(len(pairs.groups))]
@@ -293,12 +299,14 @@ def _transfers(pairs: Pairs, before: OldCutoffs, level: float) -> list[_Transfer
     return transfers
 
 
-def _transfers_of_group(pairs: Pairs, group: int, before: OldCutoffs, rows: Array, level: float) -> list[_Transfer]:
-    line, closed, transfers = pairs.line(group), before.frozen.rule.closed, []
+def _transfers_of_group(
+    pairs: _Pairs, group: int, before: _OldCutoffs, rows: Integers, level: float
+) -> list[_Transfer]:
+    line, closed, transfers = pairs.line(group), before.closed, []
     intercept = _Estimate(line.intercept, *line.intercept_limits(level))
     slope, bends = _Estimate(line.slope, *line.slope_limits(level)), line.bends()
     for row in rows.tolist():
-        cutoffs = before.frozen.entries[row].low, before.frozen.entries[row].high
+        cutoffs = before.entries[row].low, before.entries[row].high
         low, high = (_moved(line, cutoff, level) for cutoff in cutoffs)
         agreements = (_agreement(line, cutoffs, own, closed, level) for own in ((low.estimate, high.estimate), cutoffs))
         terms = dict(zip(_TERMS, (intercept, slope, low, high, *agreements), strict=True))
@@ -321,6 +329,9 @@ def _agreement(
     """The share of samples that get the same zone on both lots. The marker's direction has no bearing on it."""
     if np.isnan(on_old).any():
         return _Estimate(math.nan)
-    rising = np.ones(len(line.old))
-    share = np.mean(zone_rule(line.old, *on_old, rising, closed) == zone_rule(line.new, *on_new, rising, closed))
-    return _Estimate(*map(float, (share, *wilson(share, len(line.old), level))))
+    rising = np.ones(len(line.old), np.int8)
+    before = zone_rule(line.old, np.array(on_old[0]), np.array(on_old[1]), rising, closed)
+    after = zone_rule(line.new, np.array(on_new[0]), np.array(on_new[1]), rising, closed)
+    share = np.mean(before == after)
+    lower, upper = wilson(np.asarray(share), np.asarray(len(before)), level)
+    return _Estimate(float(share), float(lower), float(upper))

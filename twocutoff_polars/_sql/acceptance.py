@@ -1,4 +1,7 @@
-"""`acceptance_cases`: invented patients, from the cutoffs and the stored model, with the package's answers for them."""
+"""`acceptance_cases`: invented patients, with the answers that the package gives for them.
+
+A profile is a patient without a marker value. Profiles come from the cutoffs and the stored model, which hold no rows.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,12 +20,16 @@ from twocutoff_polars._frame.varying import Covariates
 from twocutoff_polars._frame.zones import ZONES, zone_rule
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.prediction import Predictor
-from twocutoff_polars._runtime.arrays import Array, thinned
+from twocutoff_polars._runtime.arrays import Floats, Integers, thinned
 from twocutoff_polars._sql.triage import Triage, has_cutoffs, read_triage
 from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 
 _TRIES = 2000  # the most marker values among which to look for risks beside a cutoff
 _TOO_CLOSE = 2e-5  # a database's risk may differ by 1e-5, so this near to a cutoff either zone is right
+
+_Profile: TypeAlias = dict[str, Any]  # a value for each column
+_SHARES = (0.5, 0.15, 0.85)  # how far along a confounder's range a typical, a low and a high value lie
+_UNSEEN = "never seen"
 
 
 @check_keywords
@@ -45,7 +52,7 @@ def acceptance_cases(cutoffs: FrameLike, *, model: Model | None = None) -> pl.Da
         [(0.222999, 'Negative'), (0.223, 'Indeterminate'), (0.223001, 'Indeterminate')]
     """
     triage = read_triage(cutoffs, model)
-    profiles = invent_profiles(triage)
+    profiles = _invent_profiles(triage)
     markers = _marker_values(triage, profiles)
     places = np.arange(profiles.height).repeat([len(own) for own in markers])
     cases = _measured(triage, profiles, places, [value for own in markers for value in own])
@@ -57,76 +64,11 @@ def acceptance_cases(cutoffs: FrameLike, *, model: Model | None = None) -> pl.Da
         if triage.on_risk:
             values, clear = risk, ~(np.minimum(abs(risk - low), abs(risk - high)) < _TOO_CLOSE)
     signs = np.array([entry.sign for entry in triage.entries_for(cases)])
-    answers.append(ZONES.column(zone_rule(values, low, high, signs, triage.cutoffs.rule.closed)).alias("expected_zone"))
+    answers.append(ZONES.column(zone_rule(values, low, high, signs, triage.closed)).alias("expected_zone"))
     return cases.hstack(answers).filter(pl.Series(clear))
 
 
-def _marker_values(triage: Triage, profiles: pl.DataFrame) -> list[list[float | None]]:
-    """For each profile. One that has no cutoffs takes another's values, and the first also has a missing value."""
-    pairs = _pairs(triage, profiles)
-    found = _beside_risks(triage, profiles, pairs) if triage.on_risk else list(map(_on_and_beside, pairs.tolist()))
-    spare = next(filter(None, found), [1.0])
-    values: list[list[float | None]] = [[*sorted(set(own or spare))] for own in found]
-    values[0].append(None)
-    return values
-
-
-def _on_and_beside(pair: Sequence[float]) -> list[float]:
-    return [value for cutoff in pair if np.isfinite(cutoff) for value in (cutoff, *beside(cutoff))]
-
-
-def _beside_risks(triage: Triage, profiles: pl.DataFrame, pairs: Array) -> list[list[float]]:
-    """By trying many values, since the risk of recipe="original" may fall as well as rise."""
-    tried, places = _plausible_values(triage), np.arange(profiles.height)
-    rows = _measured(triage, profiles, places.repeat(len(tried)), np.tile(tried, len(places)))
-    found = []
-    for risks, pair in zip(_risks(triage, rows).reshape(len(places), -1), pairs, strict=True):
-        distances = [side * (risks - cutoff) for cutoff in pair for side in (-1, 1)]
-        usable = (np.where(own > _TOO_CLOSE, own, np.inf) for own in distances)
-        found.append([float(tried[own.argmin()]) for own in usable if np.isfinite(own.min())])
-    return found
-
-
-def _plausible_values(triage: Triage) -> Array:
-    """Short numbers across the mixtures' components. The central ones come first, and so win a tie."""
-    components = (scorer.components for scorer in triage.scorers.values())
-    spans = [np.linspace(means - 4 * sds, means + 4 * sds, _TRIES // 4).ravel() for _, means, sds in components]
-    values = triage.model_sign * thinned(np.sort(np.concatenate(spans)), _TRIES)
-    values = np.array([float(f"{value:.5g}") for value in values])
-    return values[np.argsort(abs(values - np.median(values)), kind="stable")]
-
-
-def _measured(triage: Triage, profiles: pl.DataFrame, places: Array, values: Array) -> pl.DataFrame:
-    """The profiles at these places, each with a value of the marker."""
-    columns = [*(column.gather(places) for column in profiles), pl.Series(triage.marker, values, pl.Float64)]
-    if triage.name_column:
-        columns.insert(0, pl.Series(triage.name_column, [triage.biomarker] * len(places)))
-    return pl.DataFrame(columns)
-
-
-def _pairs(triage: Triage, rows: pl.DataFrame) -> Array:
-    """Each row's lower and upper cutoff."""
-    frozen, groups = triage.cutoffs, triage.sites_of(rows)
-    entries = frozen.of(groups)
-    covariates = Covariates.like(Table(rows, Roles()), frozen.vary_with, frozen.axes)
-    plain = np.array([(entry.low, entry.high) for entry in entries])
-    return covariates.pairs(groups, [entry.lookup for entry in entries], plain)
-
-
-def _risks(triage: Triage, rows: pl.DataFrame) -> Array:
-    """Those of `predict`, for this one of the model's biomarkers, and without its warnings."""
-    assert triage.model is not None
-    fitted = triage.model.roles
-    roles = Roles((triage.marker,), biomarker_name=triage.name_column, by=fitted.by, confounders=fitted.confounders)
-    return Predictor(triage.model).scores(Table(rows, roles)).risk
-
-
-Profile: TypeAlias = dict[str, Any]  # a value for each column
-_SHARES = (0.5, 0.15, 0.85)  # how far along a confounder's range its values lie
-_UNSEEN = "never seen"
-
-
-def invent_profiles(triage: Triage) -> pl.DataFrame:
+def _invent_profiles(triage: Triage) -> pl.DataFrame:
     """Each site has a typical patient in each band. One of those also gets each other value, and each gap, in turn."""
     sites, bands = _sites(triage), triage.cutoffs.vary_with
     choices = _confounder_values(triage)
@@ -147,12 +89,6 @@ def invent_profiles(triage: Triage) -> pl.DataFrame:
     kinds = {key.name: key.dtype for key in sites if not key.dtype.is_integer()}  # an unseen one may need more bits
     columns = [pl.Series(name, [own.get(name) for own in profiles], kinds.get(name), strict=False) for name in choices]
     return pl.DataFrame(columns).unique(maintain_order=True) if columns else pl.DataFrame(height=1)
-
-
-def beside(value: float) -> tuple[float, float]:
-    """Two short numbers, one on each side of the value, which differ from it in about its sixth digit."""
-    decimals = 5 - math.floor(math.log10(abs(value) or 1))
-    return round(value - 10.0**-decimals, decimals), round(value + 10.0**-decimals, decimals)
 
 
 def _sites(triage: Triage) -> pl.DataFrame:
@@ -198,17 +134,85 @@ def _round_numbers(low: float, high: float) -> list[float]:
     return [float(round(low + share * (high - low), decimals)) for share in _SHARES]
 
 
-def _in_each_band(names: Sequence[str], lookup: Lookup | None) -> list[Profile]:
+def _in_each_band(names: Sequence[str], lookup: Lookup | None) -> list[_Profile]:
     """A patient at the start of each cell, and one just short of each edge."""
     if lookup is None:
         return [{}]
     profiles = [dict(zip(names, cell, strict=True)) for cell in product(*map(_starts, lookup.axes))]
     for name, axis in zip(names, lookup.axes, strict=True):
-        profiles += [profiles[0] | {name: beside(edge)[0]} for edge in axis.edges]
+        profiles += [profiles[0] | {name: _beside(edge)[0]} for edge in axis.edges]
     return profiles
 
 
 def _starts(axis: Axis) -> Sequence[Any]:
     if axis.levels is not None:
         return axis.levels
-    return [beside(axis.edges[0])[0], *axis.edges] if axis.edges else [1.0]
+    return [_beside(axis.edges[0])[0], *axis.edges] if axis.edges else [1.0]
+
+
+def _marker_values(triage: Triage, profiles: pl.DataFrame) -> list[list[float | None]]:
+    """For each profile. One that has no cutoffs takes another's values, and the first also has a missing value."""
+    pairs = _pairs(triage, profiles)
+    found = _beside_risks(triage, profiles, pairs) if triage.on_risk else list(map(_on_and_beside, pairs.tolist()))
+    spare = next(filter(None, found), [1.0])
+    values: list[list[float | None]] = [[*sorted(set(own or spare))] for own in found]
+    values[0].append(None)
+    return values
+
+
+def _on_and_beside(pair: Sequence[float]) -> list[float]:
+    return [value for cutoff in pair if np.isfinite(cutoff) for value in (cutoff, *_beside(cutoff))]
+
+
+def _beside_risks(triage: Triage, profiles: pl.DataFrame, pairs: Floats) -> list[list[float]]:
+    """By trying many values, since the risk of recipe="original" may fall as well as rise."""
+    tried, places = _plausible_values(triage), np.arange(profiles.height)
+    rows = _measured(triage, profiles, places.repeat(len(tried)), np.tile(tried, len(places)))
+    found = []
+    for risks, pair in zip(_risks(triage, rows).reshape(len(places), -1), pairs, strict=True):
+        distances = [side * (risks - cutoff) for cutoff in pair for side in (-1, 1)]
+        usable = (np.where(own > _TOO_CLOSE, own, np.inf) for own in distances)
+        found.append([float(tried[own.argmin()]) for own in usable if np.isfinite(own.min())])
+    return found
+
+
+def _plausible_values(triage: Triage) -> Floats:
+    """Short numbers across the mixtures' components. The central ones come first, and so win a tie."""
+    components = (scorer.components for scorer in triage.scorers.values())
+    spans = [np.linspace(means - 4 * sds, means + 4 * sds, _TRIES // 4).ravel() for _, means, sds in components]
+    values = triage.model_sign * thinned(np.sort(np.concatenate(spans)), _TRIES)
+    values = np.array([float(f"{value:.5g}") for value in values])
+    return values[np.argsort(abs(values - np.median(values)), kind="stable")]
+
+
+def _measured(
+    triage: Triage, profiles: pl.DataFrame, places: Integers, values: Floats | Sequence[float | None]
+) -> pl.DataFrame:
+    """The profiles at these places, each with a value of the marker."""
+    columns = [*(column.gather(places) for column in profiles), pl.Series(triage.marker, values, pl.Float64)]
+    if triage.name_column:
+        columns.insert(0, pl.Series(triage.name_column, [triage.biomarker] * len(places)))
+    return pl.DataFrame(columns)
+
+
+def _pairs(triage: Triage, rows: pl.DataFrame) -> Floats:
+    """Each row's lower and upper cutoff."""
+    frozen, groups = triage.cutoffs, triage.sites_of(rows)
+    entries = frozen.of(groups)
+    covariates = Covariates.like(Table(rows, Roles()), frozen.vary_with, frozen.axes)
+    plain = np.array([(entry.low, entry.high) for entry in entries])
+    return covariates.pairs(groups, [entry.lookup for entry in entries], plain)
+
+
+def _risks(triage: Triage, rows: pl.DataFrame) -> Floats:
+    """Those of `predict`, for this one of the model's biomarkers, and without its warnings."""
+    assert triage.model is not None
+    fitted = triage.model.roles
+    roles = Roles((triage.marker,), biomarker_name=triage.name_column, by=fitted.by, confounders=fitted.confounders)
+    return Predictor(triage.model).scores(Table(rows, roles)).risk
+
+
+def _beside(value: float) -> tuple[float, float]:
+    """Two short numbers, one on each side of the value, which differ from it in about its sixth digit."""
+    decimals = 5 - math.floor(math.log10(abs(value) or 1))
+    return round(value - 10.0**-decimals, decimals), round(value + 10.0**-decimals, decimals)

@@ -13,13 +13,16 @@ from twocutoff_polars._frame.confounders import places_of
 from twocutoff_polars._frame.cutoff_table import Entry
 from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._model.model import Model
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._sql import inputs
 from twocutoff_polars._sql.dialects import DIALECTS, Dialect
 from twocutoff_polars._sql.risk import RiskSql
 from twocutoff_polars._sql.syntax import NULL, Sql, Step, bracketed, case
 from twocutoff_polars._sql.triage import Triage, read_triage
 from twocutoff_polars._stats.covariate_cutoffs import Axis
+
+_ROUNDING = 2e-6  # in log odds: XGBoost adds its trees in single precision, and SQL in double
+_ROUNDS = 10  # up to so many trees; beyond them, rounding errors add up like the root of their number
 
 
 @check_keywords
@@ -54,7 +57,7 @@ def to_sql(
         raise OptionError(f'table must be a name, such as "samples" or "lab.samples", got {table!r}.')
     database, triage = DIALECTS[dialect], read_triage(cutoffs, model)
     source = ".".join(map(database.identifier, table.split(".")))
-    zones = zone_steps(database, triage)
+    zones = _zone_steps(database, triage)
     if triage.model is None:
         return _comment(database, triage) + database.finished(database.with_column(source, "zone", zones))
     scored = database.with_column(source, "adjusted_risk", RiskSql(database, triage, triage.model).steps())
@@ -79,11 +82,8 @@ def _comment(database: Dialect, triage: Triage) -> Sql:
     return "".join(f"-- {line}\n" for text in paragraphs for line in textwrap.wrap(text, 117, break_on_hyphens=False))
 
 
-_ROUNDING = 2e-6  # in log odds: XGBoost adds its trees in single precision, and SQL in double
-_ROUNDS = 10  # beyond these, the error grows with the root of their number
-
-
-def zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
+def _zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
+    """The steps that end in the column `zone`."""
     frozen = triage.cutoffs
     keys, bands = inputs.aliases("key", frozen.keys), inputs.aliases("x", frozen.vary_with)
     read = {"any_measured": dialect.column("adjusted_risk") if triage.on_risk else inputs.read_marker(dialect, triage)}
@@ -94,7 +94,7 @@ def zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
 
     rounds = max([_ROUNDS, *(scorer.forest.rounds for scorer in triage.scorers.values())])
     rounding = _ROUNDING * (rounds / _ROUNDS) ** 0.5 if triage.on_risk else 0
-    zones = [_Group(dialect, entry, frozen.rule.closed, rounding).zone(bands) for entry in frozen.entries]
+    zones = [_ZoneSql(dialect, entry, triage.closed, rounding).zone(bands) for entry in frozen.entries]
     zone = (
         case(zip(inputs.in_each_group(dialect, keys, frozen.keys.values()), zones, strict=True)) if keys else zones[0]
     )
@@ -106,7 +106,9 @@ def zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
 
 
 @dataclass(frozen=True)
-class _Group:
+class _ZoneSql:
+    """One group's zone."""
+
     dialect: Dialect
     entry: Entry
     closed: str
@@ -132,7 +134,7 @@ class _Group:
         for edge in axis.edges:
             yield f"{self.dialect.comparable(value, [edge])} < {self.dialect.number(edge)}"
 
-    def _of_cells(self, axes: Sequence[tuple[Sql, Axis]], pairs: Array) -> Sql:
+    def _of_cells(self, axes: Sequence[tuple[Sql, Axis]], pairs: Floats) -> Sql:
         if not axes:
             return self._between(*pairs.tolist())
         *zones, last = (self._of_cells(axes[1:], own) for own in pairs)

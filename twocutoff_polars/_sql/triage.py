@@ -1,6 +1,5 @@
 """What a laboratory applies: one biomarker's cutoffs, and perhaps its model."""
 
-import json
 import math
 from dataclasses import dataclass, replace
 
@@ -8,20 +7,11 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, listing
-from twocutoff_polars._frame.cutoff_table import (
-    ORIGIN_COLUMN,
-    BandColumns,
-    Entry,
-    Frozen,
-    bands_from_json,
-    check_not_patients,
-    read_cutoffs,
-)
+from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, CutoffTable, Entry, GroupCutoffs, check_not_patients
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.groups import Groups
-from twocutoff_polars._frame.labels import key_text, name_text, same_names, tidy_text
+from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import FrameLike, collected
-from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._model.file import Stored
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.origin import may_be_origin
@@ -31,7 +21,8 @@ from twocutoff_polars._risk.scorer import Scorer
 @dataclass(frozen=True)
 class Triage:
     biomarker: str
-    cutoffs: Frozen  # its keys leave the biomarker out, and each entry with cutoffs has a sign
+    cutoffs: GroupCutoffs  # its keys leave the biomarker out, and each entry with cutoffs has a sign
+    closed: str
     on_risk: bool
     model: Stored | None  # it may have other biomarkers too
 
@@ -74,17 +65,18 @@ class Triage:
 
 def read_triage(cutoffs: FrameLike, model: Model | None) -> Triage:
     check_model(model)
-    table, stored = collected(cutoffs), None if model is None else model._stored
-    check_not_patients(table)
+    rows, stored = collected(cutoffs), None if model is None else model._stored
+    check_not_patients(rows)
+    table = CutoffTable(rows)
     on_risk = _applies_to_risk(table, stored)
-    frozen = read_cutoffs(table, _possible_columns(table), Roles(), on_risk, None)
-    biomarker = _biomarker(frozen, stored)
+    frozen = table.grouped(_keys(table))
+    biomarker = _biomarker(table, stored)
     if on_risk:
         frozen = replace(frozen, entries=[replace(entry, sign=1) for entry in frozen.entries])
     elif any(entry.sign == 0 and has_cutoffs(entry) for entry in frozen.entries):
         raise DataError('The cutoffs table must give each pair a \'direction\': "higher" or "lower".')
     sites = {name: key for name, key in frozen.keys.items() if name != "biomarker"}
-    triage = Triage(biomarker, replace(frozen, keys=sites), on_risk, stored)
+    triage = Triage(biomarker, replace(frozen, keys=sites), table.rule().closed, on_risk, stored)
     if stored and not triage.scorers:
         raise DataError(f"The model has no fitted group for {biomarker!r}. See the flags in model.summary().")
     if model and on_risk:
@@ -108,25 +100,8 @@ def check_model(model: object) -> None:
         raise OptionError(f"model must be the result of fit() or load(), got {type(model).__name__}.")
 
 
-def _check_origins(table: pl.DataFrame, model: Model, triage: Triage) -> None:
-    stored, origins = model._stored, tidy_text(table.get_column(ORIGIN_COLUMN, default=pl.Series([], dtype=pl.String)))
-    scorers = [*triage.scorers.values(), *stored.newcomers.values()]
-    if not all(may_be_origin(model, own, scorers, triage.model_sign) for own in origins.drop_nulls().unique()):
-        raise OptionError(
-            f"model= is not the model that gave the risk of these cutoffs, as their column {ORIGIN_COLUMN!r} shows. "
-            "Pass that model, or derive the cutoffs from model.data or model.predict()."
-        )
-
-
-def _words(table: pl.DataFrame, name: str) -> set[str]:
-    """The values in a column, if the table has it."""
-    columns = (column for column in table if name_text(column.name) == name)
-    return {word.lower() for column in columns for word in tidy_text(column).drop_nulls()}
-
-
-def _applies_to_risk(table: pl.DataFrame, model: Stored | None) -> bool:
-    scales = _words(table, "applies_to")
-    scales = scales or {"risk" if "_risk" in method else "biomarker" for method in _words(table, "method")}
+def _applies_to_risk(table: CutoffTable, model: Stored | None) -> bool:
+    scales = table.applies_to
     if len(scales) > 1:
         raise DataError("The cutoffs table has several values of 'applies_to'. Filter it to one run and method.")
     if model and not scales:
@@ -136,24 +111,27 @@ def _applies_to_risk(table: pl.DataFrame, model: Stored | None) -> bool:
     return "risk" in scales
 
 
-def _possible_columns(table: pl.DataFrame) -> pl.DataFrame:
-    """A frame with every column that the cutoffs could depend on. If the database lacks one, its query stops."""
-    columns = table.to_dict()
-    names = [name for name in columns if name != "group_label"]
-    if "method" in names:  # the keys come before it, so a later column with one value is a note
-        last_key = names.index("method")
-        names = [name for place, name in enumerate(names) if place < last_key or columns[name].n_unique() > 1]
-    if "group_keys" in columns and table.height:
-        names += json.loads(columns["group_keys"][0])
-        columns |= bands_from_json(columns["bands"]) if "bands" in columns else {}
-    return pl.DataFrame(schema=dict.fromkeys([*names, *BandColumns(columns).names], pl.Null))
+def _keys(table: CutoffTable) -> dict[str, pl.Series]:
+    """Every column that the cutoffs could depend on. If the database lacks one, its query stops.
+
+    The keys come before the method, so a later column with one value is a note, unless the query reads it anyway.
+    """
+    names = [column.name for column in table.columns.values()]
+    later = names[names.index("method") :] if "method" in names else []
+    keys, read = dict(table.keys), [*table.keys, *table.vary_with]
+    for name, column in table.other_columns.items():
+        [spelt] = same_names([name], read)
+        if spelt in read:
+            keys[spelt] = column
+        elif name != "group_label" and (name not in later or column.n_unique() > 1):
+            keys[name] = column
+    return keys
 
 
-def _biomarker(frozen: Frozen, model: Stored | None) -> str:
+def _biomarker(table: CutoffTable, model: Stored | None) -> str:
     modelled = model.summary["biomarker"].unique(maintain_order=True).to_list() if model else []
-    listed = key_text(frozen.keys["biomarker"]) if "biomarker" in frozen.keys else modelled
-    names = list(dict.fromkeys(same_names(listed, modelled)))
-    if len(names) > 1 and "biomarker" in frozen.keys:
+    names = list(dict.fromkeys(same_names(table.biomarkers or modelled, modelled)))
+    if len(names) > 1 and table.biomarkers:
         raise OptionError(
             f"A query classifies one biomarker, and the cutoffs table has {listing(map(repr, names))}. Filter it to "
             "one, and make a query for each."
@@ -163,3 +141,12 @@ def _biomarker(frozen: Frozen, model: Stored | None) -> str:
     if model and names[0] not in modelled:
         raise OptionError(f"The cutoffs are for {names[0]!r}, but the model is for {listing(map(repr, modelled))}.")
     return names[0]
+
+
+def _check_origins(table: CutoffTable, model: Model, triage: Triage) -> None:
+    scorers = [*triage.scorers.values(), *model._stored.newcomers.values()]
+    if not all(may_be_origin(model, own, scorers, triage.model_sign) for own in table.origins):
+        raise OptionError(
+            f"model= is not the model that gave the risk of these cutoffs, as their column {ORIGIN_COLUMN!r} shows. "
+            "Pass that model, or derive the cutoffs from model.data or model.predict()."
+        )

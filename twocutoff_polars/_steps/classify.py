@@ -9,19 +9,19 @@ import numpy as np
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_keywords, listing
 from twocutoff_polars._frame.call import prepare
-from twocutoff_polars._frame.cutoff_table import Frozen, read_cutoffs
+from twocutoff_polars._frame.columns import find_columns
+from twocutoff_polars._frame.cutoff_table import CutoffTable, Entry, GroupCutoffs
 from twocutoff_polars._frame.direction import Evidence, signs_for_fixed_cutoffs
-from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT
+from twocutoff_polars._frame.labels import same_names
+from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, collected, names_of
 from twocutoff_polars._frame.quality import data_flags
-from twocutoff_polars._frame.roles import (
-    Names,
-    Overrides,
-    RolesWithDirection,
-)
+from twocutoff_polars._frame.roles import Names, Overrides, Roles, RolesWithDirection
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates
+from twocutoff_polars._frame.zones import check_cutoffs
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._rules.fixed import Fixed
+from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, zoning_of
 
 
@@ -71,11 +71,15 @@ def classify(
     if cutoffs is not None and (c_L is not None or c_H is not None):
         raise OptionError("Pass either c_L and c_H, or cutoffs=, not both.")
     if cutoffs is None:
-        frozen = Frozen.pair(c_L, c_H, closed)
+        rule, personal = Fixed("both" if closed is None else closed), False
+        frozen = GroupCutoffs({}, [Entry(*check_cutoffs(c_L, c_H), flags=())])
     else:
-        frozen = read_cutoffs(cutoffs, call.frame, call.roles, zoning.on_risk, closed)
+        given = CutoffTable(collected(cutoffs))
+        frozen = _matched_to(call.frame, given)
+        _check_scale(given, zoning.on_risk)
+        rule, personal = given.rule(closed, _checked_markers(given, call.roles)), given.is_personal
     categorical = tuple(axis.levels is not None for axis in frozen.axes)
-    zoning = replace(zoning, rule=frozen.rule, vary_with=frozen.vary_with, categorical=categorical)
+    zoning = replace(zoning, rule=rule, vary_with=frozen.vary_with, categorical=categorical)
     one_assay = not zoning.on_risk and "biomarker" not in frozen.keys
     if one_assay and isinstance(biomarker, Sequence) and not isinstance(biomarker, str):
         _check_one_assay(biomarker)
@@ -86,13 +90,46 @@ def classify(
     def find(table: Table) -> Found:
         if one_assay:
             _check_one_assay(table.groups.biomarkers)
-        return _look_up(table, frozen, step.values(table), zoning.on_risk)
+        return _look_up(table, frozen, step.values(table), zoning.on_risk, personal)
 
     def warn(table: Table, _: Found, flags: Sequence[Sequence[str]]) -> None:
-        name_of = table.groups.first_row if frozen.personal else table.groups.name
+        name_of = table.groups.first_row if personal else table.groups.name
         _flags.announce(flags, name_of, skip=("empty_zone",) if sites else ("empty_zone", "no_site"))
 
     return step.apply(find, warn)
+
+
+def _matched_to(frame: Frame, table: CutoffTable) -> GroupCutoffs:
+    """The cutoffs under the frame's own names. Any other column of the table that the frame has too is a key."""
+    keys = {name: key for name, key in table.keys.items() if name == "biomarker"}
+    sites = {name: key for name, key in table.keys.items() if name != "biomarker"}
+    keys |= zip(find_columns("The cutoffs table", list(sites), frame), sites.values(), strict=True)
+    columns, others = names_of(frame), table.other_columns
+    for name, column in zip(same_names(list(others), columns), others.values(), strict=True):
+        if name in columns:
+            keys[name] = column
+    cutoffs = table.grouped(keys)
+    return replace(cutoffs, vary_with=find_columns("The cutoffs table", cutoffs.vary_with, frame))
+
+
+def _check_scale(table: CutoffTable, on_risk: bool) -> None:
+    if on_risk and "biomarker" in table.applies_to:
+        raise OptionError("These cutoffs apply to the biomarker.")
+    if not on_risk and "risk" in table.applies_to:
+        raise OptionError('These cutoffs apply to risk: pass "adjusted_risk" as the biomarker.')
+
+
+def _checked_markers(table: CutoffTable, roles: Roles) -> Sequence[str]:
+    """The markers to classify, which the table must have. Long data name theirs in rows, so none is known here."""
+    if roles.biomarker_name is not None:
+        return ()
+    known = table.biomarkers
+    if known and (absent := [name for name in same_names(roles.markers, known) if name not in known]):
+        raise OptionError(
+            f"The cutoffs table is for {listing(map(repr, known))}, not for {absent[0]!r}. If that is the same "
+            "assay under another name, rename the column, or drop the table's column 'biomarker'."
+        )
+    return roles.markers
 
 
 def _check_one_assay(biomarkers: Sequence[str | None]) -> None:
@@ -103,9 +140,10 @@ def _check_one_assay(biomarkers: Sequence[str | None]) -> None:
         )
 
 
-def _look_up(table: Table, frozen: Frozen, values: np.ndarray, on_risk: bool) -> Found:
+def _look_up(table: Table, frozen: GroupCutoffs, values: Floats, on_risk: bool, personal: bool) -> Found:
+    """Each group's cutoffs, turned so that disease goes with higher values."""
     groups, entries = table.groups, frozen.of(table.groups)
-    signs = np.ones(len(groups), np.int8)
+    signs: Integers = np.ones(len(groups), np.int8)
     opposed = [False] * len(groups)
     if not on_risk:
         signs = signs_for_fixed_cutoffs(table, np.array([entry.sign for entry in entries], np.int8))
@@ -114,7 +152,7 @@ def _look_up(table: Table, frozen: Frozen, values: np.ndarray, on_risk: bool) ->
     covariates = Covariates.like(table, frozen.vary_with, frozen.axes) if frozen.vary_with else None
     cutoffs, of_data = [], data_flags(table, groups, covariates.columns if covariates else ())
     for entry, sign, own, against in zip(entries, signs.tolist(), of_data, opposed, strict=True):
-        own = [flag for flag in own if not (frozen.personal and flag in ("no_site", "similar_names"))]
+        own = [flag for flag in own if not (personal and flag in ("no_site", "similar_names"))]
         flags = (*entry.flags, *own, *_flags.raised(opposite_direction=against))
         pair = (entry.low, entry.high) if sign > 0 else (-entry.high, -entry.low)
         cutoffs.append(Cutoffs(*pair, flags, lookup=entry.lookup and entry.lookup.oriented(sign)))
