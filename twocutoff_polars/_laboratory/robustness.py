@@ -19,8 +19,8 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.origin import has_inputs_of, may_have_scored
-from twocutoff_polars._runtime.arrays import Array, expit
-from twocutoff_polars._stats.assay_error import EXPECTED, expected_metrics, turning_points, zone_chances
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, expit
+from twocutoff_polars._stats.assay_error import EXPECTED, expected_metrics, turning_points, zone_probabilities
 from twocutoff_polars._stats.proportions import GRAY, NEGATIVE
 from twocutoff_polars._summaries.common import (
     classified,
@@ -31,8 +31,15 @@ from twocutoff_polars._summaries.common import (
     zoned_sample,
 )
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
 _PROMISED = ("rule_out_sensitivity", "rule_in_specificity")
 _ROUNDING = 1e-12  # a metric that equals its limit meets it
+
+_FACTOR_ROUNDING = 1e-14  # the relative rounding error of a cutoff divided by a marker, with room to spare
+_OWN_MODEL = "Pass the model that gave the risk, and take the zones from its .data or its .predict(rows)."
 
 
 @check_keywords
@@ -124,179 +131,6 @@ def allowable_bias(
     return _summary(frame, overrides, model, partial(_allowable_table, cvs=cvs, limits=limits))
 
 
-class _Assay:
-    """A table's zones, ready to be measured again with any error."""
-
-    def __init__(self, table: Table, model: Model | None) -> None:
-        self.table, self.groups = table, len(table.groups)
-        zoned = table.zone >= 0
-        self._margins = margins_of(table, model)
-        self._sample, self._group = zoned_sample(table).take(zoned), table.groups.ids[zoned]
-        self._everyone = table.describes_everyone
-
-    def metrics(self, cv: float, bias: float | Array) -> dict[str, Array]:
-        """Each group's, under one bias or one for each group."""
-        chances = self._margins.chances(cv, np.broadcast_to(bias, self.groups)[self._group])
-        values = expected_metrics(self._sample, chances, self._group, self.groups, self._everyone)
-        return dict(zip(EXPECTED, values.T, strict=True))
-
-    def summary(self, settings: Sequence[dict[str, float]], results: Sequence[dict[str, Array]]) -> pl.DataFrame:
-        """A row for each group and setting. Each setting has its results, with a value for each group."""
-        table, each = self.table, len(settings)
-        columns = {
-            "method": method_column(table, each),
-            **{name: np.tile([own[name] for own in settings], self.groups) for name in settings[0]},
-            "n": counts_of(table).rows.sum(axis=1).repeat(each),
-            **{name: np.column_stack([own[name] for own in results]) for name in results[0]},
-            "flags": flags_column(flags for flags in table.flags() for _ in settings),
-        }
-        return table.groups.table(columns, each)
-
-
-def _summary(
-    frame: FrameT | ArrowStream, roles: Overrides, model: Model | None, compute: Callable[[_Assay], pl.DataFrame]
-) -> FrameT:
-    call = classified(frame, roles)
-    if call.history.zoning is None:
-        raise OptionError("The cutoffs behind these zones are not known. Make the zones with classify.")
-    if call.history.on_risk:
-        check_model(call, model)
-    call.require("marker", "outcome")
-    return summarise(call, lambda table: compute(_Assay(table, model)), *call.model_columns, "p_disease")
-
-
-def _robustness_table(assay: _Assay, errors: Sequence[tuple[float, float]]) -> pl.DataFrame:
-    settings = [{"cv": cv, "bias": bias} for cv, bias in errors]
-    return assay.summary(settings, [assay.metrics(cv, bias) for cv, bias in errors])
-
-
-def _allowable_table(assay: _Assay, cvs: Sequence[float], limits: dict[str, float]) -> pl.DataFrame:
-    return assay.summary([{"cv": cv} for cv in cvs], [_allowable(assay, cv, limits) for cv in cvs])
-
-
-def _allowable(assay: _Assay, cv: float, limits: dict[str, float]) -> dict[str, Array]:
-    """Each promised metric moves one way with the bias, so the biases that will do form one range."""
-
-    def holds(metrics: dict[str, Array]) -> Array:
-        return np.all([metrics[name] >= limit - _ROUNDING for name, limit in limits.items()], axis=0)
-
-    def farthest(way: int) -> Array:
-        last, _ = turning_points(lambda step: ~holds(assay.metrics(cv, np.expm1(way * step))), assay.groups)
-        return np.where(holds(unbiased), np.expm1(way * last) + 0.0, np.nan)
-
-    unbiased = assay.metrics(cv, 0.0)
-    return {**{name: unbiased[name] for name in _PROMISED}, "lowest_bias": farthest(-1), "highest_bias": farthest(1)}
-
-
-def _check_cv(value: object) -> float:
-    return check_proportion("cv", value, zero=True)
-
-
-def _check_bias(value: object) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(float(value)) < 1:
-        return float(value)
-    raise OptionError(f"bias must be a proportion between -1 and 1 (-0.1 for 10% lower), got {value!r}.")
-
-
-_FACTOR_ROUNDING = 1e-14  # of a factor
-_OWN_MODEL = "Pass the model that gave the risk, and take the zones from its .data or its .predict(rows)."
-
-
-class Margins(NamedTuple):
-    low: Array
-    high: Array
-    sign: Array  # the marker's
-    closed: str
-
-    def chances(self, cv: float, bias: Array) -> Array:
-        """For each zone, each row's chance of it. `bias` has a value for each row."""
-        if cv > _FACTOR_ROUNDING:
-            return zone_chances(self.low, self.high, self.sign, cv, bias)
-        # 10% more than 0.1 is on a cutoff of 0.11, though not in binary.
-        factor, slack = 1 + bias, _FACTOR_ROUNDING * (bias != 0)
-        low, high = (np.where(np.abs(end / factor - 1) <= slack, factor, end) for end in (self.low, self.high))
-        return np.eye(3)[:, zone_rule(factor, low, high, self.sign, self.closed)]
-
-
-def check_model(call: Call[Any], model: object) -> None:
-    """Zones on risk need the model that gave it, and a risk that follows the marker one way."""
-    if not isinstance(model, Model):
-        raise OptionError(
-            "These zones are on risk, so an error in the marker reaches them through the model. "
-            "Pass the result of fit() as model=."
-        )
-    if call.history.scoring is None:
-        raise OptionError(f"No model of this package is known to have given this risk. {_OWN_MODEL}")
-    plan = call.frame.lazy()  # so that the model checks its columns, and computes nothing
-    roles = history_of(model.predict(plan)).roles
-    if not has_inputs_of(model, call.history.scoring):
-        raise OptionError(f"This risk came from another biomarker, other keys or other confounders. {_OWN_MODEL}")
-    try:
-        model.cutoffs_for(only(plan, [*roles.keys, *roles.confounders]).lazy())
-    except OptionError as refusal:
-        raise OptionError(f"The model cannot say at which marker a risk passes a cutoff: {refusal}") from refusal
-
-
-def margins_of(table: Table, model: Model | None) -> Margins:
-    """For the rows that have a zone. `model` is used if that is on risk."""
-    zoned = table.zone >= 0
-    if len(negative := np.flatnonzero(zoned & (table.marker < 0))):
-        raise DataError(
-            f"{table.roles.marker!r} is negative in {len(negative):,} row(s){table.where(pl.Series(negative))}, and an "
-            "error in percent has no meaning there. Classify on the scale that the assay reports, not on logs or "
-            "z-scores, and set readings below zero to zero."
-        )
-    low, high, sign = _through_model(table, model) if model and table.history.on_risk else _on_marker(table)
-    return Margins(low[zoned], high[zoned], sign[zoned], table.history.boundary)
-
-
-def _on_marker(table: Table) -> tuple[Array, Array, Array]:
-    sign, zero = table.directions("direction"), table.marker == 0
-    with np.errstate(all="ignore"):
-        low, high = table.floats("c_L") / table.marker, table.floats("c_H") / table.marker
-    side = (table.zone - GRAY) * sign  # which no factor changes, for a value of zero
-    low = np.where(zero, np.where(side < 0, np.inf, -np.inf), low)
-    high = np.where(zero, np.where(side > 0, -np.inf, np.inf), high)
-    return low, high, sign
-
-
-def _through_model(table: Table, model: Model) -> tuple[Array, Array, Array]:
-    """An out-of-fold risk is not the model's prediction, so it moves by as much as that does, in log odds."""
-    assert table.history.scoring is not None
-    assert table.history.zoning is not None
-    check_risk(table)
-    if not table.history.zoning.cross_validation and not may_have_scored(model, table):
-        raise DataError(f"The model does not give the risk of these rows. {_OWN_MODEL}")
-    roles, risk = table.history.scoring.roles, table.score
-    as_fitted = Table(table.rows, roles)
-    scores = model._predictor.scores(as_fitted)
-    sign = as_fitted.groups.on_rows(scores.signs, 0)
-
-    def zones(towards_disease: Array) -> Array:
-        marker = pl.Series(str(roles.marker), table.marker * np.exp(sign * towards_disease))
-        moved = model._predictor.scores(Table(table.rows.with_columns(marker), roles)).risk
-        change = _log_odds(moved) - _log_odds(scores.risk)
-        own = np.where(change == 0, risk, expit(_log_odds(risk) + change))
-        return zone_rule(own, table.floats("c_L"), table.floats("c_H"), np.abs(sign), table.history.boundary)
-
-    def factor_to_leave(zone: int) -> Array:
-        before, after = turning_points(lambda step: zones(step) > zone, table.height)
-        return np.exp(sign * (before + after) / 2)
-
-    with np.errstate(invalid="ignore"):  # rows without a risk
-        rule_out, rule_in = factor_to_leave(NEGATIVE), factor_to_leave(GRAY)
-    return np.minimum(rule_out, rule_in), np.maximum(rule_out, rule_in), sign
-
-
-def _log_odds(risk: Array) -> Array:
-    held = risk.clip(1e-300, 1 - 1e-16)
-    return np.log(held) - np.log1p(-held)
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
 @check_keywords
 def plot_robustness(summary: FrameLike, *, colors: Sequence[str] | Mapping[str, str] | None = None) -> "Figure":
     """The promised metrics and the share reclassified against the bias, with a line for each CV.
@@ -321,3 +155,172 @@ def plot_robustness(summary: FrameLike, *, colors: Sequence[str] | Mapping[str, 
     if not {"biomarker", "method", "cv", "bias", "n", *EXPECTED} <= set(table.columns):
         raise OptionError("plot_robustness draws the result of robustness(), with all of its columns.")
     return draw_robustness(table, Look(colors=colors))
+
+
+def _check_cv(value: object) -> float:
+    return check_proportion("cv", value, zero=True)
+
+
+def _check_bias(value: object) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool) and abs(float(value)) < 1:
+        return float(value)
+    raise OptionError(f"bias must be a proportion between -1 and 1 (-0.1 for 10% lower), got {value!r}.")
+
+
+class _Assay:
+    """A table's zones, ready to be measured again with any error."""
+
+    def __init__(self, table: Table, model: Model | None) -> None:
+        self.table, self.groups = table, len(table.groups)
+        zoned = table.zone >= 0
+        self._factors = _factors_of(table, model)
+        self._sample, self._group = zoned_sample(table).take(zoned), table.groups.ids[zoned]
+        self._everyone = table.describes_everyone
+
+    def metrics(self, cv: float, bias: float | Floats) -> dict[str, Floats]:
+        """Each group's, under one bias or one for each group."""
+        probabilities = self._factors.probabilities(cv, np.broadcast_to(bias, self.groups)[self._group])
+        values = expected_metrics(self._sample, probabilities, self._group, self.groups, self._everyone)
+        return dict(zip(EXPECTED, values.T, strict=True))
+
+    def summary(self, settings: Sequence[dict[str, float]], results: Sequence[dict[str, Floats]]) -> pl.DataFrame:
+        """A row for each group and setting. Each setting has its results, with a value for each group."""
+        table, each = self.table, len(settings)
+        columns = {
+            "method": method_column(table, each),
+            **{name: np.tile([own[name] for own in settings], self.groups) for name in settings[0]},
+            "n": counts_of(table).rows.sum(axis=1).repeat(each),
+            **{name: np.column_stack([own[name] for own in results]) for name in results[0]},
+            "flags": flags_column(flags for flags in table.flags() for _ in settings),
+        }
+        return table.groups.table(columns, each)
+
+
+def _summary(
+    frame: FrameT | ArrowStream, roles: Overrides, model: Model | None, compute: Callable[[_Assay], pl.DataFrame]
+) -> FrameT:
+    call = classified(frame, roles)
+    if call.history.zoning is None:
+        raise OptionError("The cutoffs behind these zones are not known. Make the zones with classify.")
+    if call.history.on_risk:
+        _check_model(call, model)
+    call.require("marker", "outcome")
+    return summarise(call, lambda table: compute(_Assay(table, model)), *call.model_columns, "p_disease")
+
+
+def _check_model(call: Call[Any], model: object) -> None:
+    """Zones on risk need the model that gave it, and a risk that follows the marker one way."""
+    if not isinstance(model, Model):
+        raise OptionError(
+            "These zones are on risk, so an error in the marker reaches them through the model. "
+            "Pass the result of fit() as model=."
+        )
+    if call.history.scoring is None:
+        raise OptionError(f"No model of this package is known to have given this risk. {_OWN_MODEL}")
+    plan = call.frame.lazy()  # so that the model checks its columns, and computes nothing
+    roles = history_of(model.predict(plan)).roles
+    if not has_inputs_of(model, call.history.scoring):
+        raise OptionError(f"This risk came from another biomarker, other keys or other confounders. {_OWN_MODEL}")
+    try:
+        model.cutoffs_for(only(plan, [*roles.keys, *roles.confounders]).lazy())
+    except OptionError as refusal:
+        raise OptionError(f"The model cannot say at which marker a risk passes a cutoff: {refusal}") from refusal
+
+
+def _robustness_table(assay: _Assay, errors: Sequence[tuple[float, float]]) -> pl.DataFrame:
+    settings = [{"cv": cv, "bias": bias} for cv, bias in errors]
+    return assay.summary(settings, [assay.metrics(cv, bias) for cv, bias in errors])
+
+
+def _allowable_table(assay: _Assay, cvs: Sequence[float], limits: dict[str, float]) -> pl.DataFrame:
+    return assay.summary([{"cv": cv} for cv in cvs], [_allowable(assay, cv, limits) for cv in cvs])
+
+
+def _allowable(assay: _Assay, cv: float, limits: dict[str, float]) -> dict[str, Floats]:
+    """Each promised metric moves one way with the bias, so the biases that will do form one range."""
+
+    def holds(metrics: dict[str, Floats]) -> Mask:
+        return np.asarray(np.all([metrics[name] >= limit - _ROUNDING for name, limit in limits.items()], axis=0))
+
+    def farthest(way: int) -> Floats:
+        last, _ = turning_points(lambda step: ~holds(assay.metrics(cv, np.expm1(way * step))), assay.groups)
+        return np.where(holds(unbiased), np.expm1(way * last) + 0.0, np.nan)
+
+    unbiased = assay.metrics(cv, 0.0)
+    return {**{name: unbiased[name] for name in _PROMISED}, "lowest_bias": farthest(-1), "highest_bias": farthest(1)}
+
+
+class _Factors(NamedTuple):
+    """How far each row is from its cutoffs: the factors on its marker that would put it on them."""
+
+    low: Floats
+    high: Floats
+    sign: Integers  # the marker's
+    closed: str
+
+    def probabilities(self, cv: float, bias: Floats) -> Floats:
+        """For each zone, each row's probability of it. `bias` has a value for each row."""
+        if cv > _FACTOR_ROUNDING:
+            return zone_probabilities(self.low, self.high, self.sign, cv, bias)
+        # 10% more than 0.1 is on a cutoff of 0.11, though not in binary.
+        factor, slack = 1 + bias, _FACTOR_ROUNDING * (bias != 0)
+        low, high = (np.where(np.abs(end / factor - 1) <= slack, factor, end) for end in (self.low, self.high))
+        return np.eye(3)[:, zone_rule(factor, low, high, self.sign, self.closed)]
+
+
+def _factors_of(table: Table, model: Model | None) -> _Factors:
+    """For the rows that have a zone. `model` is used if that is on risk."""
+    zoned = table.zone >= 0
+    if len(negative := np.flatnonzero(zoned & (table.marker < 0))):
+        raise DataError(
+            f"{table.roles.marker!r} is negative in {len(negative):,} row(s){table.where(pl.Series(negative))}, and an "
+            "error in percent has no meaning there. Classify on the scale that the assay reports, not on logs or "
+            "z-scores, and set readings below zero to zero."
+        )
+    low, high, sign = _through_model(table, model) if model and table.history.on_risk else _on_marker(table)
+    return _Factors(low[zoned], high[zoned], sign[zoned], table.history.boundary)
+
+
+def _on_marker(table: Table) -> tuple[Floats, Floats, Integers]:
+    sign, zero = table.directions("direction"), table.marker == 0
+    with np.errstate(all="ignore"):
+        low, high = table.floats("c_L") / table.marker, table.floats("c_H") / table.marker
+    side = (table.zone - GRAY) * sign  # which no factor changes, for a value of zero
+    low = np.where(zero, np.where(side < 0, np.inf, -np.inf), low)
+    high = np.where(zero, np.where(side > 0, -np.inf, np.inf), high)
+    return low, high, sign
+
+
+def _through_model(table: Table, model: Model) -> tuple[Floats, Floats, Integers]:
+    """An out-of-fold risk is not the model's prediction, so it moves by as much as that does, in log odds."""
+    assert table.history.scoring is not None
+    assert table.history.zoning is not None
+    check_risk(table)
+    roles, risk = table.history.scoring.roles, table.score
+    as_fitted = Table(table.rows, roles)
+    scores = model._predictor.scores(as_fitted)
+    if not table.history.zoning.cross_validation and not may_have_scored(model, table, scores):
+        raise DataError(f"The model does not give the risk of these rows. {_OWN_MODEL}")
+    sign = as_fitted.groups.on_rows(scores.signs, 0)
+
+    def zones(towards_disease: Floats) -> Integers:
+        marker = pl.Series(str(roles.marker), table.marker * np.exp(sign * towards_disease))
+        moved = model._predictor.scores(Table(table.rows.with_columns(marker), roles)).risk
+        change = _log_odds(moved) - _log_odds(scores.risk)
+        own = np.where(change == 0, risk, expit(_log_odds(risk) + change))
+        return zone_rule(own, table.floats("c_L"), table.floats("c_H"), np.abs(sign), table.history.boundary)
+
+    def factor_to_leave(zone: int) -> Floats:
+        before, after = turning_points(lambda step: zones(step) > zone, table.height)
+        log_factor: Floats = sign * (before + after) / 2
+        return np.exp(log_factor)
+
+    with np.errstate(invalid="ignore"):  # rows without a risk
+        rule_out, rule_in = factor_to_leave(NEGATIVE), factor_to_leave(GRAY)
+    return np.minimum(rule_out, rule_in), np.maximum(rule_out, rule_in), sign
+
+
+def _log_odds(risk: Floats) -> Floats:
+    clipped = risk.clip(1e-300, 1 - 1e-16)  # within what a double can tell from 0 and 1
+    log_odds: Floats = np.log(clipped) - np.log1p(-clipped)
+    return log_odds

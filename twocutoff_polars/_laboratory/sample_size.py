@@ -9,12 +9,12 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.quantiles import highest_keeping
 from twocutoff_polars._stats.sample import Ranked
 from twocutoff_polars._summaries.common import checked_prevalence
 
-_MOST_CASES = 200_000  # that are tried
+_MOST_CASES = 200_000  # a limit on time, since every size up to it is tried
 
 
 @check_keywords
@@ -28,7 +28,7 @@ def sample_size(
     Args:
         expected: The sensitivity that the cutoff is believed to have.
         floor: The sensitivity that the study must exclude.
-        power: The chance that it does.
+        power: The probability that it does.
         alpha: The one-sided level of the test. 0.025 matches the lower end of an exact 95% interval.
         prevalence: The share of recruits who have the disease.
 
@@ -43,11 +43,11 @@ def sample_size(
     expected, floor = _above_floor("expected", expected, floor)
     power, alpha = check_proportion("power", power), check_proportion("alpha", alpha)
     prevalence = checked_prevalence(prevalence)
-    cases = _sizes_up_to(enough_to_test(expected, floor, power, alpha), "expected")
-    misses = most_misses(cases, floor, alpha)
-    powers = chance_of_at_most(misses, cases, expected)
+    cases = _sizes_up_to(_enough_to_test(expected, floor, power, alpha), "expected")
+    misses = _most_misses(cases, floor, alpha)
+    powers = _probability_of_at_most(misses, cases, expected)
     sizes = pl.DataFrame({"cases": cases, "most_misses": misses, "power": powers})
-    return _with_people(sizes[first_for_good(powers >= power)], prevalence)
+    return _with_people(sizes[_start_of_last_run(powers >= power)], prevalence)
 
 
 @check_keywords
@@ -61,7 +61,7 @@ def derivation_size(
     Args:
         target: The `sens_target` that the cutoff will be derived for.
         floor: The least sensitivity that it must deliver.
-        probability: The chance that it does.
+        probability: The probability that it does.
         prevalence: The share of recruits who have the disease.
 
     Returns:
@@ -74,12 +74,14 @@ def derivation_size(
     """
     target, floor = _above_floor("target", target, floor)
     probability, prevalence = check_proportion("probability", probability), checked_prevalence(prevalence)
-    cases = _sizes_up_to(enough_to_stay(floor, target, 1 - probability), "target")
-    below = cases_below_cutoff(cases, target)
+    cases = _sizes_up_to(float(_chernoff_size(floor, target, 1 - probability)), "target")
+    below = _cases_below_cutoff(cases, target)
     # The cutoff is too high if no more than `below` cases lie under the value whose sensitivity is the floor.
-    chances = 1 - chance_of_at_most(below, cases, floor)
-    sizes = pl.DataFrame({"cases": cases, "probability": chances, "mean_delivered": (cases - below) / (cases + 1)})
-    return _with_people(sizes[first_for_good(chances >= probability)], prevalence)
+    probabilities = 1 - _probability_of_at_most(below, cases, floor)
+    sizes = pl.DataFrame(
+        {"cases": cases, "probability": probabilities, "mean_delivered": (cases - below) / (cases + 1)}
+    )
+    return _with_people(sizes[_start_of_last_run(probabilities >= probability)], prevalence)
 
 
 def _above_floor(name: str, value: object, floor: object) -> tuple[float, float]:
@@ -89,7 +91,7 @@ def _above_floor(name: str, value: object, floor: object) -> tuple[float, float]
     return share, least
 
 
-def _sizes_up_to(enough: float, name: str) -> Array:
+def _sizes_up_to(enough: float, name: str) -> Integers:
     if enough > _MOST_CASES:
         raise OptionError(
             f"{name} is so close to floor that studies of over {_MOST_CASES:,} cases would have to be tried. "
@@ -107,39 +109,39 @@ def _with_people(size: pl.DataFrame, prevalence: float | None) -> pl.DataFrame:
     return size.with_columns(people=recruits(prevalence), people_for_controls=recruits(1 - prevalence))
 
 
-def most_misses(cases: Array, floor: float, alpha: float) -> Array:
+def _most_misses(cases: Integers, floor: float, alpha: float) -> Integers:
     """The most misses with which an exact one-sided test still puts the sensitivity above `floor`; -1 if it cannot."""
     from scipy.stats import binom
 
-    return cases - 1 - binom.isf(alpha, cases, floor).astype(np.int64)
+    return cases - 1 - np.asarray(binom.isf(alpha, cases, floor), np.int64)
 
 
-def chance_of_at_most(misses: Array, cases: Array, sensitivity: float) -> Array:
+def _probability_of_at_most(misses: Integers, cases: Integers, sensitivity: float) -> Floats:
     from scipy.stats import binom
 
-    return binom.cdf(misses, cases, 1 - sensitivity)
+    return np.asarray(binom.cdf(misses, cases, 1 - sensitivity))
 
 
-def cases_below_cutoff(cases: Array, target: float) -> Array:
+def _cases_below_cutoff(cases: Integers, target: float) -> Integers:
     """How many of its own cases an empirical cutoff rules out: its place among them, from 0."""
     places = np.arange(cases.max())
     return np.array([highest_keeping(Ranked(places[:count]), target) for count in cases.tolist()], np.int64)
 
 
-def enough_to_test(expected: float, floor: float, power: float, alpha: float) -> float:
+def _enough_to_test(expected: float, floor: float, power: float, alpha: float) -> float:
     """A number of cases from which on the test surely has the power, whichever pass mark shows it."""
     marks = np.linspace(floor, expected, 101)[1:-1]
-    return float(np.maximum(enough_to_stay(floor, marks, alpha), enough_to_stay(expected, marks, 1 - power)).min())
+    return float(np.maximum(_chernoff_size(floor, marks, alpha), _chernoff_size(expected, marks, 1 - power)).min())
 
 
-def enough_to_stay(share: float, mark: Array, chance: float) -> Array:
-    """The cases from which on a sample's share strays from `share` to `mark` with at most this chance (Chernoff)."""
+def _chernoff_size(share: float, mark: Floats | float, probability: float) -> Floats:
+    """The cases from which on a sample strays from `share` to `mark` with at most this probability (Chernoff)."""
     from scipy.special import rel_entr
 
     divergence = rel_entr(mark, share) + rel_entr(1 - mark, 1 - share)
-    return -math.log(chance) / np.maximum(divergence, np.finfo(float).eps)
+    return np.asarray(-math.log(probability) / np.maximum(divergence, np.finfo(float).eps))
 
 
-def first_for_good(holds: Array) -> int:
-    """The first place from which all are true."""
+def _start_of_last_run(holds: Mask) -> int:
+    """The first place from which on all are true."""
     return int(np.flatnonzero(~holds).max(initial=-1)) + 1

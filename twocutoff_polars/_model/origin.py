@@ -11,30 +11,32 @@ from twocutoff_polars._frame.history import Scoring
 from twocutoff_polars._frame.labels import name_text
 from twocutoff_polars._frame.privacy import FEW
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._model.fitting import Scores
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.scorer import Scorer, posterior
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._stats.sample import Sample
 
-_SAME = 1e-5  # the most by which one model's scores differ between devices
+_DEVICE_TOLERANCE = 1e-5  # the most by which one model's scores differ between devices
 
 
-def may_have_scored(model: Model, table: Table) -> bool:
-    """False if the frame shows that its risk came from elsewhere."""
+def may_have_scored(model: Model, table: Table, scores: Scores | None = None) -> bool:
+    """False if the frame shows that its risk came from elsewhere. `scores` are the model's, if they are at hand."""
     scoring = table.history.scoring
     if table.history.on_risk and (scoring is None or table.history.roles.risk != "adjusted_risk"):
         return False
     if scoring is None:
         return True
     theirs = scoring.roles
-    if not _fits(model, _described(scoring)):
+    if not _matches(model, _described(scoring)):
         return False
     if not all(map(table.has, (theirs.marker, *theirs.keys, *theirs.confounders, "adjusted_risk"))):
         return True
     rows = Table(table.rows, theirs, table.history)
-    scores = model._predictor.scores(rows)
+    if scores is None:
+        scores = model._predictor.scores(rows)
     if rows.has("p_disease") and not _agree(rows.floats("p_disease"), scores.p_disease):
         return False
     # A row that trained the model has the risk of the one fold that did not see it, which predict does not repeat.
@@ -46,7 +48,7 @@ def may_have_scored(model: Model, table: Table) -> bool:
 
 def has_inputs_of(model: Model, scoring: Scoring) -> bool:
     """Whether the model reads the columns that a frame's risk came from."""
-    return _fits(model, _described(Scoring(scoring.roles)))
+    return _matches(model, _described(Scoring(scoring.roles)))
 
 
 def origins(table: Table) -> list[str | None]:
@@ -60,7 +62,7 @@ def origins(table: Table) -> list[str | None]:
     if table.has("p_disease") and table.has(history.scoring.roles.marker):
         marker, p_disease = table.floats(str(history.scoring.roles.marker)), table.floats("p_disease")
         rows = (table.groups.rows(group, np.isfinite(marker + p_disease)) for group in range(count))
-        points = [_point(marker[own], p_disease[own]) for own in rows]
+        points = [_reference_point(marker[own], p_disease[own]) for own in rows]
     return [json.dumps(_described(history.scoring) | point, separators=(",", ":")) for point in points]
 
 
@@ -73,10 +75,10 @@ def may_be_origin(model: Model, origin: str, scorers: Iterable[Scorer], sign: in
         raise DataError("The column 'risk_from' of the cutoffs table is damaged. Take the table anew.") from error
     sample = Sample(np.array([sign * marker]), np.zeros(1, np.int8))
     found = (posterior(own.mixture, own.aligned(sample).marker, Processor()) for own in scorers)
-    return _fits(model, described) and (np.isnan(marker) or any(_agree(own, p_disease) for own in found))
+    return _matches(model, described) and (np.isnan(marker) or any(_agree(own, p_disease) for own in found))
 
 
-def _point(marker: Array, p_disease: Array) -> dict[str, Any]:
+def _reference_point(marker: Floats, p_disease: Floats) -> dict[str, Any]:
     """The marker value at which `p_disease` is nearest to a half. A model from other rows gives another there."""
     if len(marker) < FEW:
         return {}
@@ -95,10 +97,11 @@ def _described(scoring: Scoring) -> dict[str, Any]:
     return {"columns": columns, "options": options}
 
 
-def _fits(model: Model, described: Mapping[str, Any]) -> bool:
+def _matches(model: Model, described: Mapping[str, Any]) -> bool:
+    """Whether the model agrees with each part that the description has."""
     own = _described(Scoring(model._stored.roles, model._stored.options))
     return "columns" in described and all(described[part] == own[part] for part in own if part in described)
 
 
-def _agree(found: Array, expected: Array) -> bool:
-    return np.allclose(found, expected, rtol=0, atol=_SAME, equal_nan=True)
+def _agree(found: Floats, expected: Floats | float) -> bool:
+    return np.allclose(found, expected, rtol=0, atol=_DEVICE_TOLERANCE, equal_nan=True)

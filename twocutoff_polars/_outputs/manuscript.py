@@ -24,14 +24,6 @@ _OF_A_COHORT = ("n", "percent", "mean", "sd")
 _MOST_DECIMALS = 12
 
 
-class _Interval(NamedTuple):
-    """The names of its columns."""
-
-    estimate: str  # the column that the cells go in. A prediction interval has no such column to begin with
-    lower: str
-    upper: str
-
-
 @check_keywords
 def tabulate(summary: FrameT | ArrowStream, *, decimals: int = 1, digits: int = 3) -> FrameT:
     """A summary with each estimate and its interval in one cell of text, such as "95.1 (93.3–96.3)".
@@ -66,36 +58,6 @@ def tabulate(summary: FrameT | ArrowStream, *, decimals: int = 1, digits: int = 
             "intervals(), auc() or confusion()."
         )
     return cast(FrameT, table_from(frame, names_of(frame), partial(_tabulated, intervals=intervals, style=style)))
-
-
-def _intervals(names: Sequence[str]) -> list[_Interval]:
-    """Plain `lower` and `upper` belong to a column that is known as an estimate, or else to the one before them."""
-    stems = [name.removesuffix("_lower") for name in names if name.endswith("_lower")]
-    found = [_Interval(stem, f"{stem}_lower", f"{stem}_upper") for stem in stems if f"{stem}_upper" in names]
-    if "lower" in names[1:] and "upper" in names:
-        estimate = next((name for name in _ESTIMATES if name in names), names[names.index("lower") - 1])
-        found.append(_Interval(estimate, "lower", "upper"))
-    return found
-
-
-def _tabulated(summary: pl.DataFrame, intervals: Sequence[_Interval], style: "Style") -> pl.DataFrame:
-    columns = {column.name: column for column in summary}
-    metrics = columns["metric"].to_list() if "metric" in columns else [None] * summary.height
-    for estimate, lower, upper in intervals:
-        values = columns[estimate].to_list() if estimate in columns else [None] * summary.height
-        kinds = metrics if estimate in _OF_THE_METRIC else [estimate] * summary.height
-        cells = map(style.cell, kinds, values, columns[lower], columns.pop(upper))
-        columns[estimate if estimate in columns else lower] = pl.Series(estimate, list(cells), pl.String)
-        if estimate in columns:
-            del columns[lower]
-    for name in columns.keys() & _P_VALUES:
-        columns[name] = pl.Series(name, list(map(style.p_value, columns[name])), pl.String)
-    return pl.DataFrame(list(columns.values()))
-
-
-def _described(cohort: pl.DataFrame, style: "Style") -> pl.DataFrame:
-    cells = [style.description(*figures) for figures in cohort.select(_OF_A_COHORT).iter_rows()]
-    return cohort.drop(_OF_A_COHORT).with_columns(pl.Series("value", cells, pl.String))
 
 
 @dataclass(frozen=True)
@@ -143,6 +105,44 @@ class Style:
         """Those that give the middling one of the values its significant digits."""
         size = statistics.median_low([abs(value) for value in values if value and math.isfinite(value)] or [1])
         return min(max(self.digits - 1 - math.floor(math.log10(size)), 0), _MOST_DECIMALS)
+
+
+class _Interval(NamedTuple):
+    """The names of its columns."""
+
+    estimate: str  # the column that the cells go in. A prediction interval has no such column to begin with
+    lower: str
+    upper: str
+
+
+def _intervals(names: Sequence[str]) -> list[_Interval]:
+    """Plain `lower` and `upper` belong to a column that is known as an estimate, or else to the one before them."""
+    stems = [name.removesuffix("_lower") for name in names if name.endswith("_lower")]
+    found = [_Interval(stem, f"{stem}_lower", f"{stem}_upper") for stem in stems if f"{stem}_upper" in names]
+    if "lower" in names[1:] and "upper" in names:
+        estimate = next((name for name in _ESTIMATES if name in names), names[names.index("lower") - 1])
+        found.append(_Interval(estimate, "lower", "upper"))
+    return found
+
+
+def _tabulated(summary: pl.DataFrame, intervals: Sequence[_Interval], style: Style) -> pl.DataFrame:
+    columns = {column.name: column for column in summary}
+    metrics = columns["metric"].to_list() if "metric" in columns else [None] * summary.height
+    for estimate, lower, upper in intervals:
+        values = columns[estimate].to_list() if estimate in columns else [None] * summary.height
+        kinds = metrics if estimate in _OF_THE_METRIC else [estimate] * summary.height
+        cells = map(style.cell, kinds, values, columns[lower], columns.pop(upper))
+        columns[estimate if estimate in columns else lower] = pl.Series(estimate, list(cells), pl.String)
+        if estimate in columns:
+            del columns[lower]
+    for name in columns.keys() & _P_VALUES:
+        columns[name] = pl.Series(name, list(map(style.p_value, columns[name])), pl.String)
+    return pl.DataFrame(list(columns.values()))
+
+
+def _described(cohort: pl.DataFrame, style: Style) -> pl.DataFrame:
+    cells = [style.description(*figures) for figures in cohort.select(_OF_A_COHORT).iter_rows()]
+    return cohort.drop(_OF_A_COHORT).with_columns(pl.Series("value", cells, pl.String))
 
 
 def _typeset(value: float, text: str) -> str | None:

@@ -16,26 +16,6 @@ from twocutoff_polars._rules import RULES
 _SAME_SCALE = (("c_L", "c_H"), ("estimate", "auc", "difference", "lower", "upper"))
 
 
-def number(value: float | None, digits: int = 3) -> str:
-    """A number to a few significant digits, without an exponent unless it is tiny."""
-    if value is None or value != value:
-        return "-"
-    text = f"{value:.{digits}g}"
-    return f"{value:.0f}" if "e+" in text and abs(value) < 1e15 else text
-
-
-def in_full(value: float | None) -> str:
-    """A cutoff, with every digit that it has."""
-    return number(value, 15) if value is None or float(f"{value:.15g}") == value else repr(value)
-
-
-def method_name(label: str) -> str:
-    """A method's label in words."""
-    first, *rest = label.split("_")
-    extras = [{"risk": "on risk", "cv": "cross-validated"}.get(word, word) for word in rest]
-    return (RULES[first].title if first in RULES else "External") + (f" ({', '.join(extras)})" if rest else "")
-
-
 @check_keywords
 def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None = None) -> None:
     """Print a table with all of its columns, which Polars would elide. A wide one is printed in parts.
@@ -80,6 +60,26 @@ def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None
     print("\n\n".join("\n".join("  ".join(cells).rstrip() for cells in part) for part in lines))
     if table.height > rows:
         print(f"... and {table.height - rows:,} more rows")
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """A number to a few significant digits, without an exponent unless it is tiny."""
+    if value is None or value != value:
+        return "-"
+    text = f"{value:.{digits}g}"
+    return f"{value:.0f}" if "e+" in text and abs(value) < 1e15 else text
+
+
+def in_full(value: float | None) -> str:
+    """A cutoff, with every digit that it has."""
+    return number(value, 15) if value is None or float(f"{value:.15g}") == value else repr(value)
+
+
+def method_name(label: str) -> str:
+    """A method's label in words."""
+    first, *rest = label.split("_")
+    extras = [{"risk": "on risk", "cv": "cross-validated"}.get(word, word) for word in rest]
+    return (RULES[first].title if first in RULES else "External") + (f" ({', '.join(extras)})" if rest else "")
 
 
 def _decimals(column: pl.Series, digits: int) -> int | None:

@@ -23,6 +23,11 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 # What writers and file managers leave behind, and notes. Anything else must be Parquet.
 _NOT_DATA = re.compile(r"(?i)^([._~]|readme)|(\.(crc|tmp|inprogress|md|log|ini|pdf)|thumbs\.db|_\$folder\$)$")
 
+RESULT = "twocutoff.parquet"
+SCRATCH = "_incomplete"  # the folder in which a result is written, before it moves into place
+METADATA = "twocutoff_partition"  # the key of our record in a result's Parquet metadata
+_OUR_SCRATCH = re.compile(rf"\.{RESULT}\.[0-9a-f]{{32}}\.tmp")
+
 
 @dataclass(frozen=True)
 class DataFile:
@@ -53,6 +58,62 @@ def find_sites(source: Path, key: str) -> dict[str, list[DataFile]]:
     if not any(sites.values()):
         raise OptionError(_outside(source, key))
     return sites
+
+
+def key_values(files: Sequence[DataFile], in_files: pl.Schema) -> dict[str, dict[str | None, pl.Series]]:
+    """For each key, the value that each label stands for, with one type for all sites."""
+    labels: dict[str, dict[str | None, None]] = defaultdict(lambda: {None: None})
+    for file in files:
+        for name, label in file.keys.items():
+            labels[name][label] = None
+    typed = {name: _typed(list(own), in_files.get(name)) for name, own in labels.items()}
+    return {name: {label: typed[name].slice(i, 1) for i, label in enumerate(own)} for name, own in labels.items()}
+
+
+def scan_results(files: Sequence[Path]) -> pl.LazyFrame:
+    """Sites need not agree on the types of the columns that they bring along."""
+    scans = [pl.scan_parquet(file, hive_partitioning=False, glob=False) for file in files]
+    return pl.concat(scans, how="diagonal_relaxed")
+
+
+def metadata_of(result: Path) -> dict[str, Any] | None:
+    """What a result says of itself: nothing if it is someone else's Parquet file, and None if it cannot be read."""
+    try:
+        return dict(json.loads(pl.read_parquet_metadata(result).get(METADATA, "{}")))
+    except (OSError, ValueError, pl.exceptions.PolarsError):
+        return None
+
+
+def check_destination(destination: Path, roles: Roles, sites: Collection[str], empty_sites: Collection[str]) -> None:
+    """Refuse to overwrite or delete results that a rerun of this analysis would not make again."""
+    earlier = _our_results(destination)
+    advice = "Choose another destination, or pass replace=True."
+    for path in earlier:
+        scoring = history_of(scan_results([path])).scoring
+        theirs = _analysis(scoring.roles if scoring else roles)
+        if other := [f"{name}={value!r}" for name, value in theirs.items() if value != _analysis(roles)[name]]:
+            raise OptionError(f"{destination} holds another analysis, which has {', '.join(other)}. {advice}")
+        if path.parent.name in empty_sites:
+            raise DataError(
+                f"The folder {path.parent.name} has no data files, but the site has an earlier result. If the site has "
+                "left, remove its folder from the source."
+            )
+    if earlier and not any(path.parent.name in sites for path in earlier):
+        raise OptionError(f"{destination} holds an analysis of wholly other sites. {advice}")
+    for site in sites:
+        if metadata_of(path := destination / site / RESULT) == {}:
+            raise OptionError(f"{path} was not written by run_partitioned. {advice}")
+
+
+def tidy_up(destination: Path, current: Collection[Path]) -> None:
+    """Delete our results for sites that have left, and what an interrupted run left half written."""
+    leftovers = (path for path in destination.glob(f"{SCRATCH}/.*") if _OUR_SCRATCH.fullmatch(path.name))
+    departed = set(_our_results(destination)) - set(current)
+    for path in [*leftovers, *departed]:
+        path.unlink()
+    for folder in (destination / SCRATCH, *(path.parent for path in departed)):
+        with suppress(OSError):  # it holds something else
+            folder.rmdir()
 
 
 def _outside(source: Path, key: str, path: Path | None = None) -> str:
@@ -93,16 +154,6 @@ def _keys_of(relative: Path, key: str) -> dict[str, str | None]:
     }
 
 
-def key_values(files: Sequence[DataFile], in_files: pl.Schema) -> dict[str, dict[str | None, pl.Series]]:
-    """For each key, the value that each label stands for, with one type for all sites."""
-    labels: dict[str, dict[str | None, None]] = defaultdict(lambda: {None: None})
-    for file in files:
-        for name, label in file.keys.items():
-            labels[name][label] = None
-    typed = {name: _typed(list(own), in_files.get(name)) for name, own in labels.items()}
-    return {name: {label: typed[name].slice(i, 1) for i, label in enumerate(own)} for name, own in labels.items()}
-
-
 def _typed(labels: list[str | None], dtype: pl.DataType | None) -> pl.Series:
     """The type that the files have for the key, or a guessed one that loses no spelling: 007 stays text."""
     text = pl.Series("label", labels, pl.String)
@@ -115,49 +166,8 @@ def _typed(labels: list[str | None], dtype: pl.DataType | None) -> pl.Series:
     return values if faithful else text
 
 
-RESULT = "twocutoff.parquet"
-SCRATCH = "_incomplete"
-METADATA = "twocutoff_partition"
-_OUR_SCRATCH = re.compile(rf"\.{RESULT}\.[0-9a-f]{{32}}\.tmp")
-
-
-def scan_results(files: Sequence[Path]) -> pl.LazyFrame:
-    """Sites need not agree on the types of the columns that they bring along."""
-    scans = [pl.scan_parquet(file, hive_partitioning=False, glob=False) for file in files]
-    return pl.concat(scans, how="diagonal_relaxed")
-
-
-def metadata_of(result: Path) -> dict[str, Any] | None:
-    """What a result says of itself: nothing if it is someone else's Parquet file, and None if it cannot be read."""
-    try:
-        return dict(json.loads(pl.read_parquet_metadata(result).get(METADATA, "{}")))
-    except (OSError, ValueError, pl.exceptions.PolarsError):
-        return None
-
-
-def our_results(destination: Path) -> list[Path]:
+def _our_results(destination: Path) -> list[Path]:
     return sorted(path for path in destination.glob(f"*=*/{RESULT}") if metadata_of(path))
-
-
-def check_destination(destination: Path, roles: Roles, sites: Collection[str], empty_sites: Collection[str]) -> None:
-    """Refuse to overwrite or delete results that a rerun of this analysis would not make again."""
-    earlier = our_results(destination)
-    advice = "Choose another destination, or pass replace=True."
-    for path in earlier:
-        scoring = history_of(scan_results([path])).scoring
-        theirs = _analysis(scoring.roles if scoring else roles)
-        if other := [f"{name}={value!r}" for name, value in theirs.items() if value != _analysis(roles)[name]]:
-            raise OptionError(f"{destination} holds another analysis, which has {', '.join(other)}. {advice}")
-        if path.parent.name in empty_sites:
-            raise DataError(
-                f"The folder {path.parent.name} has no data files, but the site has an earlier result. If the site has "
-                "left, remove its folder from the source."
-            )
-    if earlier and not any(path.parent.name in sites for path in earlier):
-        raise OptionError(f"{destination} holds an analysis of wholly other sites. {advice}")
-    for site in sites:
-        if metadata_of(path := destination / site / RESULT) == {}:
-            raise OptionError(f"{path} was not written by run_partitioned. {advice}")
 
 
 def _analysis(roles: Roles) -> dict[str, object]:
@@ -171,14 +181,3 @@ def _analysis(roles: Roles) -> dict[str, object]:
         "confounders": sorted(roles.confounders),
         "weights": roles.weights,
     }
-
-
-def tidy_up(destination: Path, current: Collection[Path]) -> None:
-    """Delete our results for sites that have left, and what an interrupted run left half written."""
-    leftovers = (path for path in destination.glob(f"{SCRATCH}/.*") if _OUR_SCRATCH.fullmatch(path.name))
-    departed = set(our_results(destination)) - set(current)
-    for path in [*leftovers, *departed]:
-        path.unlink()
-    for folder in (destination / SCRATCH, *(path.parent for path in departed)):
-        with suppress(OSError):  # it holds something else
-            folder.rmdir()

@@ -40,7 +40,7 @@ from twocutoff_polars._steps.adjust import FitKeywords, FitRequest
 from twocutoff_polars._steps.requirements import check_roles_suit
 from twocutoff_polars._summaries.analysis import analyses
 
-R = TypeVar("R")
+_R = TypeVar("_R")
 
 
 @dataclass(frozen=True)
@@ -205,10 +205,7 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
     tidy_up(job.destination, files)
 
     all_cutoffs, all_performance, refitted = zip(*results, strict=True)
-    found, performance = (
-        _sorted(pl.concat(all_cutoffs, how="vertical_relaxed")),
-        _sorted(pl.concat(all_performance, how="vertical_relaxed")),
-    )
+    found, performance = _joined(all_cutoffs), _joined(all_performance)
     if found["c_L"].null_count() == found.height:
         raise DataError(f"No site can be fitted ({_flags.joined(found['flags'])}). Check the outcome and positive=.")
     keys = {column.name: column for column in found.get_columns()[: found.columns.index("method")]}
@@ -220,6 +217,7 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
 
 
 def _decide(roles: Roles, surveys: Sequence[Survey]) -> Decisions:
+    """Each biomarker's direction, by a Wilcoxon test that is stratified by site."""
     biomarkers = [name for survey in surveys for name in survey.biomarkers]
     check_direction_names(roles.direction, [str(name) for name in dict.fromkeys(biomarkers)])
     wilcoxons = [wilcoxon for survey in surveys for wilcoxon in survey.wilcoxons]
@@ -227,8 +225,8 @@ def _decide(roles: Roles, surveys: Sequence[Survey]) -> Decisions:
     return dict(zip(biomarkers, zip(signs, doubtful(roles, biomarkers, wilcoxons), strict=True), strict=True))
 
 
-def _each(workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:
-    results: dict[int, R] = {}
+def _each(workers: Workers, tasks: Sequence[Callable[[], _R]]) -> list[_R]:
+    results: dict[int, _R] = {}
     with workers.bar(len(tasks), "site") as advance:
         for number, result in run_all(workers.executor or InlineExecutor(), partial(with_gpu, workers.gpu), tasks):
             results[number] = result
@@ -236,5 +234,7 @@ def _each(workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:
     return [results[number] for number in range(len(tasks))]
 
 
-def _sorted(summary: pl.DataFrame) -> pl.DataFrame:
+def _joined(of_sites: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """The sites' summaries in the order of their keys."""
+    summary = pl.concat(of_sites, how="vertical_relaxed")
     return summary.sort(pl.nth(range(summary.columns.index("method"))), nulls_last=True, maintain_order=True)

@@ -31,7 +31,7 @@ from twocutoff_polars._summaries.cutoffs import cutoffs
 from twocutoff_polars._summaries.performance import evaluate_table
 from twocutoff_polars._version import __version__
 
-_FORMAT = 2
+_FORMAT = 2  # of the record in a result's metadata; a site with another is fitted again
 Decisions = Mapping[str | None, tuple[int, bool]]  # each biomarker's sign, and whether it is in doubt
 
 
@@ -169,9 +169,7 @@ def _encode(survey: Survey, signs: list[int], doubts: list[int]) -> str:
 
 
 def _decode(stored: Mapping[str, Any]) -> tuple[Survey, list[int], list[int]]:
-    wilcoxons, selection = (
-        [Wilcoxon(*own) for own in stored["leans"]],
-        [(name, own) for name, own in stored["selection"]],
-    )
+    wilcoxons = [Wilcoxon(*own) for own in stored["leans"]]
+    selection = [(name, own) for name, own in stored["selection"]]
     survey = Survey(stored["fingerprint"], stored["biomarkers"], wilcoxons, stored["labels"], selection)
     return survey, stored["signs"], stored["doubts"]

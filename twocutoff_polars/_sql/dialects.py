@@ -13,13 +13,15 @@ from typing import ClassVar, TypeAlias
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._sql.syntax import Branch, Sql, Step, bracketed, case, indented
 
-SOURCE = "source"  # what a query calls the table that it reads
-_LONGEST_IN = 4
+_SOURCE = "source"  # what a query calls the table that it reads
+_LONGEST_IN = 4  # DuckDB turns a longer IN into a join
 _BLANKS = (*range(9, 14), 32, 133, 160, 5760, *range(8192, 8203), 8232, 8233, 8239, 8287, 12288)  # Unicode's
 # What `labels.is_missing` takes for missing, and DuckDB's way to print a NaN whose sign is set.
 _MISSING = "^(|n/?a|-?nan|null|<na>|[.][a-z_]?|#n/?[abdv]|#[^{}#]+[!?]|err:[0-9]+)$"
 _NUMBER = "^[-+]?(([0-9]+[.]?[0-9]*|[.][0-9]+)(e[-+]?[0-9]+)?|inf|infinity)$"
 _OWN_LINE_BREAK = "\0"  # stands for a line break in a user's text until the query is laid out, so that none is indented
+
+_Swap: TypeAlias = tuple[str, str]  # a text, and what replaces it
 
 
 class Dialect(ABC):
@@ -44,7 +46,7 @@ class Dialect(ABC):
 
     def column(self, name: str) -> Sql:
         """With its table, or SQLite would take a column that is not there for text."""
-        return f"{SOURCE}.{self.identifier(name)}"
+        return f"{_SOURCE}.{self.identifier(name)}"
 
     def minus(self, value: Sql, amount: float) -> Sql:
         return f"({value} {'+' if amount < 0 else '-'} {self.number(abs(amount))})"
@@ -70,7 +72,7 @@ class Dialect(ABC):
         return self.composed(text, labels)
 
     def composed(self, text: Sql, labels: Collection[str]) -> Sql:
-        for old, new in composing_swaps(labels):
+        for old, new in _composing_swaps(labels):
             text = f"replace({text}, {self.text(old)}, {self.text(new)})"
         return text
 
@@ -115,7 +117,7 @@ class Dialect(ABC):
         """
 
 
-class DuckDB(Dialect):
+class _DuckDB(Dialect):
     name = "duckdb"
     title = "DuckDB"
     needs = "DuckDB 1.1 or later."
@@ -148,7 +150,7 @@ class DuckDB(Dialect):
 
     def with_column(self, table: Sql, name: str, steps: Sequence[Step]) -> Sql:
         """Whole columns pass through the steps. Each row travels as one struct, so its names clash with none."""
-        first = _select(steps[0], f"struct_pack(*COLUMNS({SOURCE}.*)) AS whole_row") + f"\nFROM {table} AS {SOURCE}"
+        first = _select(steps[0], f"struct_pack(*COLUMNS({_SOURCE}.*)) AS whole_row") + f"\nFROM {table} AS {_SOURCE}"
         # DuckDB 1.1 copies every step into a filter on the result, until its memory runs out. Unnesting a list of one
         # stops that, and unlike an offset it leaves the query its threads.
         result = f"SELECT whole_row, unnest([{name}]) AS result FROM {steps[-1].name}"
@@ -156,7 +158,7 @@ class DuckDB(Dialect):
         return f"{_chain(steps, first, '')}\n{last}"
 
 
-class RowByRow(Dialect):
+class _RowByRow(Dialect):
     """A database that computes the column in a subquery for each row."""
 
     def with_column(self, table: Sql, name: str, steps: Sequence[Step]) -> Sql:
@@ -164,13 +166,13 @@ class RowByRow(Dialect):
         apart = "\nLIMIT 1 OFFSET 0"
         value = f"{_chain(steps, _select(steps[0]) + apart, apart)}\nSELECT {name} FROM {steps[-1].name}"
         return (
-            f"SELECT {SOURCE}.*, {bracketed(value)} AS {name}\n"
-            f"FROM {table} AS {SOURCE}, (SELECT NULL AS {name}) AS added\n"
+            f"SELECT {_SOURCE}.*, {bracketed(value)} AS {name}\n"
+            f"FROM {table} AS {_SOURCE}, (SELECT NULL AS {name}) AS added\n"
             f'-- Always true, but "ambiguous" if the table has that column already\nWHERE {name} IS NULL'
         )
 
 
-class PostgreSQL(RowByRow):
+class _PostgreSQL(_RowByRow):
     name = "postgres"
     title = "PostgreSQL"
     needs = (
@@ -213,7 +215,7 @@ class PostgreSQL(RowByRow):
         return f"({message})::float8"
 
 
-class SQLite(RowByRow):
+class _SQLite(_RowByRow):
     name = "sqlite"
     title = "SQLite"
     least = "min"
@@ -233,7 +235,7 @@ class SQLite(RowByRow):
         """It has no patterns, and its parser no room for a nest of replace(), so the swaps are rows."""
         swaps = [(f"char({blank})", "' '") for blank in _BLANKS]
         swaps += [("' '", "char(9, 10)"), ("char(10, 9)", "''"), ("char(9, 10)", "' '")]  # a run of spaces becomes one
-        swaps += [(self.text(old), self.text(new)) for old, new in composing_swaps(labels)]
+        swaps += [(self.text(old), self.text(new)) for old, new in _composing_swaps(labels)]
         rows = ", ".join(f"({turn}, {old}, {new})" for turn, (old, new) in enumerate(swaps))
         return bracketed(
             f"WITH RECURSIVE tc_swaps(turn, was, becomes) AS (VALUES {rows}),\n"
@@ -276,7 +278,7 @@ class SQLite(RowByRow):
         return case(branches, value)
 
 
-DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (DuckDB(), SQLite(), PostgreSQL())}
+DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (_DuckDB(), _SQLite(), _PostgreSQL())}
 
 
 def _checked(text: str) -> str:
@@ -301,11 +303,11 @@ def _chain(steps: Sequence[Step], first: Sql, ending: Sql) -> Sql:
     return "WITH " + ", ".join(f"{step.name} AS {bracketed(query)}" for step, query in queries)
 
 
-Swap: TypeAlias = tuple[str, str]  # a text, and what replaces it
+def _composing_swaps(labels: Collection[str]) -> list[_Swap]:
+    """Unicode's normal form NFC by plain replacements, for a database that has no function for it.
 
-
-def composing_swaps(labels: Collection[str]) -> list[Swap]:
-    """Made in order, they turn every Unicode form of one of the labels into that label, which is composed."""
+    Made in order, they turn every Unicode form of one of the labels into that label, which is composed.
+    """
     wholes = {unicodedata.normalize("NFD", label): label for label in labels}
     used = set("".join(wholes))
     apart = [(letter, parts) for letter, parts in _decompositions() if used.issuperset(parts)]
@@ -318,6 +320,6 @@ def composing_swaps(labels: Collection[str]) -> list[Swap]:
 
 
 @cache
-def _decompositions() -> list[Swap]:
+def _decompositions() -> list[_Swap]:
     letters = map(chr, range(0x30000))  # no later plane has any
     return [(letter, parts) for letter in letters if (parts := unicodedata.normalize("NFD", letter)) != letter]

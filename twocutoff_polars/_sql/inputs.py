@@ -25,17 +25,9 @@ def aliases(prefix: str, names: Iterable[str]) -> list[str]:
     return [f"{prefix}{place}_{re.sub('[^a-z0-9]', '', name.lower())[:20]}" for place, name in enumerate(names, 1)]
 
 
-def read_number(dialect: Dialect, name: str) -> Sql:
-    """It may be NaN or infinite. Text that is no number stops the query."""
-    column = dialect.column(name)
-    branches = [*_numbers(dialect, column), (dialect.is_missing(word := _word(dialect, column)), NULL)]
-    logicals = [(f"'{logical}'", digit) for logical, digit in LOGICALS.items()]
-    return case(branches, case(logicals, dialect.stop(f"'not a number: ' || {dialect.as_text(column)}"), of=word))
-
-
 def read_marker(dialect: Dialect, triage: Triage) -> Sql:
     """In long data, it is null on the rows of other biomarkers."""
-    value, name = read_number(dialect, triage.marker), triage.biomarker
+    value, name = _read_number(dialect, triage.marker), triage.biomarker
     if triage.model is None or triage.name_column is None:
         return value
     column = dialect.column(triage.name_column)
@@ -71,7 +63,7 @@ def read_key(dialect: Dialect, name: str, key: pl.Series) -> Sql:
 def read_covariate(dialect: Dialect, name: str, levels: Sequence[str] | None) -> Sql:
     """As a category if it has `levels`, spelt as `places_of` has them, and else as a number."""
     if levels is None:
-        return read_number(dialect, name)
+        return _read_number(dialect, name)
     column, labels = dialect.column(name), list(places_of(levels))
     trimmed = dialect.trimmed(dialect.as_text(column))
     return _read_label(dialect, column, labels, False, trimmed, dialect.tidied(trimmed, labels))
@@ -87,6 +79,14 @@ def in_each_group(dialect: Dialect, values: Sequence[Sql], keys: Iterable[pl.Ser
         [has_label(dialect, value, label) for label in key_text(key)] for value, key in zip(values, keys, strict=True)
     )
     return [" AND ".join(own) for own in zip(*conditions, strict=True)]
+
+
+def _read_number(dialect: Dialect, name: str) -> Sql:
+    """It may be NaN or infinite. Text that is no number stops the query."""
+    column = dialect.column(name)
+    branches = [*_numbers(dialect, column), (dialect.is_missing(word := _word(dialect, column)), NULL)]
+    logicals = [(f"'{logical}'", digit) for logical, digit in LOGICALS.items()]
+    return case(branches, case(logicals, dialect.stop(f"'not a number: ' || {dialect.as_text(column)}"), of=word))
 
 
 def _read_label(dialect: Dialect, column: Sql, labels: Sequence[str], typed: bool, text: Sql, tidy: Sql) -> Sql:

@@ -7,7 +7,7 @@ Sql: TypeAlias = str
 Branch: TypeAlias = tuple[Sql, Sql]  # a condition and its result
 
 NULL = "NULL"
-_SHORT = 89  # characters that share a line
+_SHORT = 89  # characters; a longer CASE gets a line for each branch
 _TERMS_IN_A_ROW = 50  # databases parse a sum as nested pairs, and allow about 1,000 levels
 
 

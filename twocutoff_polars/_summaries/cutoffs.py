@@ -15,7 +15,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import stored_lookups
 from twocutoff_polars._model.origin import origins
 from twocutoff_polars._rules.base import TARGETS
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.values import shortest
 from twocutoff_polars._summaries.common import classified, flags_column, method_column, summarise, texts
 
@@ -74,10 +74,12 @@ def cutoffs_table(table: Table) -> pl.DataFrame:
 
 def rule_table(table: Table) -> pl.DataFrame:
     """`cutoffs_table`, with the origin of its risk, and a row for each band where the cutoffs vary with the patient."""
-    summary, names = cutoffs_table(table).hstack([texts(origins(table)).alias(ORIGIN_COLUMN)]), table.history.vary_with
+    summary = cutoffs_table(table).hstack([texts(origins(table)).alias(ORIGIN_COLUMN)])
     if table.history.zoning is None or not table.ours(TABLE_COLUMN):
         return summary
-    groups, bands, pairs = [], [], [np.empty((0, 2))]
+    names = table.history.vary_with
+    groups, bands = [], []
+    pairs: list[Floats] = [np.empty((0, 2))]
     for group, lookup in enumerate(stored_lookups(table)):
         own, cutoffs = rows_of(names, lookup) if lookup else ([{}], summary[group]["c_L", "c_H"].to_numpy())
         groups += [group] * len(own)
@@ -90,7 +92,7 @@ def rule_table(table: Table) -> pl.DataFrame:
     return pl.DataFrame([*summary[:, :place], *pl.DataFrame(bands, schema), *summary[:, place:]])
 
 
-def printable_cutoffs(table: Table) -> Array:
+def printable_cutoffs(table: Table) -> Floats:
     """Each group's cutoffs with as few digits as leave the zones of the rows that they came from unchanged.
 
     Without those rows they cannot be shortened.

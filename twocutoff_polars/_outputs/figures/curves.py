@@ -18,7 +18,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._outputs.figures import canvas
 from twocutoff_polars._outputs.figures.canvas import BLUE, GRAY, GREEN, INK, PLAIN, RED, Look
 from twocutoff_polars._outputs.manuscript import tabulate
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Mask
 from twocutoff_polars._stats.roc import Roc
 from twocutoff_polars._stats.sample import CASE, CONTROL
 from twocutoff_polars._summaries.analysis import Analysis
@@ -38,85 +38,6 @@ _OVERLAID = (BLUE, RED, GREEN, "#e08214", "#7b3294", INK)
 _LINE_HEIGHT = 11  # points
 _INTERVALS = "In parentheses are 95% intervals."
 _POOLED = "The risk comes from a model for each site, so its pooled AUC also reflects the sites' prevalences."
-
-
-class _Layout:
-    """Which groups go in which panel. A group is drawn if it has cases and controls among the `usable` rows."""
-
-    def __init__(self, table: Table, usable: Array, look: Look, overlay: bool = False) -> None:
-        groups = table.groups
-        usable = usable & table.counted & ~groups.on_rows(table.uncorrectable, False)
-        cases, controls = (groups.count(usable & (table.outcome == label)) for label in (CASE, CONTROL))
-        sizes = np.where((cases > 0) & (controls > 0), cases + controls, 0)
-        self.biomarkers = [label[0] or str(table.roles.risk) for label in groups.shown_labels]
-        self.names = look.labels({name: name for name in self.biomarkers})
-        members = defaultdict(list)
-        for group in np.flatnonzero(sizes).tolist():
-            members[groups.labels[group][1:] if overlay else group].append(group)
-        panels = list(members.values())
-        chosen, note = canvas.largest(np.array([sizes[own].sum() for own in panels]))
-        self.panels = [panels[place] for place in chosen]
-        self.groups = [group for own in self.panels for group in own]
-        sites = [canvas.title(groups, group, biomarker=False) for group in range(len(groups))]
-        named = [
-            ", ".join(filter(None, [self.names[name], site])) for name, site in zip(self.biomarkers, sites, strict=True)
-        ]
-        self._titles = sites if overlay else named
-        self._notes = [
-            note,
-            canvas.not_drawn(compress(named, (sizes == 0) & ~table.uncorrectable), "cases or controls"),
-            canvas.not_drawn(compress(named, table.uncorrectable), "outcomes in a range of values"),
-        ]
-
-    def colours_of_markers(self, look: Look) -> dict[str, str]:
-        many = len(self.names) > len(_OVERLAID)
-        colours = sns.color_palette("husl", len(self.names)).as_hex() if many else _OVERLAID
-        return look.palette(dict(zip(self.names, colours, strict=False)))
-
-    def legend_of_markers(self, palette: Mapping[str, str]) -> list[Line2D]:
-        return [Line2D([], [], color=palette[name], label=text) for name, text in self.names.items()]
-
-    @contextmanager
-    def drawing(
-        self, labels: tuple[str, str], notes: Sequence[str] = (), legend: Sequence[Artist] = ()
-    ) -> Iterator[tuple[Figure, list[tuple[Axes, list[int]]]]]:
-        """A figure, and its panels with their groups. Without a `legend`, it lists what was drawn with a label."""
-        with canvas.styled():
-            figure, all_axes = canvas.panels(len(self.panels), (3.6, 3.3))
-            yield figure, list(zip(all_axes, self.panels, strict=True))
-            for axes, own in zip(all_axes, self.panels, strict=True):
-                axes.set(title=textwrap.fill(self._titles[own[0]], 40), xlabel=labels[0], ylabel=labels[1])
-            drawn = {line.get_label(): line for axes in all_axes for line in axes.get_legend_handles_labels()[0]}
-            if handles := legend or list(drawn.values()):
-                names, columns = [str(own.get_label()) for own in handles], min(len(handles), 2 + len(all_axes))
-                figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1.2)
-            canvas.footnote(figure, [*notes, *self._notes])
-
-
-def _line(axes: Axes, x: Array, y: Array, **style: object) -> None:
-    sns.lineplot(x=x, y=y, ax=axes, estimator=None, sort=False, legend=False, **style)
-
-
-def _unit_square(axes: Axes) -> None:
-    axes.plot([0, 1], [0, 1], color=GRAY, linewidth=0.7, linestyle=":")
-    axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-
-
-def _cells(summary: pl.DataFrame, item: str, value: str, groups: int) -> list[dict[str, str]]:
-    """For each group, the text of each item's value with its interval."""
-    rows = tabulate(summary[item, value, "lower", "upper"]).fill_null("unknown").rows()
-    each = len(rows) // max(groups, 1)
-    return [dict(rows[group * each : (group + 1) * each]) for group in range(groups)]
-
-
-def _write(axes: Axes, lines: Sequence[tuple[str, str]], *, at_top: bool = False) -> None:
-    """Texts with their colours, in the lower right corner or the upper left one, where the curves leave room."""
-    corner, side = ((0.03, 0.95), "left") if at_top else ((0.99, 0.03), "right")
-    for place, (text, colour) in enumerate(lines):
-        shift = (0, _LINE_HEIGHT * (-place if at_top else len(lines) - 1 - place))
-        axes.annotate(
-            text, corner, shift, xycoords="axes fraction", textcoords="offset points", color=colour, ha=side, size=8.5
-        )
 
 
 def draw_dca(
@@ -178,18 +99,6 @@ def draw_roc(analysis: Analysis, overlay: bool = False, look: Look = PLAIN) -> F
     return figure
 
 
-def _pooled_note(table: Table, scores: Sequence[str]) -> str:
-    return _POOLED if "adjusted_risk" in scores and table.provenance.pools_models.any() else ""
-
-
-def _visible(curve: Roc) -> tuple[Array, Array]:
-    """The corners at which the curve enters each 1/500 of its length: all that can be seen."""
-    alarms, hits = 1 - curve.specificity, curve.sensitivity
-    steps = np.flatnonzero(np.diff(np.floor((alarms + hits) * 500)))
-    seen = np.unique(np.r_[0, steps, steps + 1, len(hits) - 1])
-    return alarms[seen], hits[seen]
-
-
 def draw_calibration(analysis: Analysis, overlay: bool = False, look: Look = PLAIN) -> Figure:
     table, count = analysis.table, len(analysis.table.groups)
     layout = _Layout(table, ~np.isnan(table.risk), look, overlay)
@@ -217,3 +126,94 @@ def draw_calibration(analysis: Analysis, overlay: bool = False, look: Look = PLA
             _write(axes, above, at_top=True)
             _write(axes, below)
     return figure
+
+
+class _Layout:
+    """Which groups go in which panel. A group is drawn if it has cases and controls among the `usable` rows."""
+
+    def __init__(self, table: Table, usable: Mask, look: Look, overlay: bool = False) -> None:
+        groups = table.groups
+        usable = usable & table.counted & ~groups.on_rows(table.uncorrectable, False)
+        cases, controls = (groups.count(usable & (table.outcome == label)) for label in (CASE, CONTROL))
+        sizes = np.where((cases > 0) & (controls > 0), cases + controls, 0)
+        self.biomarkers = [label[0] or str(table.roles.risk) for label in groups.shown_labels]
+        self.names = look.labels({name: name for name in self.biomarkers})
+        members = defaultdict(list)
+        for group in np.flatnonzero(sizes).tolist():
+            members[groups.labels[group][1:] if overlay else group].append(group)
+        panels = list(members.values())
+        chosen, note = canvas.largest(np.array([sizes[own].sum() for own in panels]))
+        self.panels = [panels[place] for place in chosen]
+        self.groups = [group for own in self.panels for group in own]
+        sites = [canvas.title(groups, group, biomarker=False) for group in range(len(groups))]
+        named = [
+            ", ".join(filter(None, [self.names[name], site])) for name, site in zip(self.biomarkers, sites, strict=True)
+        ]
+        self._titles = sites if overlay else named
+        self._notes = [
+            note,
+            canvas.not_drawn(compress(named, (sizes == 0) & ~table.uncorrectable), "cases or controls"),
+            canvas.not_drawn(compress(named, table.uncorrectable), "outcomes in a range of values"),
+        ]
+
+    def colours_of_markers(self, look: Look) -> dict[str, str]:
+        many = len(self.names) > len(_OVERLAID)
+        colours = sns.color_palette("husl", len(self.names)).as_hex() if many else _OVERLAID
+        return look.palette(dict(zip(self.names, colours, strict=False)))
+
+    def legend_of_markers(self, palette: Mapping[str, str]) -> list[Line2D]:
+        return [Line2D([], [], color=palette[name], label=text) for name, text in self.names.items()]
+
+    @contextmanager
+    def drawing(
+        self, labels: tuple[str, str], notes: Sequence[str] = (), legend: Sequence[Artist] = ()
+    ) -> Iterator[tuple[Figure, list[tuple[Axes, list[int]]]]]:
+        """A figure, and its panels with their groups. Without a `legend`, it lists what was drawn with a label."""
+        with canvas.styled():
+            figure, all_axes = canvas.panels(len(self.panels), (3.6, 3.3))
+            yield figure, list(zip(all_axes, self.panels, strict=True))
+            for axes, own in zip(all_axes, self.panels, strict=True):
+                axes.set(title=textwrap.fill(self._titles[own[0]], 40), xlabel=labels[0], ylabel=labels[1])
+            drawn = {line.get_label(): line for axes in all_axes for line in axes.get_legend_handles_labels()[0]}
+            if handles := legend or list(drawn.values()):
+                names, columns = [str(own.get_label()) for own in handles], min(len(handles), 2 + len(all_axes))
+                figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1.2)
+            canvas.footnote(figure, [*notes, *self._notes])
+
+
+def _line(axes: Axes, x: Floats, y: Floats, **style: object) -> None:
+    sns.lineplot(x=x, y=y, ax=axes, estimator=None, sort=False, legend=False, **style)
+
+
+def _unit_square(axes: Axes) -> None:
+    axes.plot([0, 1], [0, 1], color=GRAY, linewidth=0.7, linestyle=":")
+    axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+
+
+def _cells(summary: pl.DataFrame, item: str, value: str, groups: int) -> list[dict[str, str]]:
+    """For each group, the text of each item's value with its interval."""
+    rows = tabulate(summary[item, value, "lower", "upper"]).fill_null("unknown").rows()
+    each = len(rows) // max(groups, 1)
+    return [dict(rows[group * each : (group + 1) * each]) for group in range(groups)]
+
+
+def _write(axes: Axes, lines: Sequence[tuple[str, str]], *, at_top: bool = False) -> None:
+    """Texts with their colours, in the lower right corner or the upper left one, where the curves leave room."""
+    corner, side = ((0.03, 0.95), "left") if at_top else ((0.99, 0.03), "right")
+    for place, (text, colour) in enumerate(lines):
+        shift = (0, _LINE_HEIGHT * (-place if at_top else len(lines) - 1 - place))
+        axes.annotate(
+            text, corner, shift, xycoords="axes fraction", textcoords="offset points", color=colour, ha=side, size=8.5
+        )
+
+
+def _pooled_note(table: Table, scores: Sequence[str]) -> str:
+    return _POOLED if "adjusted_risk" in scores and table.provenance.pools_models.any() else ""
+
+
+def _visible(curve: Roc) -> tuple[Floats, Floats]:
+    """The corners at which the curve enters each 1/500 of its length: all that can be seen."""
+    alarms, hits = 1 - curve.specificity, curve.sensitivity
+    steps = np.flatnonzero(np.diff(np.floor((alarms + hits) * 500)))
+    seen = np.unique(np.r_[0, steps, steps + 1, len(hits) - 1])
+    return alarms[seen], hits[seen]

@@ -14,10 +14,15 @@ from twocutoff_polars._frame.privacy import shown_labels
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.file import Stored
 from twocutoff_polars._outputs.figures import canvas
-from twocutoff_polars._outputs.figures.canvas import BLUE, GRAY, INK, MOST_PANELS, PLAIN, RED, Look, Scale
-from twocutoff_polars._runtime.arrays import expit, thinned
+from twocutoff_polars._outputs.figures.canvas import BLUE, GRAY, GREEN, INK, MOST_PANELS, PLAIN, RED, Look, Scale
+from twocutoff_polars._risk.scorer import Scorer
+from twocutoff_polars._runtime.arrays import Floats, expit, thinned
 
 _COLOURS = {"Data": "#dcdcdc", "Other component": RED, "Disease component": BLUE, "p_disease": INK}
+
+_SITE_COLOURS = (BLUE, RED, GREEN, "#c77700", "#7b3294", INK)
+
+_MOST_ROWS = 200_000  # in a histogram
 
 
 def draw_mixtures(model: Stored, table: Table | None, look: Look = PLAIN) -> Figure:
@@ -31,51 +36,16 @@ def draw_mixtures(model: Stored, table: Table | None, look: Look = PLAIN) -> Fig
         for axes, group in zip(all_axes, chosen, strict=True):
             scorer, sign = model.scorers[group], SIGNS[model.summary["direction"][group]]
             assert scorer is not None
-            mixture = scorer.mixture
-            to_model, from_model = (
-                (scorer.alignment.forth, scorer.alignment.back) if scorer.alignment else (np.asarray,) * 2
-            )
-            main = mixture.weights >= min(0.02, mixture.weights.max())
-            values = sign * from_model(
-                np.concatenate([(mixture.means + reach * mixture.sds)[main] for reach in (-3, 3)] * 2)
-            )
-            if table is not None:
-                rows = thinned(table.groups.row_numbers(group, ~np.isnan(table.marker)), 200_000)
-                values, weights = table.marker[rows], np.ones(len(rows)) if table.weight is None else table.weight[rows]
+            if table is None:
+                values, data = sign * _span_of(scorer), None
+            else:
+                rows = thinned(table.groups.row_numbers(group, ~np.isnan(table.marker)), _MOST_ROWS)
+                values = table.marker[rows]
+                data = values, np.ones(len(rows)) if table.weight is None else table.weight[rows]
             scale = Scale.of(values)
-            forth, back = (np.log, np.exp) if scale.log else (np.asarray, np.asarray)
-            edges = back(np.linspace(forth(scale.low), forth(scale.high), 41))
-            grid = back(np.linspace(forth(scale.low), forth(scale.high), 400))
-            # Heights are shares of the rows per bar, so the bars and the curves agree on either scale.
-            seen = to_model(sign * grid)
-            width = np.diff(forth(edges))[0] * np.abs(np.gradient(seen, forth(grid)))
-            top = 0.0
-            if table is not None:
-                shares = np.histogram(values, edges, weights=weights)[0] / weights.sum()
-                axes.stairs(shares, edges, fill=True, color=palette["Data"], label="Data")
-                top = shares.max()
-            for j, curve in enumerate(width * mixture.densities(seen)):
-                disease = j == len(mixture.means) - 1
-                kind = "Disease component" if disease else "Other component"
-                label = kind if disease or j == 0 else None
-                sns.lineplot(x=grid, y=curve, ax=axes, color=palette[kind], label=label, legend=False, estimator=None)
-                top = max(top, curve.max() if table is None else min(curve.max(), 1.5 * top))
-            # p_disease shares the panel's height, from 0 at the foot to 1 near the top.
-            axes.plot(
-                grid,
-                top * expit(mixture.held_log_odds(seen)),
-                color=palette["p_disease"],
-                linestyle="--",
-                linewidth=1,
-                label="p_disease",
-            )
-            axes.set(
-                title=canvas.short(canvas.site_name(labels[group][1:]))
-                + ("" if mixture.reliable else " (unreliable fit)"),
-                ylim=(0, 1.05 * top),
-                ylabel="p_disease",
-            )
-            axes.set_yticks([0, top / 2, top], ["0", "0.5", "1"])
+            _draw_mixture(axes, scorer, sign, scale, data, palette)
+            unreliable = "" if scorer.mixture.reliable else " (unreliable fit)"
+            axes.set_title(canvas.short(canvas.site_name(labels[group][1:])) + unreliable)
             scale.apply(axes, "x", names[str(labels[group][0])])
         across = 2 if len(chosen) == 1 else 4
         figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=across)
@@ -83,10 +53,8 @@ def draw_mixtures(model: Stored, table: Table | None, look: Look = PLAIN) -> Fig
     return figure
 
 
-_SITE_COLOURS = ("#2166ac", "#d1332e", "#2a9248", "#c77700", "#7b3294", "#222222")
-
-
 def draw_effects(model: Stored, effects: pl.DataFrame, look: Look = PLAIN) -> Figure:
+    """Each column's partial dependence as an odds ratio, with a line for each site."""
     labels = shown_labels({key.name: key for key in model.keys}, int(model.summary["n"].sum()))
     places = {label: place for place, label in enumerate(zip(*map(key_text, model.keys), strict=True))}
     groups = Groups({key.name: effects.get_column(key.name) for key in model.keys}, effects.height)
@@ -113,6 +81,44 @@ def draw_effects(model: Stored, effects: pl.DataFrame, look: Look = PLAIN) -> Fi
             figure.legend(lines, list(palette), loc="outside upper center", ncols=len(palette))
         canvas.footnote(figure, [*notes, canvas.not_drawn(unfitted, "a fit")])
     return figure
+
+
+def _span_of(scorer: Scorer) -> Floats:
+    """Marker values that span the main components. Each comes twice, or `Scale` would leave the extremes out."""
+    mixture = scorer.mixture
+    main = mixture.weights >= min(0.02, mixture.weights.max())
+    ends = np.concatenate([(mixture.means + reach * mixture.sds)[main] for reach in (-3, 3)] * 2)
+    return scorer.alignment.back(ends) if scorer.alignment else ends
+
+
+def _draw_mixture(
+    axes: Axes, scorer: Scorer, sign: int, scale: Scale, data: tuple[Floats, Floats] | None, palette: dict[str, str]
+) -> None:
+    """The components and the posterior, over a histogram of `data`: marker values and their weights."""
+    mixture = scorer.mixture
+    forth, back = (np.log, np.exp) if scale.log else (np.asarray, np.asarray)
+    edges = back(np.linspace(forth(scale.low), forth(scale.high), 41))
+    grid = back(np.linspace(forth(scale.low), forth(scale.high), 400))
+    # Heights are shares of the rows per bar, so the bars and the curves agree on either scale.
+    seen = scorer.alignment.forth(sign * grid) if scorer.alignment else sign * grid
+    width = np.diff(forth(edges))[0] * np.abs(np.gradient(seen, forth(grid)))
+    top = 0.0
+    if data is not None:
+        values, weights = data
+        shares = np.histogram(values, edges, weights=weights)[0] / weights.sum()
+        axes.stairs(shares, edges, fill=True, color=palette["Data"], label="Data")
+        top = shares.max()
+    for component, curve in enumerate(width * mixture.densities(seen)):
+        disease = component == len(mixture.means) - 1
+        kind = "Disease component" if disease else "Other component"
+        label = kind if disease or component == 0 else None
+        sns.lineplot(x=grid, y=curve, ax=axes, color=palette[kind], label=label, legend=False, estimator=None)
+        top = max(top, curve.max() if data is None else min(curve.max(), 1.5 * top))
+    # p_disease shares the panel's height, from 0 at the foot to 1 near the top.
+    posterior = top * expit(mixture.held_log_odds(seen))
+    axes.plot(grid, posterior, color=palette["p_disease"], linestyle="--", linewidth=1, label="p_disease")
+    axes.set(ylim=(0, 1.05 * top), ylabel="p_disease")
+    axes.set_yticks([0, top / 2, top], ["0", "0.5", "1"])
 
 
 def _draw_column(axes: Axes, rows: pl.DataFrame, palette: dict[str, str], label: str) -> None:

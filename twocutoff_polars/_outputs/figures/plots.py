@@ -16,6 +16,7 @@ from twocutoff_polars._summaries.heterogeneity import MEASURES, require_sites
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+
 Color: TypeAlias = str | tuple[float, float, float]  # as Matplotlib takes one
 Colors: TypeAlias = str | Sequence[Color] | Mapping[str, Color]
 
@@ -240,16 +241,9 @@ def plot_sites(
     from twocutoff_polars._outputs.figures.canvas import Look
     from twocutoff_polars._outputs.figures.sites import draw_sites
 
-    found = analyses(
-        [frame],
-        Overrides(biomarker, outcome, by, **roles),
-    )
+    found = analyses([frame], Overrides(biomarker, outcome, by, **roles))
     share_intervals(found, intervals)
     return draw_sites(found[0], Look(label, colors))
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @check_keywords
@@ -258,7 +252,7 @@ def plot_forest(
     metric: str = "rule_out_sensitivity",
     *,
     label: str | Mapping[str, str] | None = None,
-    colors: Sequence[str] | Mapping[str, str] | None = None,
+    colors: Colors | None = None,
     biomarker: Names | None = None,
     outcome: str | None = None,
     by: Names | None = None,
@@ -300,7 +294,7 @@ def plot_cutoffs(
     frame: FrameLike,
     *,
     label: str | Mapping[str, str] | None = None,
-    colors: Sequence[str] | Mapping[str, str] | None = None,
+    colors: Colors | None = None,
 ) -> "Figure":
     """The cutoffs against each column that they vary with.
 

@@ -14,7 +14,7 @@ from twocutoff_polars._errors import OptionError
 from twocutoff_polars._outputs.figures import canvas
 from twocutoff_polars._outputs.figures.canvas import GRAY, INK, PLAIN, ZONE_COLOURS, Look, Scale
 from twocutoff_polars._outputs.printing import in_full, method_name
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._summaries.analysis import Analysis
 from twocutoff_polars._summaries.common import counts_of
@@ -22,21 +22,6 @@ from twocutoff_polars._summaries.common import counts_of
 _MOST_POINTS = 1500  # of each outcome, in a panel
 _RISK = "adjusted_risk"
 _RIGHT = 1.8  # the edge of the axis, which leaves room for the cutoffs' values
-
-
-class _Panel(NamedTuple):
-    frame: int  # the place of its analysis among those drawn
-    method: str
-    site: str
-    biomarker: str
-    on_risk: bool
-    sample: Sample
-    cutoffs: Array
-    counts: Array  # a row for each outcome, and a column for each zone
-
-    @property
-    def axis(self) -> str:
-        return _RISK if self.on_risk else self.biomarker
 
 
 def draw_zones(
@@ -82,6 +67,21 @@ def draw_zones(
     return figure
 
 
+class _Panel(NamedTuple):
+    frame: int  # the place of its analysis among those drawn
+    method: str
+    site: str
+    biomarker: str
+    on_risk: bool
+    sample: Sample
+    cutoffs: Floats
+    counts: Integers  # a row for each outcome, and a column for each zone
+
+    @property
+    def axis(self) -> str:
+        return _RISK if self.on_risk else self.biomarker
+
+
 def _panels_of(analyses: Sequence[Analysis], place: int, most: int) -> tuple[list[_Panel], str]:
     """Those of one frame's largest groups, and a note if others are left out."""
     analysis = analyses[place]
@@ -103,7 +103,7 @@ def _panels_of(analyses: Sequence[Analysis], place: int, most: int) -> tuple[lis
 
 
 def _draw_points(
-    axes: Axes, sample: Sample, cutoffs: Array, scale: Scale, labels: tuple[str, str], palette: Mapping[str, str]
+    axes: Axes, sample: Sample, cutoffs: Floats, scale: Scale, labels: tuple[str, str], palette: Mapping[str, str]
 ) -> list[str]:
     """Draw the points and the cutoffs, and say what the reader should be told."""
     assert sample.zone is not None
@@ -142,7 +142,7 @@ def _draw_points(
     return notes
 
 
-def _draw_counts(axes: Axes, counts: Array, labels: tuple[str, str], palette: Mapping[str, str]) -> None:
+def _draw_counts(axes: Axes, counts: Integers, labels: tuple[str, str], palette: Mapping[str, str]) -> None:
     cells = [
         [canvas.short(label, 14), *(f"{count:,}" for count in row)] for label, row in zip(labels, counts, strict=True)
     ]

@@ -1,38 +1,57 @@
-"""The user's database: one transaction on it, and the mirror's tables and views within it."""
+"""The user's database: one transaction on it, and the mirror's tables and views within it.
+
+The mirror's objects are made, told from the user's own, and migrated here. Everything else is left as it was.
+"""
 
 import json
 import os
 import re
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
 from string import Template
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import polars as pl
 
 from twocutoff_polars._errors import FormatError, OptionError, TwoCutoffError
 from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.history import decode_history
-from twocutoff_polars._model.model import Model
-from twocutoff_polars._model.origin import may_have_scored
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import TARGETS
-from twocutoff_polars._sql.query import to_sql
-from twocutoff_polars._summaries.analysis import Analysis
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
+
 
 Connection: TypeAlias = "DuckDBPyConnection"
 Target: TypeAlias = "str | os.PathLike[str] | DuckDBPyConnection"
 _IN_USE = re.compile("same database|already attached")
 _IN_A_FILE = "FROM duckdb_databases() WHERE database_name = current_database() AND path NOT NULL AND type = 'duckdb'"
+
+_NO_QUERY = (
+    "tc_classify: run, method and biomarker must choose one row of tc_queries. "
+    "A run has rows there if to_duckdb was given model=."
+)
+
+_FORMAT = 2
+_MARK = "Made by twocutoff_polars"  # the comment on our views and macros, which replacing one removes
+_WHOLE_NUMBERS = re.compile(r"U?(TINYINT|SMALLINT|INTEGER|BIGINT)")
+_OBJECTS = """
+    SELECT lower(name), kind, comment, definition FROM (
+        SELECT database_name, schema_name, table_name AS name, 'TABLE' AS kind, comment, '' AS definition
+        FROM duckdb_tables()
+        UNION ALL SELECT database_name, schema_name, view_name, 'VIEW', comment, sql FROM duckdb_views()
+        UNION ALL SELECT database_name, schema_name, function_name,
+            CASE function_type WHEN 'table_macro' THEN 'MACRO TABLE' ELSE 'MACRO' END, comment, macro_definition
+        FROM duckdb_functions() WHERE NOT internal
+    )
+    WHERE database_name IN (current_database(), 'temp') AND schema_name = current_schema() AND name ILIKE 'tc%'"""
 
 
 @contextmanager
@@ -69,35 +88,63 @@ def wipe_free_space(target: Target) -> str | None:
     return None
 
 
-def _rebuild(path: Path) -> None:
-    """DuckDB never wipes a block, so all that is live, the user's own objects too, moves to a new file.
-
-    Attaching the old file fails if this process has it open, and keeps writers out until the new one has its place.
-    """
-    import duckdb
-
-    with TemporaryDirectory(".tmp", f".{path.name}.", path.parent) as private, duckdb.connect() as connection:
-        connection.execute(f"ATTACH {literal(str(path))} AS old (READ_ONLY)")
-        if Path(f"{path}.wal").exists():
-            raise OSError("another writer has left its log")
-        [(tags,)] = connection.execute("SELECT tags FROM duckdb_databases() WHERE database_name = 'old'").fetchall()
-        with replacing(path, Path(private)) as fresh:
-            fresh.unlink()  # DuckDB does not take an empty file
-            version = literal(tags["storage_version"].split()[0].rstrip("+"))
-            connection.execute(f"ATTACH {literal(str(fresh))} AS new (STORAGE_VERSION {version})")
-            connection.execute("COPY FROM DATABASE old TO new; CHECKPOINT new; DETACH new")
-            if os.name == "nt":  # Windows replaces only a file that nobody has open
-                connection.close()
+def prepare_schema(connection: Connection) -> None:
+    """Make the tables, or bring an earlier release's up to date."""
+    objects, defined = connection.execute(_OBJECTS).fetchall(), _defined()
+    version = _version(connection, [name for name, kind, *_ in objects if kind == "TABLE"])
+    for name, kind, comment, definition in objects:
+        unmarked_but_ours = version == 1 and re.search("tc_stored_|tc_subjects|tc_zone: ", definition or "")
+        ours = version and kind == defined.get(name) and (kind == "TABLE" or comment == _MARK or unmarked_but_ours)
+        if name in defined and not ours:
+            raise OptionError(
+                f"The database has a {kind.split()[0].lower()} of its own named {name}, which the mirror would "
+                "replace. Rename it, or use another database or schema."
+            )
+    if version == 1:
+        _from_format_1(connection)
+    connection.execute(_sql("tables"))
 
 
-def _begin(connection: Connection) -> None:
-    """A second BEGIN would abort the caller's transaction. Inside one, two statements have the same number."""
-    first, second = (connection.execute("SELECT txid_current()").fetchall() for _ in range(2))
-    if first == second:
-        raise OptionError(
-            "The connection is inside a transaction, which was left as it is. Commit or roll it back first."
-        )
-    connection.begin()
+def define_views(connection: Connection) -> None:
+    found = connection.execute("SELECT DISTINCT method FROM tc_stored_performance ORDER BY 1").fetchall()
+    methods = ", ".join(map(_literal, dict.fromkeys(chain(RULES, *found))))
+    views = Template(_sql("views")).substitute(
+        rows=_all_rows(connection), methods=methods, queries=_query_choice(connection)
+    )
+    double = "(CASE WHEN typeof({0}) = 'DOUBLE' THEN {0}::DOUBLE ELSE {0}::VARCHAR::DOUBLE END)".format
+    macros = Template(_sql("macros")).substitute(x=double("value"), low=double("c_L"), high=double("c_H"))
+    marks = (f"COMMENT ON {kind} {name} IS '{_MARK}';" for name, kind in _defined().items() if kind != "TABLE")
+    connection.execute(views + macros + "".join(marks))
+
+
+@contextmanager
+def incoming(connection: Connection, rows: pl.DataFrame) -> Iterator[str]:
+    """The name under which a query finds these rows."""
+    name = f"tc_incoming_{uuid.uuid4().hex}"
+    connection.register(name, rows.to_arrow())
+    yield name
+    connection.unregister(name)  # after an error, the rollback removes it
+
+
+def column_types(connection: Connection, table: str) -> dict[str, str]:
+    return {name: kind for name, kind, *_ in connection.execute(f"DESCRIBE {table}").fetchall()}
+
+
+def common_type(kinds: Collection[str]) -> str:
+    """A type that holds the values of all of these exactly. DuckDB's own choice may round them, or fail."""
+    if len(set(kinds)) == 1:
+        return next(iter(kinds))
+    if all(map(_WHOLE_NUMBERS.fullmatch, kinds)):
+        return "HUGEINT" if "UBIGINT" in kinds else "BIGINT"
+    return "VARCHAR"
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
 @contextmanager
@@ -136,86 +183,35 @@ def _create(path: Path) -> None:
         temporary.unlink(missing_ok=True)
 
 
-@contextmanager
-def incoming(connection: Connection, rows: pl.DataFrame) -> Iterator[str]:
-    """The name under which a query finds these rows."""
-    name = f"tc_incoming_{uuid.uuid4().hex}"
-    connection.register(name, rows.to_arrow())
-    yield name
-    connection.unregister(name)  # after an error, the rollback removes it
+def _begin(connection: Connection) -> None:
+    """A second BEGIN would abort the caller's transaction. Inside one, two statements have the same number."""
+    first, second = (connection.execute("SELECT txid_current()").fetchall() for _ in range(2))
+    if first == second:
+        raise OptionError(
+            "The connection is inside a transaction, which was left as it is. Commit or roll it back first."
+        )
+    connection.begin()
 
 
-def quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+def _rebuild(path: Path) -> None:
+    """DuckDB never wipes a block, so all that is live, the user's own objects too, moves to a new file.
 
+    Attaching the old file fails if this process has it open, and keeps writers out until the new one has its place.
+    """
+    import duckdb
 
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-_NO_QUERY = (
-    "tc_classify: run, method and biomarker must choose one row of tc_queries. "
-    "A run has rows there if to_duckdb was given model=."
-)
-
-
-class Query(NamedTuple):
-    method: str
-    biomarker: str
-    text: str
-
-
-def queries_for(analyses: Sequence[Analysis], model: Model) -> list[Query]:
-    """One for each method and biomarker that has cutoffs. Cross-validated zones have none."""
-    queries = []
-    for analysis in analyses:
-        zoning = analysis.table.history.zoning
-        if zoning is None or zoning.cross_validation:
-            continue
-        if not may_have_scored(model, analysis.table):
-            raise OptionError(
-                f"model= is not the model that gave the risk in the frame of the method {analysis.method!r}. Derive "
-                "the cutoffs from model.data or model.predict(), or store that frame in a run of its own."
-            )
-        for (biomarker,), cutoffs in analysis.summary("rule").group_by("biomarker", maintain_order=True):
-            if cutoffs.select(pl.col("c_L").is_not_null().any()).item():
-                queries.append(Query(analysis.method, biomarker, to_sql(cutoffs, model=model, table="tc_samples")))
-    if not queries:
-        raise OptionError("model= needs a frame with cutoffs, and cross-validated or pooled zones have none.")
-    return queries
-
-
-def query_choice(connection: Connection) -> str:
-    """An expression for the text that `tc_classify` runs. A method or a biomarker that is alone may go unnamed."""
-    stored = connection.execute("SELECT run, method, biomarker, query FROM tc_stored_queries ORDER BY ALL").fetchall()
-    methods = Counter(run for run, _ in {(run, method) for run, method, *_ in stored})
-    biomarkers = Counter((run, method) for run, method, *_ in stored)
-    branches = [
-        f"WHEN run = {literal(run)} AND {_names('method', method, methods[run] == 1)} "
-        f"AND {_names('biomarker', biomarker, biomarkers[run, method] == 1)} THEN {literal(query)}"
-        for run, method, biomarker, query in stored
-    ]
-    refusal = f"error({literal(_NO_QUERY)})::VARCHAR"  # without a type, it would be taken for a null
-    return f"CASE {' '.join(branches)} ELSE {refusal} END" if branches else refusal
-
-
-def _names(argument: str, name: str, alone: bool) -> str:
-    return f"coalesce({argument}, {literal(name)}) = {literal(name)}" if alone else f"{argument} = {literal(name)}"
-
-
-FORMAT = 2
-_MARK = "Made by twocutoff_polars"  # the comment on our views and macros, which replacing one removes
-_WHOLE_NUMBERS = re.compile(r"U?(TINYINT|SMALLINT|INTEGER|BIGINT)")
-_OBJECTS = """
-    SELECT lower(name), kind, comment, definition FROM (
-        SELECT database_name, schema_name, table_name AS name, 'TABLE' AS kind, comment, '' AS definition
-        FROM duckdb_tables()
-        UNION ALL SELECT database_name, schema_name, view_name, 'VIEW', comment, sql FROM duckdb_views()
-        UNION ALL SELECT database_name, schema_name, function_name,
-            CASE function_type WHEN 'table_macro' THEN 'MACRO TABLE' ELSE 'MACRO' END, comment, macro_definition
-        FROM duckdb_functions() WHERE NOT internal
-    )
-    WHERE database_name IN (current_database(), 'temp') AND schema_name = current_schema() AND name ILIKE 'tc%'"""
+    with TemporaryDirectory(".tmp", f".{path.name}.", path.parent) as private, duckdb.connect() as connection:
+        connection.execute(f"ATTACH {_literal(str(path))} AS old (READ_ONLY)")
+        if Path(f"{path}.wal").exists():
+            raise OSError("another writer has left its log")
+        [(tags,)] = connection.execute("SELECT tags FROM duckdb_databases() WHERE database_name = 'old'").fetchall()
+        with replacing(path, Path(private)) as fresh:
+            fresh.unlink()  # DuckDB does not take an empty file
+            version = _literal(tags["storage_version"].split()[0].rstrip("+"))
+            connection.execute(f"ATTACH {_literal(str(fresh))} AS new (STORAGE_VERSION {version})")
+            connection.execute("COPY FROM DATABASE old TO new; CHECKPOINT new; DETACH new")
+            if os.name == "nt":  # Windows replaces only a file that nobody has open
+                connection.close()
 
 
 @cache
@@ -232,30 +228,13 @@ def _defined() -> dict[str, str]:
     return {name: "MACRO TABLE" if gives_rows else kind for kind, name, gives_rows in found}
 
 
-def prepare_schema(connection: Connection) -> None:
-    """Make the tables, or bring an earlier release's up to date."""
-    objects, defined = connection.execute(_OBJECTS).fetchall(), _defined()
-    version = _version(connection, [name for name, kind, *_ in objects if kind == "TABLE"])
-    for name, kind, comment, definition in objects:
-        unmarked_but_ours = version == 1 and re.search("tc_stored_|tc_subjects|tc_zone: ", definition or "")
-        ours = version and kind == defined.get(name) and (kind == "TABLE" or comment == _MARK or unmarked_but_ours)
-        if name in defined and not ours:
-            raise OptionError(
-                f"The database has a {kind.split()[0].lower()} of its own named {name}, which the mirror would "
-                "replace. Rename it, or use another database or schema."
-            )
-    if version == 1:
-        _from_format_1(connection)
-    connection.execute(_sql("tables"))
-
-
 def _version(connection: Connection, tables: Collection[str]) -> int | None:
     if "tc_format" not in tables or connection.table("tc_format").columns != ["version"]:
         return None
     [(version,)] = connection.execute("SELECT max(version) FROM tc_format").fetchall()
-    if version not in (1, FORMAT):
+    if version not in (1, _FORMAT):
         raise FormatError(
-            f"This mirror has format {version}, and this release writes format {FORMAT}. Upgrade twocutoff_polars."
+            f"This mirror has format {version}, and this release writes format {_FORMAT}. Upgrade twocutoff_polars."
         )
     return int(version)
 
@@ -282,31 +261,6 @@ def _from_format_1(connection: Connection) -> None:
     connection.execute("UPDATE tc_format SET version = 2")
 
 
-def column_types(connection: Connection, table: str) -> dict[str, str]:
-    return {name: kind for name, kind, *_ in connection.execute(f"DESCRIBE {table}").fetchall()}
-
-
-def common_type(kinds: Collection[str]) -> str:
-    """A type that holds the values of all of these exactly. DuckDB's own choice may round them, or fail."""
-    if len(set(kinds)) == 1:
-        return next(iter(kinds))
-    if all(map(_WHOLE_NUMBERS.fullmatch, kinds)):
-        return "HUGEINT" if "UBIGINT" in kinds else "BIGINT"
-    return "VARCHAR"
-
-
-def define_views(connection: Connection) -> None:
-    found = connection.execute("SELECT DISTINCT method FROM tc_stored_performance ORDER BY 1").fetchall()
-    methods = ", ".join(map(literal, dict.fromkeys(chain(RULES, *found))))
-    views = Template(_sql("views")).substitute(
-        rows=_all_rows(connection), methods=methods, queries=query_choice(connection)
-    )
-    double = "(CASE WHEN typeof({0}) = 'DOUBLE' THEN {0}::DOUBLE ELSE {0}::VARCHAR::DOUBLE END)".format
-    macros = Template(_sql("macros")).substitute(x=double("value"), low=double("c_L"), high=double("c_H"))
-    marks = (f"COMMENT ON {kind} {name} IS '{_MARK}';" for name, kind in _defined().items() if kind != "TABLE")
-    connection.execute(views + macros + "".join(marks))
-
-
 def _all_rows(connection: Connection) -> str:
     """A query for the rows of every run, in which a kept column has one type."""
     numbers = connection.execute("SELECT run_id FROM tc_stored_runs ORDER BY 1").fetchall()
@@ -324,3 +278,21 @@ def _all_rows(connection: Connection) -> str:
         f"SELECT {', '.join(map(selected, columns, columns.values()))} FROM {table}"
         for table, columns in tables.items()
     )
+
+
+def _query_choice(connection: Connection) -> str:
+    """An expression for the text that `tc_classify` runs. A method or a biomarker that is alone may go unnamed."""
+    stored = connection.execute("SELECT run, method, biomarker, query FROM tc_stored_queries ORDER BY ALL").fetchall()
+    methods = Counter(run for run, _ in {(run, method) for run, method, *_ in stored})
+    biomarkers = Counter((run, method) for run, method, *_ in stored)
+    branches = [
+        f"WHEN run = {_literal(run)} AND {_names('method', method, methods[run] == 1)} "
+        f"AND {_names('biomarker', biomarker, biomarkers[run, method] == 1)} THEN {_literal(query)}"
+        for run, method, biomarker, query in stored
+    ]
+    refusal = f"error({_literal(_NO_QUERY)})::VARCHAR"  # without a type, it would be taken for a null
+    return f"CASE {' '.join(branches)} ELSE {refusal} END" if branches else refusal
+
+
+def _names(argument: str, name: str, alone: bool) -> str:
+    return f"coalesce({argument}, {_literal(name)}) = {_literal(name)}" if alone else f"{argument} = {_literal(name)}"

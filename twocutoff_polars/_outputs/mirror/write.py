@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import polars as pl
@@ -20,25 +20,31 @@ from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.model import Model
+from twocutoff_polars._model.origin import may_have_scored
 from twocutoff_polars._outputs.mirror.database import (
     Connection,
-    Query,
     Target,
     column_types,
     common_type,
     define_views,
     incoming,
     prepare_schema,
-    queries_for,
     quoted,
     transaction,
     wipe_free_space,
 )
+from twocutoff_polars._sql.query import to_sql
 from twocutoff_polars._sql.triage import check_model
 from twocutoff_polars._summaries.analysis import SUMMARIES, Analysis, analyses
 from twocutoff_polars._version import __version__
 
 _TABLES = {name: "cutoffs" if name == "rule" else name for name, summary in SUMMARIES.items() if summary.mirrored}
+
+_VIEW_COLUMNS = ("run", "biomarker", "group_label", "group_keys", "split", "method", "direction", "closed", "zone")
+_IN_EVERY_DUCKDB = (
+    *(pl.Boolean, pl.String, pl.Binary, pl.Date, pl.Decimal, pl.Float32, pl.Float64),
+    *(pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64),
+)
 
 
 @check_keywords
@@ -86,12 +92,20 @@ def to_duckdb(
     overrides = Overrides(biomarker, outcome, by, **roles)
     check_model(model)
     results = analyses([frame, *others], overrides, keep=kept)
-    write_mirror(target, run, [results], kept, queries=() if model is None else queries_for(results, model))
+    write_mirror(target, run, [results], kept, queries=() if model is None else _queries_for(results, model))
 
 
 def check_run(run: object) -> None:
     if not isinstance(run, str) or not run:
         raise OptionError(f"run must be a name, got {run!r}.")
+
+
+class Query(NamedTuple):
+    """With it, the mirror scores and classifies new results."""
+
+    method: str
+    biomarker: str
+    text: str
 
 
 def write_mirror(
@@ -106,7 +120,7 @@ def write_mirror(
     with transaction(target) as connection:
         prepare_schema(connection)
         run_id, identifying = _clear(connection, run)
-        rows, first_group, options = RowWriter(connection, run_id, keep), 0, {}
+        rows, first_group, options = _RowWriter(connection, run_id, keep), 0, {}
         for part in parts:
             curves: list[pl.DataFrame] = []
             for analysis in part:
@@ -140,6 +154,26 @@ def write_mirror(
             TwoCutoffWarning,
             stacklevel=4,
         )
+
+
+def _queries_for(analyses: Sequence[Analysis], model: Model) -> list[Query]:
+    """One for each method and biomarker that has cutoffs. Cross-validated zones have none."""
+    queries = []
+    for analysis in analyses:
+        zoning = analysis.table.history.zoning
+        if zoning is None or zoning.cross_validation:
+            continue
+        if not may_have_scored(model, analysis.table):
+            raise OptionError(
+                f"model= is not the model that gave the risk in the frame of the method {analysis.method!r}. Derive "
+                "the cutoffs from model.data or model.predict(), or store that frame in a run of its own."
+            )
+        for (biomarker,), cutoffs in analysis.summary("rule").group_by("biomarker", maintain_order=True):
+            if cutoffs.select(pl.col("c_L").is_not_null().any()).item():
+                queries.append(Query(analysis.method, biomarker, to_sql(cutoffs, model=model, table="tc_samples")))
+    if not queries:
+        raise OptionError("model= needs a frame with cutoffs, and cross-validated or pooled zones have none.")
+    return queries
 
 
 def _clear(connection: Connection, run: str) -> tuple[int, bool | None]:
@@ -183,14 +217,7 @@ def _labelled(summary: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     return rest.with_columns(group_label=label.to_series(), group_keys=encoded)
 
 
-_VIEW_COLUMNS = ("run", "biomarker", "group_label", "group_keys", "split", "method", "direction", "closed", "zone")
-_IN_EVERY_DUCKDB = (
-    *(pl.Boolean, pl.String, pl.Binary, pl.Date, pl.Decimal, pl.Float32, pl.Float64),
-    *(pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64),
-)
-
-
-class RowWriter:
+class _RowWriter:
     """Writes one run's table of rows, a frame or a site at a time."""
 
     def __init__(self, connection: Connection, run_id: int, keep: Sequence[str]) -> None:

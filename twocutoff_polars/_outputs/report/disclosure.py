@@ -7,20 +7,9 @@ import polars as pl
 
 from twocutoff_polars._frame.privacy import one_for_each_person
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Integers, Mask
 from twocutoff_polars._summaries.analysis import Analysis
 from twocutoff_polars._summaries.cohort import FEWEST_PEOPLE
-
-
-def people(table: Table, rows: Array, cell: Array, cells: int) -> Array:
-    """How many people are in each of so many cells, given some rows and the cell of each."""
-    if table.subject is not None:
-        cell = np.unique(table.subject[rows] * cells + cell) % cells
-    return np.bincount(cell, minlength=cells)
-
-
-def measured(table: Table) -> Array:
-    return ~np.isnan(table.marker) & table.counted
 
 
 def described(analysis: Analysis) -> Analysis:
@@ -39,14 +28,26 @@ def evaluated(analysis: Analysis) -> Analysis:
     return _without(analysis, _in_small_groups(table, measured(table) & (table.outcome >= 0)))
 
 
-def _in_small_groups(table: Table, *kinds: Array) -> Array:
+def people(table: Table, rows: Mask | Integers, cell: Integers, cells: int) -> Integers:
+    """How many people are in each of so many cells, given some rows and the cell of each."""
+    if table.subject is not None:
+        cell = np.unique(table.subject[rows] * cells + cell) % cells
+    return np.bincount(cell, minlength=cells)
+
+
+def measured(table: Table) -> Mask:
+    return ~np.isnan(table.marker) & table.counted
+
+
+def _in_small_groups(table: Table, *kinds: Mask) -> Mask:
     """The rows of each group that has some people of one of these kinds, but too few."""
     groups = table.groups
     counts = np.array([people(table, rows, groups.ids[rows], len(groups) + 1)[:-1] for rows in kinds])
-    return groups.on_rows(((counts > 0) & (counts < FEWEST_PEOPLE)).any(axis=0), False)
+    too_few = (counts > 0) & (counts < FEWEST_PEOPLE)
+    return groups.on_rows(too_few.sum(axis=0) > 0, False)
 
 
-def _without(analysis: Analysis, hidden: Array) -> Analysis:
+def _without(analysis: Analysis, hidden: Mask) -> Analysis:
     if not hidden.any():
         return analysis
     table, kept = analysis.table, ~hidden

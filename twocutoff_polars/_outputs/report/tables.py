@@ -1,4 +1,4 @@
-"""A table of text, and how groups and numbers are written in one."""
+"""The report's tables: summaries as rows of text, and how groups and numbers are written in them."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,7 +22,6 @@ from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._outputs.figures.canvas import site_name
 from twocutoff_polars._outputs.manuscript import Style, tabulate
 from twocutoff_polars._outputs.printing import in_full
-from twocutoff_polars._outputs.report import tables
 from twocutoff_polars._outputs.report.disclosure import evaluated, measured, people
 from twocutoff_polars._stats.covariate_cutoffs import Axis
 from twocutoff_polars._summaries.analysis import Analysis, labels_in
@@ -30,47 +29,8 @@ from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
 from twocutoff_polars._summaries.cohort import FEWEST_PEOPLE, cohort_table
 from twocutoff_polars._summaries.comparisons import subgroups_table
 
-STYLE = Style()
+_STYLE = Style()
 FEW_GROUPS = 6  # so many get a sentence, or a cohort table, each
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Everything has an entry for each row. A cell of None is shown as a dash."""
-
-    names: Sequence[str]  # of the groups
-    columns: Mapping[str, Sequence[str | None]]
-    items: Sequence[str] = ()  # what each row is about, where a group has several
-
-
-def group_names(groups: Groups) -> list[str]:
-    """Groups are named by their keys, and by their biomarker unless all have the same."""
-    skip = len(set(groups.biomarkers)) == 1 and len(groups.keys) > 1
-    return [site_name(label[skip:]) for label in groups.shown_labels]
-
-
-def row_names(summary: pl.DataFrame, groups: Groups) -> list[str]:
-    """The name of each row's group."""
-    names = dict(zip(groups.labels, group_names(groups), strict=True))
-    return [names[label] for label in labels_in(summary, list(groups.keys))]
-
-
-def cells(summary: pl.DataFrame, metric: str, column: str = "estimate") -> list[str | None]:
-    """One metric's cells, as `tabulate` writes them."""
-    return tabulate(summary.filter(pl.col("metric") == metric)["metric", column, "lower", "upper"])[column].to_list()
-
-
-def counts(values: Iterable[float | None]) -> list[str | None]:
-    return [None if value is None else f"{value:,.0f}" for value in values]
-
-
-def percentages(shares: Iterable[float | None]) -> list[str | None]:
-    return [STYLE.cell("probability", share, None, None) for share in shares]
-
-
-def cutoff_text(value: float) -> str:
-    return ("−∞" if value < 0 else "∞") if math.isinf(value) else in_full(value)
-
 
 PROMISES = {
     "rule_out_sensitivity": "Rule-out sensitivity, %",
@@ -108,11 +68,74 @@ _COUNTS = {
     "repeat_visits": "Repeat visits",
 }
 
+_COMPARED = [*PROMISES, "auc"]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Everything has an entry for each row. A cell of None is shown as a dash."""
+
+    names: Sequence[str]  # of the groups
+    columns: Mapping[str, Sequence[str | None]]
+    items: Sequence[str] = ()  # what each row is about, where a group has several
+
+
+@dataclass(frozen=True)
+class Subgroups:
+    """The report's account of one column's levels."""
+
+    column: str
+    reference: str | None
+    levels: Grid | None
+    differences: Grid | None
+    hidden: bool  # whether a level is left out
+
+    @classmethod
+    def of(cls, analysis: Analysis, column: str) -> "Subgroups":
+        _check_column(analysis.table, column)
+        whole = analysis.grouped_by([*(key for key in analysis.table.roles.by if key != column), column])
+        apart = evaluated(whole)
+        levels = metrics(apart, PROMISES) if len(apart.table.groups) else None
+        if apart is not whole and apart.table.groups.keys[column].drop_nulls().n_unique() < 2:
+            return cls(column, None, levels, None, hidden=True)
+        summary = tabulate(subgroups_table(apart.table, column))
+        summary = summary.filter(summary["metric"].is_in(_COMPARED))
+        columns = {
+            "Difference": summary["difference"].to_list(),
+            "p": summary["p_value"].to_list(),
+            "Adjusted p": summary["p_adjusted"].to_list(),
+        }
+        items = [HEADINGS[metric].replace("%", "points") for metric in summary["metric"]]
+        differences = Grid(row_names(summary, apart.table.groups), columns, items)
+        reference = next(iter(key_text(summary["versus"])), None)
+        return cls(column, reference, levels, differences, hidden=apart is not whole)
+
+
+def group_names(groups: Groups) -> list[str]:
+    """Groups are named by their keys, and by their biomarker unless all have the same."""
+    skip = len(set(groups.biomarkers)) == 1 and len(groups.keys) > 1
+    return [site_name(label[skip:]) for label in groups.shown_labels]
+
+
+def row_names(summary: pl.DataFrame, groups: Groups) -> list[str]:
+    """The name of each row's group."""
+    names = dict(zip(groups.labels, group_names(groups), strict=True))
+    return [names[label] for label in labels_in(summary, list(groups.keys))]
+
+
+def cells(summary: pl.DataFrame, metric: str, column: str = "estimate") -> list[str | None]:
+    """One metric's cells, as `tabulate` writes them."""
+    return tabulate(summary.filter(pl.col("metric") == metric)["metric", column, "lower", "upper"])[column].to_list()
+
+
+def cutoff_text(value: float) -> str:
+    return ("−∞" if value < 0 else "∞") if math.isinf(value) else in_full(value)
+
 
 def included(analysis: Analysis) -> Grid:
     audit = analysis.summary("audit")
     shown = [name for name in _COUNTS if name in ("n_rows", "n_used") or audit[name].sum()]
-    columns = {_COUNTS[name]: counts(audit[name].fill_null(0)) for name in shown}
+    columns = {_COUNTS[name]: _counts(audit[name].fill_null(0)) for name in shown}
     return Grid(group_names(audit_groups(analysis.table.together)), columns)
 
 
@@ -121,7 +144,9 @@ def verified(analysis: Analysis) -> Grid | None:
     audit = analysis.summary("audit")
     if not audit["n_no_outcome"].sum():
         return None
-    columns = {f"{zone}, %": percentages(audit[name]) for zone, name in zip(ZONES.words, VERIFIED_BY_ZONE, strict=True)}
+    columns = {
+        f"{zone}, %": _percentages(audit[name]) for zone, name in zip(ZONES.words, VERIFIED_BY_ZONE, strict=True)
+    }
     return Grid(group_names(audit_groups(analysis.table.together)), columns)
 
 
@@ -174,19 +199,6 @@ def lookups(analysis: Analysis) -> tuple[Grid | None, bool]:
     return Grid(row_names(summary, table.groups), columns, items), not all(shown)
 
 
-def _rare_bands(table: Table) -> Iterator[tuple[tuple[str | None, ...], str | None]]:
-    """Each group's bands of too few people. Ranges of numbers that came from elsewhere tell nothing of these people."""
-    groups, zoning, counted = table.groups, table.history.zoning, measured(table)
-    read = cache(lambda name, levels: Covariates.like(table, [name], [Axis(levels=levels)]).values[0])
-    for group, lookup in enumerate(stored_lookups(table)):
-        rows = groups.row_numbers(group, counted)
-        for name, axis in zip(table.history.vary_with, lookup.axes if lookup else (), strict=False):
-            if axis.levels or (zoning and zoning.rule.from_data):
-                band = axis.band_of(read(name, axis.levels)[rows])
-                few = people(table, rows[band >= 0], band[band >= 0], len(axis)) < FEWEST_PEOPLE
-                yield from ((groups.labels[group], _band(name, own)) for own in compress(bands_of(name, axis), few))
-
-
 def metrics(analysis: Analysis, headings: Mapping[str, str], summary: str = "intervals") -> Grid | None:
     if not analysis.offers(summary):
         return None
@@ -211,8 +223,8 @@ def areas(analysis: Analysis) -> Grid:
 def confusion(analysis: Analysis) -> Grid:
     summary = tabulate(analysis.summary("confusion"))
     columns = {
-        "With disease": counts(summary["cases"]),
-        "Without disease": counts(summary["controls"]),
+        "With disease": _counts(summary["cases"]),
+        "Without disease": _counts(summary["controls"]),
         "Chance of disease, %": summary["probability"].to_list(),
         "Likelihood ratio": summary["likelihood_ratio"].to_list(),
     }
@@ -222,9 +234,9 @@ def confusion(analysis: Analysis) -> Grid:
 def heterogeneity(analysis: Analysis) -> Grid | None:
     if not analysis.offers("heterogeneity"):
         return None
-    summary = tabulate(analysis.summary("heterogeneity")).filter(pl.col("metric").is_in([*PROMISES, "auc"]))
+    summary = tabulate(analysis.summary("heterogeneity")).filter(pl.col("metric").is_in(_COMPARED))
     columns = {
-        "Sites": counts(summary["sites"]),
+        "Sites": _counts(summary["sites"]),
         "A typical site": summary["estimate"].to_list(),
         "A new site": summary["prediction"].to_list(),
         "SD between sites, log odds": [None if tau is None else f"{tau:.2f}" for tau in summary["tau"]],
@@ -244,15 +256,36 @@ def borrowing(analysis: Analysis, shown: Groups) -> Grid | None:
     labels = set(shown.labels)
     summary = summary.filter(pl.Series([label in labels for label in analysis.table.together.groups.labels]))
     columns = {
-        "Own rows with disease": counts(summary["cases"]),
-        "With borrowing, worth (disease)": counts(summary["worth_cases"]),
-        "Rule-out cutoff borrowed, %": percentages(summary["borrowed_rule_out"]),
-        "Own rows without disease": counts(summary["controls"]),
-        "With borrowing, worth (no disease)": counts(summary["worth_controls"]),
-        "Rule-in cutoff borrowed, %": percentages(summary["borrowed_rule_in"]),
-        "Chance that it is unlike the rest, %": percentages(summary["p_unlike"]),
+        "Own rows with disease": _counts(summary["cases"]),
+        "With borrowing, worth (disease)": _counts(summary["worth_cases"]),
+        "Rule-out cutoff borrowed, %": _percentages(summary["borrowed_rule_out"]),
+        "Own rows without disease": _counts(summary["controls"]),
+        "With borrowing, worth (no disease)": _counts(summary["worth_controls"]),
+        "Rule-in cutoff borrowed, %": _percentages(summary["borrowed_rule_in"]),
+        "Chance that it is unlike the rest, %": _percentages(summary["p_unlike"]),
     }
     return Grid(group_names(shown), columns)
+
+
+def _counts(values: Iterable[float | None]) -> list[str | None]:
+    return [None if value is None else f"{value:,.0f}" for value in values]
+
+
+def _percentages(shares: Iterable[float | None]) -> list[str | None]:
+    return [_STYLE.cell("probability", share, None, None) for share in shares]
+
+
+def _rare_bands(table: Table) -> Iterator[tuple[tuple[str | None, ...], str | None]]:
+    """Each group's bands of too few people. Ranges of numbers that came from elsewhere tell nothing of these people."""
+    groups, counted = table.groups, measured(table)
+    read = cache(lambda name, levels: Covariates.like(table, [name], [Axis(levels=levels)]).values[0])
+    for group, lookup in enumerate(stored_lookups(table)):
+        rows = groups.row_numbers(group, counted)
+        for name, axis in zip(table.history.vary_with, lookup.axes if lookup else (), strict=False):
+            if axis.levels or table.history.derived_rule:
+                band = axis.band_of(read(name, axis.levels)[rows])
+                few = people(table, rows[band >= 0], band[band >= 0], len(axis)) < FEWEST_PEOPLE
+                yield from ((groups.labels[group], _band(name, own)) for own in compress(bands_of(name, axis), few))
 
 
 def _directions(summary: pl.DataFrame) -> list[str | None]:
@@ -263,7 +296,7 @@ def _cutoff_cell(value: float | None, lower: float | None = None, upper: float |
     """The cutoff keeps all of its digits, so that it can be copied."""
     if value is None or math.isnan(value):
         return None
-    limits = STYLE.cell("c_L", None, lower, upper)
+    limits = _STYLE.cell("c_L", None, lower, upper)
     return f"{cutoff_text(value)} ({limits})" if limits else cutoff_text(value)
 
 
@@ -272,38 +305,6 @@ def _band(name: str, row: Mapping[str, Any]) -> str | None:
         return f"{name} is {level}"
     ends = [f"{word} {in_full(end)}" for word in ("from", "below") if (end := row.get(f"{name}_{word}")) is not None]
     return f"{name} {' to '.join(ends)}" if ends else None
-
-
-_COMPARED = [*tables.PROMISES, "auc"]
-
-
-@dataclass(frozen=True)
-class Subgroups:
-    column: str
-    reference: str | None
-    levels: Grid | None
-    differences: Grid | None
-    hidden: bool  # whether a level is left out
-
-    @classmethod
-    def of(cls, analysis: Analysis, column: str) -> "Subgroups":
-        _check_column(analysis.table, column)
-        whole = analysis.grouped_by([*(key for key in analysis.table.roles.by if key != column), column])
-        apart = evaluated(whole)
-        levels = tables.metrics(apart, tables.PROMISES) if len(apart.table.groups) else None
-        if apart is not whole and apart.table.groups.keys[column].drop_nulls().n_unique() < 2:
-            return cls(column, None, levels, None, hidden=True)
-        summary = tabulate(subgroups_table(apart.table, column))
-        summary = summary.filter(summary["metric"].is_in(_COMPARED))
-        columns = {
-            "Difference": summary["difference"].to_list(),
-            "p": summary["p_value"].to_list(),
-            "Adjusted p": summary["p_adjusted"].to_list(),
-        }
-        items = [tables.HEADINGS[metric].replace("%", "points") for metric in summary["metric"]]
-        differences = Grid(row_names(summary, apart.table.groups), columns, items)
-        reference = next(iter(key_text(summary["versus"])), None)
-        return cls(column, reference, levels, differences, hidden=apart is not whole)
 
 
 def _check_column(table: Table, column: str) -> None:

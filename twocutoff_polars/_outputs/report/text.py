@@ -1,4 +1,7 @@
-"""The report's sentences: the verdict on each target, which values fall in which zone, and the methods."""
+"""The report's sentences: the verdict on each target, which values fall in which zone, and the methods.
+
+What a zone is worth is for the verdict alone to say. The methods are true of the steps that were run.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,9 +50,11 @@ _EVIDENCE = {
     ),
 }
 
+_VERY_MANY = 10**9  # rows, for which a recipe gives its highest learning rate
+
 
 @dataclass(frozen=True)
-class Finding:
+class _Finding:
     """How the groups fared against one target."""
 
     target: str
@@ -59,7 +64,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdicts:
-    findings: Sequence[Finding]
+    findings: Sequence[_Finding]
     evidence: Sequence[tuple[str, str]]
     grid: Grid
     any_missed: bool
@@ -78,10 +83,37 @@ class Verdicts:
                 columns[name[0].upper() + name[1:]] = _marked(rows) if len(names) > 1 else rows["verdict"].to_list()
                 if metric in ("npv", "ppv"):
                     name += _at(intended_prevalence(table))
-                findings.append(Finding(name, zone, _where(names, rows["verdict"].to_list())))
+                findings.append(_Finding(name, zone, _where(names, rows["verdict"].to_list())))
         columns |= _gray_zone(analysis)
         evidence = [texts for kind, texts in _EVIDENCE.items() if kind in summary["evidence"]]
         return cls(findings, evidence, Grid(names, columns), MISSED in summary["verdict"])
+
+
+def sentences(analysis: Analysis) -> list[tuple[str, str]]:
+    """Names, each with its sentence. Many groups, or cutoffs that differ between rows, share one."""
+    groups, history = analysis.table.together.groups, analysis.table.history
+    directions, pairs = analysis.summary("cutoffs")["direction"].to_list(), analysis.printed_cutoffs.tolist()
+    if history.vary_with and history.zoning and history.zoning.cross_validation:
+        return [("Every group", "Each held-out part had its own look-up table, so none is shown.")]
+    if len(groups) > FEW_GROUPS or history.vary_with:
+        ways = [way for way in ("higher", "lower") if way in directions]
+        subject = "A risk" if history.on_risk else "A value"
+        return [
+            (
+                f"Where disease goes with {way} values",
+                _sentence(subject, way, "the lower cutoff", "the upper cutoff", history),
+            )
+            for way in ways
+        ]
+    rows = zip(group_names(groups), groups.shown_labels, directions, pairs, strict=True)
+    named = [(name, _of_group(str(label[0]), way, *pair, history=history)) for name, label, way, pair in rows]
+    return [("Every group", named[0][1])] if len(named) > len({text for _, text in named}) == 1 else named
+
+
+def methods(analysis: Analysis) -> list[str]:
+    roles, history = analysis.table.roles, analysis.table.history
+    paragraphs = (_rows(roles), _risk(roles, history.scoring), _cutoffs(history), _intervals(analysis))
+    return [text for sentences in paragraphs if (text := " ".join(sentences))]
 
 
 def _gray_zone(analysis: Analysis) -> dict[str, list[str | None]]:
@@ -114,27 +146,6 @@ def _where(names: Sequence[str], verdicts: Sequence[str]) -> dict[str, str]:
     return places
 
 
-def sentences(analysis: Analysis) -> list[tuple[str, str]]:
-    """Names, each with its sentence. Many groups, or cutoffs that differ between rows, share one."""
-    groups, history = analysis.table.together.groups, analysis.table.history
-    directions, pairs = analysis.summary("cutoffs")["direction"].to_list(), analysis.printed_cutoffs.tolist()
-    if history.vary_with and history.zoning and history.zoning.cross_validation:
-        return [("Every group", "Each held-out part had its own look-up table, so none is shown.")]
-    if len(groups) > FEW_GROUPS or history.vary_with:
-        ways = [way for way in ("higher", "lower") if way in directions]
-        subject = "A risk" if history.on_risk else "A value"
-        return [
-            (
-                f"Where disease goes with {way} values",
-                _sentence(subject, way, "the lower cutoff", "the upper cutoff", history),
-            )
-            for way in ways
-        ]
-    rows = zip(group_names(groups), groups.shown_labels, directions, pairs, strict=True)
-    named = [(name, _of_group(str(label[0]), way, *pair, history=history)) for name, label, way, pair in rows]
-    return [("Every group", named[0][1])] if len(named) > len({text for _, text in named}) == 1 else named
-
-
 def _of_group(biomarker: str, direction: str, low: float, high: float, *, history: History) -> str:
     if math.isnan(low) or math.isnan(high):
         return "No single pair of cutoffs can be given."
@@ -159,15 +170,6 @@ def _sentence(subject: str, direction: str, low: str | None, high: str | None, h
     return f"{first}; {second}." + ("" if nothing_between else " Anything else is Indeterminate.")
 
 
-_VERY_MANY = 10**9  # rows
-
-
-def methods(analysis: Analysis) -> list[str]:
-    roles, history = analysis.table.roles, analysis.table.history
-    paragraphs = (_rows(roles), _risk(roles, history.scoring), _cutoffs(history), _intervals(analysis))
-    return [text for sentences in paragraphs if (text := " ".join(sentences))]
-
-
 def _rows(roles: Roles) -> Iterator[str]:
     yield f"The outcome was “{roles.outcome}”" + (
         f", with {_quoted(roles.positive)} as disease, whatever the letter case." if roles.positive else "."
@@ -177,8 +179,11 @@ def _rows(roles: Roles) -> Iterator[str]:
     if roles.weights:
         yield f"Rows were weighted by “{roles.weights}”; counts are of rows."
     if roles.verification == "correct":
-        yield "Each row with a diagnosis was weighted by one over its estimated chance of having one."
-        yield "That assumes that the chance depends only on what was recorded."
+        yield (
+            "Verification bias was corrected by inverse probability weighting: each row with a diagnosis was weighted "
+            "by one over its estimated probability of having one."
+        )
+        yield "That assumes that the probability depends only on what was recorded."
 
 
 def _risk(roles: Roles, scoring: Scoring | None) -> Iterator[str]:
@@ -257,7 +262,7 @@ def _derivation(zoning: Zoning, roles: Roles) -> Iterator[str]:
         )
     weighting = [f"“{roles.weights}”"] if roles.weights else []
     if roles.verification == "correct" and "outcome" in zoning.rule.needs:
-        weighting.append("one over the chance of having a diagnosis")
+        weighting.append("one over the probability of having a diagnosis")
     yield (
         f"The derivation was weighted by {' and by '.join(weighting)}."
         if weighting
@@ -270,7 +275,9 @@ def _intervals(analysis: Analysis) -> Iterator[str]:
     yield "Intervals for performance take the cutoffs as fixed."
     yield "Proportions have Wilson intervals, and likelihood ratios Koopman score intervals."
     if roles.subject or roles.weights or roles.verification == "correct":
-        yield "Both are for the number of independent, equal rows that the data are worth."
+        yield "Both are for the effective sample size: the number of independent, equal rows that the data are worth."
+    if roles.verification == "correct":
+        yield "The probabilities of having a diagnosis are taken as known."
     if analysis.offers("at_prevalence"):
         yield "Predictive values at a stated prevalence follow from the likelihood ratios by Bayes' rule."
     yield "The AUC has DeLong's interval, or a score interval with few cases, a very high AUC, or weights."
