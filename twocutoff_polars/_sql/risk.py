@@ -18,7 +18,7 @@ from twocutoff_polars._frame.confounders import places_of
 from twocutoff_polars._model.file import Stored
 from twocutoff_polars._risk.boosting import Forest
 from twocutoff_polars._risk.scorer import Scorer
-from twocutoff_polars._runtime.arrays import Integers
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._sql import inputs
 from twocutoff_polars._sql.dialects import Dialect
 from twocutoff_polars._sql.syntax import NULL, Sql, Step, case, total
@@ -129,7 +129,7 @@ class RiskSql:
         spread = f"{value} * {_SPLITTER}"
         return case([self._negligible(value)], f"{spread} - ({spread} - {value})")
 
-    def _code(self, value: Sql, labels: Mapping[int, str], in_group: Integers | None) -> Sql:
+    def _code(self, value: Sql, labels: Mapping[int, str], in_group: Floats | None) -> Sql:
         """A category that the group lacked is missing."""
         assert in_group is not None
         own = ((code, labels[place]) for code, place in enumerate(in_group.tolist()) if place in labels)
