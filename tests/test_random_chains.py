@@ -3,6 +3,7 @@
 import io
 import random
 from dataclasses import dataclass
+from functools import cache
 
 import polars as pl
 import pytest
@@ -129,40 +130,67 @@ def attempt(call, frame):
         return error
 
 
-@pytest.fixture(scope="module")
-def firsts():
-    return {name: first(RAW) for name, first in FIRST.items()}
+@cache
+def untouched(first):
+    return FIRST[first](RAW)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_only_the_raw_frames_result_or_our_error(firsts, seed):
-    rng = random.Random(seed)
-    for _ in range(12):
-        first, is_step = rng.choice(list(FIRST)), rng.random() < 0.5
-        name, later = rng.choice(list((STEPS if is_step else SUMMARIES).items()))
-        frame, raw, done = firsts[first], RAW, []
-        chosen = rng.sample(operations(rng, frame.columns, is_step), rng.randint(1, 3))
-        # A change to a column that is then dropped leaves no trace, so columns go first.
-        for operation in sorted(chosen, key=lambda operation: not operation.name.startswith(("drop", "rename"))):
-            try:
-                frame = operation.on_results(frame)
-            except pl.exceptions.PolarsError:  # the frame lacks its column
-                continue
-            raw = operation.on_raw(raw) if operation.on_raw else raw
-            done.append(operation)
-        story = f"{first}, {[operation.name for operation in done]}, {name}"
-        found = attempt(later, frame)
-        if isinstance(found, Exception) and not all(operation.harmless for operation in done):
-            continue
-        if isinstance(again := attempt(FIRST[first], raw), Exception):
-            continue
-        expected = attempt(later, again)
-        if isinstance(expected, Exception):
-            assert isinstance(found, Exception), story
-            continue
-        assert not isinstance(found, Exception), f"{story}: {found}"
-        assert not is_step or set(found["id"]) == set(frame["id"]), story
+@cache
+def suits(first, later):
+    return not isinstance(attempt(later, untouched(first)), Exception)
+
+
+def is_compared(rng, gentle):
+    """Run one chain, and say whether it got as far as comparing two results.
+
+    Most chains that are drawn freely get refused. A gentle one has a call that suits its frame, and at most one
+    operation that is not harmless.
+    """
+    first, is_step = rng.choice(list(FIRST)), rng.random() < 0.5
+    calls, frame, raw, done = STEPS if is_step else SUMMARIES, untouched(first), RAW, []
+    possible = operations(rng, frame.columns, is_step)
+    if gentle:
+        calls = {name: call for name, call in calls.items() if suits(first, call)}
+        possible = [operation for operation in possible if operation.harmless] + [rng.choice(possible)]
+    name, later = rng.choice(list(calls.items()))
+    chosen = rng.sample(possible, rng.randint(1, 3))
+    # A change to a column that is then dropped leaves no trace, so columns go first.
+    for operation in sorted(chosen, key=lambda operation: not operation.name.startswith(("drop", "rename"))):
         try:
-            assert_frame_equal(essence(found, is_step), essence(expected, is_step))
-        except AssertionError as error:
-            pytest.fail(f"{story}: {error}")
+            frame = operation.on_results(frame)
+        except pl.exceptions.PolarsError:  # the frame lacks its column
+            continue
+        raw = operation.on_raw(raw) if operation.on_raw else raw
+        done.append(operation)
+    story = f"{first}, {[operation.name for operation in done]}, {name}"
+    found = attempt(later, frame)
+    if isinstance(found, Exception) and not all(operation.harmless for operation in done):
+        return False
+    again = untouched(first) if raw is RAW else attempt(FIRST[first], raw)
+    if isinstance(again, Exception):
+        return False
+    expected = attempt(later, again)
+    if isinstance(expected, Exception):
+        assert isinstance(found, Exception), story
+        return False
+    assert not isinstance(found, Exception), f"{story}: {found}"
+    assert not is_step or set(found["id"]) == set(frame["id"]), story
+    try:
+        assert_frame_equal(essence(found, is_step), essence(expected, is_step))
+    except AssertionError as error:
+        pytest.fail(f"{story}: {error}")
+    return True
+
+
+@pytest.mark.parametrize("batch", range(8))
+def test_only_the_raw_frames_result_or_our_error(batch):
+    """A refusal always passes, so at least half of the chains must end in a comparison."""
+    rng = random.Random(batch)
+    compared = [is_compared(rng, gentle) for gentle in [False] * 60 + [True] * 45]
+    assert sum(compared) >= len(compared) / 2
+
+
+@pytest.mark.parametrize("column", ["biomarker", "value"])
+def test_a_panel_without_one_of_its_columns_counts_nobody_twice(column):
+    found = attempt(STEPS["other marker"], untouched("panel").drop(column))
+    assert isinstance(found, Exception) or found.height == RAW.height
