@@ -18,7 +18,7 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
-from twocutoff_polars._stats.roc import Wilcoxon, at_odds, falls_clearly, wilcoxon
+from twocutoff_polars._stats.roc import Wilcoxon, falls_clearly, outlying, wilcoxon
 from twocutoff_polars._stats.sample import Sample
 
 SIGNS = {"higher": 1, "lower": -1, "auto": 0}
@@ -77,7 +77,7 @@ class Evidence:
         Among many tiny sites some do so by chance. So where the groups of each of the `pools` borrow from each
         other, a group must also be at odds with the rest of them.
         """
-        odd = [True] * len(signs) if pools is None else at_odds(self.wilcoxons, pools)
+        odd = [True] * len(signs) if pools is None else outlying(self.wilcoxons, pools)
         groups = zip(self._samples, self.wilcoxons, signs.tolist(), odd, strict=True)
         return [own.value * sign < 0 and far and falls_clearly(one.oriented(sign)) for one, own, sign, far in groups]
 

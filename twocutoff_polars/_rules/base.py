@@ -8,14 +8,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.covariate_cutoffs import Lookup
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.values import storable
 
 # What a rule may promise. A rule that does has a field of that name.
 TARGETS = ("sens_target", "spec_target", "npv_target", "ppv_target", "prevalence", "confidence")
-FEWEST = 5  # the rows that a set needs, for a cutoff to be read from it
+FEWEST = 5  # the rows that a set needs, for a cutoff to be read from it: the usual least count of a cell
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,11 @@ class Rule(ABC):
         """The rule as it applies to a risk from this recipe."""
         return self
 
-    def exact_limits(self, sample: Sample, level: float, seed: int) -> Array:
+    def exact_limits(self, sample: Sample, level: float, seed: int) -> Floats:
         """Rows (rule-out, rule-in) of (lower, upper) confidence limits; NaN for a cutoff that has none."""
         return np.full((2, 2), np.nan)
 
-    def judge(self, zoned: Sample, group: Array, groups: int) -> Mapping[str, Array]:
+    def judge(self, zoned: Sample, group: Integers, groups: int) -> Mapping[str, Mask]:
         """Given all rows with their zones, and each row's group: flags, each with the groups that get it."""
         return {}
 

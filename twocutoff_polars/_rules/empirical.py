@@ -1,4 +1,4 @@
-"""Cutoffs read straight from the values of the cases and the controls."""
+"""Cutoffs that are empirical quantiles of the cases and the controls, or that meet a predictive value."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from twocutoff_polars._errors import OptionError, check_integer, check_proportion
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.quantiles import (
     highest_clearing,
     highest_guaranteeing,
@@ -93,41 +93,11 @@ class Empirical(Rule):
         cutoffs = self._of_classes(*sample.classes)
         return cutoffs.flagged("small_sample") if min(map(len, sample.classes)) < FEWEST else cutoffs
 
-    def _of_classes(self, cases: Ranked, controls: Ranked) -> Cutoffs:
-        def rule_out(limit: float = math.inf) -> float:
-            return self._side(cases, controls, *self._rule_out, limit)
-
-        def rule_in(limit: float = -math.inf) -> float:
-            return -self._side(controls.mirrored(), cases.mirrored(), *self._rule_in, -limit)
-
-        cutoffs = Cutoffs(rule_out(), rule_in()).merged()
-        if cutoffs.flags and self.predictive:
-            # A smaller zone need not keep its predictive value, so each side is solved again up to the midpoint.
-            low, high = rule_out(cutoffs.rule_out), rule_in(cutoffs.rule_in)
-            cutoffs = cutoffs if low == high else Cutoffs(low, high)
-        return cutoffs.flagged("unreachable") if math.isinf(cutoffs.rule_in - cutoffs.rule_out) else cutoffs
-
-    def _side(
-        self,
-        kept: Ranked,
-        cleared: Ranked,
-        rate: float | None,
-        predictive: float | None,
-        prevalence: float | None,
-        limit: float,
-    ) -> float:
-        if rate is None:
-            assert predictive is not None
-            return highest_clearing(kept, cleared, predictive, prevalence, limit)
-        if self.confidence is not None:
-            return highest_guaranteeing(kept, rate, self.confidence)
-        return min(highest_keeping(kept, rate), limit)
-
-    def exact_limits(self, sample: Sample, level: float, seed: int) -> Array:
+    def exact_limits(self, sample: Sample, level: float, seed: int) -> Floats:
         cases, controls = one_row_per_subject(sample, seed, weighted=True).classes
         if not len(cases) or not len(controls):
             return np.full((2, 2), np.nan)
-        if self.sens_target and self.spec_target and cases.is_even and controls.is_even:
+        if self.sens_target and self.spec_target and cases.is_even and controls.is_even:  # which needs no `Tails`
             rule_out = quantile_interval(cases, self.sens_target, level)
             rule_in = quantile_interval(controls.mirrored(), self.spec_target, level)
         else:
@@ -139,11 +109,33 @@ class Empirical(Rule):
             limits[:, end] = merged.rule_out, merged.rule_in
         return limits
 
+    def _of_classes(self, cases: Ranked, controls: Ranked) -> Cutoffs:
+        def rule_out(limit: float = math.inf) -> float:
+            return self._side(cases, controls, self._rule_out, limit)
+
+        def rule_in(limit: float = -math.inf) -> float:
+            return -self._side(controls.mirrored(), cases.mirrored(), self._rule_in, -limit)
+
+        cutoffs = Cutoffs(rule_out(), rule_in()).merged()
+        if cutoffs.flags and self.predictive:
+            # A smaller zone need not keep its predictive value, so each side is solved again up to the midpoint.
+            low, high = rule_out(cutoffs.rule_out), rule_in(cutoffs.rule_in)
+            cutoffs = cutoffs if low == high else Cutoffs(low, high)
+        return cutoffs.flagged("unreachable") if math.isinf(cutoffs.rule_in - cutoffs.rule_out) else cutoffs
+
+    def _side(self, kept: Ranked, cleared: Ranked, goal: _Goal, limit: float) -> float:
+        rate, predictive, prevalence = goal
+        if rate is None:
+            assert predictive is not None
+            return highest_clearing(kept, cleared, predictive, prevalence, limit)
+        if self.confidence is not None:
+            return highest_guaranteeing(kept, rate, self.confidence)
+        return min(highest_keeping(kept, rate), limit)
+
 
 def _limits(tails: Tails, goal: _Goal, level: float) -> tuple[float, float]:
-    """Order statistics where they hold, and otherwise an inverted test."""
     rate, predictive, prevalence = goal
     if rate is None:
         assert predictive is not None
         return predictive_limits(tails, predictive, prevalence, level)
-    return quantile_interval(tails.cases, rate, level) if tails.cases.is_even else rate_limits(tails, rate, level)
+    return rate_limits(tails, rate, level)

@@ -7,12 +7,12 @@ import numpy as np
 
 from twocutoff_polars._errors import OptionError, check_proportion
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.proportions import METRICS, estimates, tabulate
 from twocutoff_polars._stats.quantiles import quantile
 from twocutoff_polars._stats.sample import Ranked, Sample
 
-_LOW_ACCURACY = 0.80
+_LOW_ACCURACY = 0.80  # the default targets of the sens/spec rule, since this one has none
 _PROMISES = [METRICS.index("rule_out_sensitivity"), METRICS.index("rule_in_specificity")]
 
 
@@ -44,9 +44,10 @@ class Percentile(Rule):
             "Where those gave no usable pair, the 5th and 95th percentiles of everyone were taken."
         )
 
-    def judge(self, zoned: Sample, group: Array, groups: int) -> Mapping[str, Array]:
+    def judge(self, zoned: Sample, group: Integers, groups: int) -> Mapping[str, Mask]:
         tables = tabulate(zoned, group, groups, zoned.label_weight)
-        return {"low_accuracy": (estimates(tables)[:, _PROMISES] < _LOW_ACCURACY).any(axis=1)}
+        low: Mask = np.any(estimates(tables)[:, _PROMISES] < _LOW_ACCURACY, axis=1)
+        return {"low_accuracy": low}
 
     def solve(self, sample: Sample) -> Cutoffs:
         marker, risk = sample.marker, sample.risk
@@ -66,8 +67,8 @@ class Percentile(Rule):
         return Cutoffs(quantile(everyone, 0.05), quantile(everyone, 0.95), flags)
 
 
-def _off_the_floor(marker: Array, cutoff: float) -> float:
-    """A cutoff on a tied minimum moves to the next value, so that rows at the assay floor are ruled out."""
+def _off_the_floor(marker: Floats, cutoff: float) -> float:
+    """A cutoff on a tied minimum moves to the next value, so that rows at the detection limit are ruled out."""
     if cutoff > marker.min():
         return cutoff
     above = marker[marker > cutoff]

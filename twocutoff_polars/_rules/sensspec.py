@@ -7,7 +7,7 @@ import numpy as np
 
 from twocutoff_polars._errors import check_proportion, check_switch
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.quantiles import highest_keeping
 from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.smoothing import Curve, risk_curve
@@ -84,7 +84,7 @@ class SensSpec(Rule):
         if math.isnan(mapped):
             mapped = -math.inf if threshold < curve.risk[0] else float(curve.marker[-1])
         # Targets from here on lie below the curve. A looser one must not rule out fewer people than they do.
-        off_the_curve = 1 - float(risks.below(curve.risk[0])) / risks.total + 1e-9
+        off_the_curve = 1 - float(risks.below(curve.risk[:1])[0]) / risks.total + 1e-9
         return max(mapped, highest_keeping(values, max(target, off_the_curve))) if off_the_curve <= 1 else mapped
 
     def _meeting_targets(self, sample: Sample) -> tuple[float, float]:
@@ -92,7 +92,7 @@ class SensSpec(Rule):
         return highest_keeping(cases, self.sens_target), -highest_keeping(controls.mirrored(), self.spec_target)
 
 
-def _off_the_values(cutoff: float, limit: float, values: Array) -> float:
+def _off_the_values(cutoff: float, limit: float, values: Floats) -> float:
     """A single cutoff on a recorded value would leave its rows gray, so it moves up towards `limit`."""
     on_it = np.abs(values - cutoff) <= 1e-12 * abs(cutoff)
     return (cutoff + values[(values > cutoff) & ~on_it].min(initial=limit)) / 2 if on_it.any() else cutoff

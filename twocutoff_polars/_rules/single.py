@@ -7,8 +7,8 @@ import numpy as np
 
 from twocutoff_polars._errors import OptionError, check_proportion
 from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
-from twocutoff_polars._runtime.arrays import Array
-from twocutoff_polars._stats.quantiles import highest_keeping, quantile_interval, rate_limits
+from twocutoff_polars._runtime.arrays import Floats
+from twocutoff_polars._stats.quantiles import highest_keeping, rate_limits
 from twocutoff_polars._stats.resampling import one_row_per_subject
 from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.values import STORED_DIGITS
@@ -73,16 +73,16 @@ class Single(Rule):
         cutoffs = Cutoffs(cutoff, cutoff, ("unreachable",) if math.isinf(cutoff) else ())
         return cutoffs.flagged("small_sample") if min(len(cases), len(controls)) < FEWEST else cutoffs
 
-    def exact_limits(self, sample: Sample, level: float, seed: int) -> Array:
+    def exact_limits(self, sample: Sample, level: float, seed: int) -> Floats:
         """Youden's cutoff gets none. It is the place of a flat maximum, for which the bootstrap does not hold."""
         cases, controls = one_row_per_subject(sample, seed, weighted=True).classes
         lower = upper = math.nan
         if len(cases) and len(controls):
             tails = Tails.of(cases, controls)
             if self.sens_target:
-                lower, upper = _limits(tails, self.sens_target, level)
+                lower, upper = rate_limits(tails, self.sens_target, level)
             elif self.spec_target:
-                mirrored = _limits(tails.mirrored(), self.spec_target, level)
+                mirrored = rate_limits(tails.mirrored(), self.spec_target, level)
                 lower, upper = -mirrored[1], _next_above(-mirrored[0], sample)
         return np.array([(lower, upper), (lower, upper)])
 
@@ -97,7 +97,3 @@ def _next_above(value: float, sample: Sample) -> float:
     """The lowest value of a case or a control that, as a stored cutoff, leaves `value` Negative; else infinity."""
     clear = value + abs(value) * _LAST_DIGITS
     return float(min(own.values.min(where=own.values > clear, initial=math.inf) for own in sample.classes))
-
-
-def _limits(tails: Tails, target: float, level: float) -> tuple[float, float]:
-    return quantile_interval(tails.cases, target, level) if tails.cases.is_even else rate_limits(tails, target, level)

@@ -139,7 +139,9 @@ def fit_folds(
     def on_all_rows(coefficients: Floats) -> Derivatives:
         def of_block(rows: slice) -> Derivatives:
             block = sample.take(rows)
-            return logistic_derivatives(design.matrix(block), block.outcome, _training(block, fold[rows], folds), coefficients)
+            return logistic_derivatives(
+                design.matrix(block), block.outcome, _training(block, fold[rows], folds), coefficients
+            )
 
         processor.tick()
         parts = processor.blocks(of_block, len(sample), terms=design.size)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, expit
+from twocutoff_polars._runtime.arrays import Floats, Integers, expit
 from twocutoff_polars._stats.inference import wilson
 
-FEWEST_SITES = 3
-_NODES = 25
+FEWEST_SITES = 3  # a prediction interval has two degrees of freedom fewer than there are sites
+_NODES = 25  # of the adaptive Gauss–Hermite quadrature
 _WIDEST = 10  # a tau beyond this means only that sites are at 0 or at 1
 
 
@@ -26,7 +26,7 @@ class Pooled(NamedTuple):
     prediction_upper: float = math.nan
 
 
-def pool(shares: Array, sizes: Array, level: float, own_cutoffs: float = 0) -> Pooled:
+def pool(shares: Floats, sizes: Floats, level: float, own_cutoffs: float = 0) -> Pooled:
     """Of the sites that have a share. Their sizes need not be whole numbers.
 
     A site that sets its own cutoff misses its target by chance, which even its cross-validated rows cannot show. That
@@ -40,9 +40,10 @@ def pool(shares: Array, sizes: Array, level: float, own_cutoffs: float = 0) -> P
         return Pooled(sites)
     overall = float(np.average(shares, weights=sizes))
     if not 1e-12 < overall < 1 - 1e-12:  # nothing shows how the sites differ
-        return Pooled(sites, round(overall), *map(float, wilson(np.float64(round(overall)), sizes.sum(), level)))
+        return Pooled(sites, round(overall), *map(float, wilson(round(overall), sizes.sum(), level)))
     mean, tau, variance = _fit(shares * sizes, sizes, overall)
     # Small sites often hide a real spread, so the limits allow for as much more as they could have hidden.
+    # That serves the coverage in `benchmarks/sites_study.py heterogeneity`.
     hidden = 1 / math.sqrt(((sizes * overall * (1 - overall)) ** 2).sum())
     variance += hidden / sites
     tau = math.sqrt(tau**2 + own_cutoffs * np.mean(1 / (sizes * overall * (1 - overall) + 0.5)))
@@ -52,14 +53,14 @@ def pool(shares: Array, sizes: Array, level: float, own_cutoffs: float = 0) -> P
     return Pooled(sites, estimate, lower, upper, tau, least, most)
 
 
-def _fit(hits: Array, sizes: Array, overall: float) -> tuple[float, float, float]:
+def _fit(hits: Floats, sizes: Floats, overall: float) -> tuple[float, float, float]:
     """The mean, tau, and the variance of the mean."""
     from scipy.optimize import minimize
 
     counts, repeats = np.unique(np.column_stack([hits, sizes]).round(9), axis=0, return_counts=True)
 
     @lru_cache(maxsize=4)
-    def at(mean: float, tau: float) -> tuple[float, Array, Array]:
+    def at(mean: float, tau: float) -> tuple[float, Floats, Floats]:
         return _deviance(counts[:, :1], counts[:, 1:], repeats, mean, tau)
 
     found = minimize(
@@ -72,13 +73,12 @@ def _fit(hits: Array, sizes: Array, overall: float) -> tuple[float, float, float
     )
     mean, tau = found.x.tolist()
     hessian = at(mean, tau)[2]
-    variance = (
-        np.linalg.inv(hessian)[0, 0] if np.linalg.eigvalsh(hessian).min() > 1e-9 else 1 / max(hessian[0, 0], 1e-9)
-    )
+    invertible = np.linalg.eigvalsh(hessian).min() > 1e-9
+    variance = np.linalg.inv(hessian)[0, 0] if invertible else 1 / max(hessian[0, 0], 1e-9)
     return mean, min(round(abs(tau), 4), _WIDEST), float(variance)
 
 
-def _deviance(hits: Array, sizes: Array, repeats: Array, mean: float, tau: float) -> tuple[float, Array, Array]:
+def _deviance(hits: Floats, sizes: Floats, repeats: Integers, mean: float, tau: float) -> tuple[float, Floats, Floats]:
     """The negative log likelihood with its derivatives, by Gauss–Hermite quadrature around each site's mode."""
     own = np.log((hits + 0.5) / (sizes - hits + 0.5))
     information = 1 / (1 / (hits + 0.5) + 1 / (sizes - hits + 0.5))

@@ -5,20 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.inference import z_score
 from twocutoff_polars._stats.values import distinct
 
 _ROUNDING = 1e-9
-_CLEAR_RISE, _CLEAR_BEND = z_score(0.98), z_score(0.99)  # chance passes each once in a hundred times
-_MOST_TIES = 2  # in SDs of Kendall's score
-_FULL_TURN = np.linspace(0, 2 * np.pi, 48, endpoint=False)
+_RISING_Z, _CURVED_Z = z_score(0.98), z_score(0.99)  # tests at 1%: one-sided, and two-sided
+_MOST_TIES = 2  # in SDs of Kendall's score; serves "whole numbers" in benchmarks/laboratory_study.py
+_FULL_TURN = np.linspace(0, 2 * np.pi, 48, endpoint=False)  # angles around the joint confidence ellipse
 
 
 class Line:
     """It holds a slope for every two samples, which takes 4n² bytes."""
 
-    def __init__(self, old: Array, new: Array) -> None:
+    def __init__(self, old: Floats, new: Floats) -> None:
         self.old, self.new, self._n = old, new, len(old)
         self._slopes = _pairwise_slopes(old, new)
         self._kendall_sd = math.sqrt(self._n * (self._n - 1) * (2 * self._n + 5) / 18)
@@ -68,7 +68,7 @@ class Line:
     def rises(self) -> bool:
         """Whether the two clearly rise together, by Kendall's test. The method assumes that, and cannot show it."""
         falling, not_rising, finite = self._slopes.searchsorted([0, math.ulp(0), math.inf])
-        return bool(finite - not_rising - falling > _CLEAR_RISE * self._kendall_sd and 0 < self.slope < math.inf)
+        return bool(finite - not_rising - falling > _RISING_Z * self._kendall_sd and 0 < self.slope < math.inf)
 
     def _is_stuck(self) -> bool:
         """Whether so many slopes are tied at or near the median that they would hold it there under a real bias."""
@@ -88,15 +88,15 @@ class Line:
         signed_ranks = np.sign(self._residuals) * rankdata(size) * (size > step / 2)
         outward = (rankdata(self._along) - (self._n + 1) / 2) ** 2
         terms = signed_ranks * (outward - outward.mean())
-        return bool(abs(terms.sum()) > _CLEAR_BEND * math.sqrt((terms**2).sum()))
+        return bool(abs(terms.sum()) > _CURVED_Z * math.sqrt((terms**2).sum()))
 
     @cached_property
-    def _along(self) -> Array:
+    def _along(self) -> Floats:
         """Each sample's position along the line."""
         return self._y + self.slope * self._x
 
     @property
-    def _residuals(self) -> Array:
+    def _residuals(self) -> Floats:
         residuals = self._y - self.intercept - self.slope * self._x
         return np.where(np.abs(residuals) > _ROUNDING * np.abs(self._y), residuals, 0)
 
@@ -122,18 +122,18 @@ class Line:
         return float(np.median(self._y - slope * self._x))
 
 
-def _step(results: Array) -> float:
+def _step(results: Floats) -> float:
     """The unit to which the results were rounded, at most."""
     return float(np.diff(distinct(results)).min())
 
 
-def _unrounded(old: Array, new: Array) -> tuple[Array, Array]:
+def _unrounded(old: Floats, new: Floats) -> tuple[Floats, Floats]:
     """Each result moved at random within its rounding, in a way that does not depend on the order of the rows."""
     order, shifts = np.lexsort((new, old)), np.random.default_rng(0).uniform(-0.5, 0.5, (2, len(old)))
     return old[order] + _step(old) * shifts[0], new[order] + _step(new) * shifts[1]
 
 
-def _pairwise_slopes(old: Array, new: Array) -> Array:
+def _pairwise_slopes(old: Floats, new: Floats) -> Floats:
     """In order. Two samples that are the same have none, and a slope of -1 is left out."""
     slopes, count = np.empty(len(old) * (len(old) - 1) // 2), 0
     for first in range(len(old) - 1):

@@ -8,69 +8,60 @@ from functools import cached_property
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.inference import koopman, ratio, wilson
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._stats.variance import case_weight, expected_weights, with_one_more
+from twocutoff_polars._stats.values import sums_by
+from twocutoff_polars._stats.variance import design_effect, pseudo_weights, with_pseudo_observation
 
 NEGATIVE, GRAY, POSITIVE = range(3)
-TN, FN, GRAY_CONTROL, GRAY_CASE, FP, TP = CELLS = range(6)
-_CASES, _CONTROLS = [FN, GRAY_CASE, TP], [TN, GRAY_CONTROL, FP]
+_TN, _FN, _GRAY_CONTROL, _GRAY_CASE, _FP, _TP = _CELLS = range(6)
+_CASES, _CONTROLS = [_FN, _GRAY_CASE, _TP], [_TN, _GRAY_CONTROL, _FP]
 _DEFINITIONS = {
-    "sensitivity": ([TP], [TP, FN]),
-    "specificity": ([TN], [TN, FP]),
-    "ppv": ([TP], [TP, FP]),
-    "npv": ([TN], [TN, FN]),
-    "accuracy": ([TP, TN], [TP, TN, FP, FN]),
-    "rule_out_sensitivity": ([GRAY_CASE, TP], _CASES),
-    "rule_in_specificity": ([GRAY_CONTROL, TN], _CONTROLS),
-    "pct_indeterminate": ([GRAY_CASE, GRAY_CONTROL], CELLS),
+    "sensitivity": ([_TP], [_TP, _FN]),
+    "specificity": ([_TN], [_TN, _FP]),
+    "ppv": ([_TP], [_TP, _FP]),
+    "npv": ([_TN], [_TN, _FN]),
+    "accuracy": ([_TP, _TN], [_TP, _TN, _FP, _FN]),
+    "rule_out_sensitivity": ([_GRAY_CASE, _TP], _CASES),
+    "rule_in_specificity": ([_GRAY_CONTROL, _TN], _CONTROLS),
+    "pct_indeterminate": ([_GRAY_CASE, _GRAY_CONTROL], _CELLS),
 }
 METRICS = list(_DEFINITIONS)
-SCALE = np.array([100.0 if name.startswith("pct_") else 1.0 for name in METRICS])
-HITS, TRIALS = (np.array([np.isin(CELLS, cells[part]) for cells in _DEFINITIONS.values()]).T * 1.0 for part in (0, 1))
+SCALE: Floats = np.array([100.0 if name.startswith("pct_") else 1.0 for name in METRICS])
+GRAY_SHARE, _PPV, _NPV = map(METRICS.index, ("pct_indeterminate", "ppv", "npv"))
+# A row for each cell and a column for each metric: 1 where the cell counts in the numerator, or in the denominator.
+HITS: Floats = np.array([np.isin(_CELLS, hits) for hits, _ in _DEFINITIONS.values()], float).T
+TRIALS: Floats = np.array([np.isin(_CELLS, trials) for _, trials in _DEFINITIONS.values()], float).T
 # Each cell as a share of its class: the two proportions whose ratio is a zone's likelihood ratio.
-CELL, CLASS = np.eye(6), np.tile(np.eye(2), (3, 3))
-MIXED = TRIALS[_CASES].any(axis=0) & TRIALS[_CONTROLS].any(axis=0)  # the metrics that depend on the prevalence
+_CELL: Floats = np.eye(6)
+_CLASS: Floats = np.tile(np.eye(2), (3, 3))
+_MIXED = TRIALS[_CASES].any(axis=0) & TRIALS[_CONTROLS].any(axis=0)  # the metrics that depend on the prevalence
+_ZONE = np.eye(3).repeat(2, axis=0)  # the cells of each zone
+_CASES_IN_ZONE = _ZONE * _CLASS[:, 1:2]
 
 
-def cell_of(sample: Sample) -> Array:
-    """Each row's cell, or 6 where the zone or the outcome is missing (-1)."""
-    assert sample.zone is not None
-    return 6 + (2 * sample.zone + sample.outcome - 6) * ((sample.zone | sample.outcome) >= 0)
-
-
-def tabulate(sample: Sample, group: Array, groups: int, weights: Array | None = None) -> Array:
+def tabulate(sample: Sample, group: Integers, groups: int, weights: Floats | None = None) -> Floats:
     """A table for each group, of its rows or their weights. Rows whose group is `groups` belong to none."""
-    return np.bincount(group * np.intp(7) + cell_of(sample), weights, 7 * groups + 7).reshape(-1, 7)[:-1, :6]
+    return sums_by(group * np.intp(7) + _cell_of(sample), weights, 7 * groups + 7).reshape(-1, 7)[:-1, :6]
 
 
-def at_prevalence(tables: Array, prevalence: float) -> Array:
-    """Each cell's share of a population with this prevalence."""
-    return ratio(tables, tables @ CLASS) * np.tile([1 - prevalence, prevalence], 3)
-
-
-def estimates(tables: Array, prevalence: float | None = None) -> Array:
+def estimates(tables: Floats, prevalence: float | None = None) -> Floats:
     """One column per metric. `prevalence` reweights the classes for the metrics that depend on their mix."""
     values = ratio(tables @ HITS, tables @ TRIALS)
     if prevalence is not None:
-        mix = at_prevalence(tables, prevalence)
-        values[:, MIXED] = ratio(mix @ HITS, mix @ TRIALS)[:, MIXED]
+        mix = _at_prevalence(tables, prevalence)
+        values[:, _MIXED] = ratio(mix @ HITS, mix @ TRIALS)[:, _MIXED]
     return values * SCALE
 
 
-_ZONE = np.eye(3).repeat(2, axis=0)  # the cells of each zone
-_CASES_IN_ZONE = _ZONE * CLASS[:, 1:2]
-_GRAY_SHARE, _PPV, _NPV = map(METRICS.index, ("pct_indeterminate", "ppv", "npv"))
-
-
 class Counts:
-    """A proportion counts for as many independent, equal rows as its precision is worth."""
+    """Each group's table. Intervals are Wilson's and Koopman's, at each proportion's effective sample size."""
 
-    def __init__(self, sample: Sample, group: Array, groups: int, everyone: bool = False) -> None:
+    def __init__(self, sample: Sample, group: Integers, groups: int, everyone: bool = False) -> None:
         """`everyone` says that the gray zone's share is that of all rows, with an outcome or without."""
         self._sample, self._group, self._groups = sample, group, groups
-        self._places = group * np.intp(7) + cell_of(sample)
+        self._places = group * np.intp(7) + _cell_of(sample)
         self.rows = self._summed(None)
         self.weighted = self.rows if sample.label_weight is None else self._summed(sample.label_weight)
         self._unknown = np.isnan(self.weighted).any(axis=1)  # the groups that cannot be corrected
@@ -80,38 +71,38 @@ class Counts:
             self._everyone = Counts(alike, group, groups)
 
     @classmethod
-    def of_outcomes(cls, sample: Sample, group: Array, groups: int) -> "Counts":
+    def of_outcomes(cls, sample: Sample, group: Integers, groups: int) -> "Counts":
         """For a sample without zones."""
         return cls(replace(sample, zone=np.zeros(len(sample), np.int8)), group, groups)
 
-    def estimates(self, prevalence: float | None = None) -> Array:
+    def estimates(self, prevalence: float | None = None) -> Floats:
         """One column per metric."""
         values = estimates(self.weighted, prevalence)
         if self._everyone and prevalence is None:
-            values[:, _GRAY_SHARE] = np.where(self._unknown, np.nan, self._everyone.estimates()[:, _GRAY_SHARE])
+            values[:, GRAY_SHARE] = np.where(self._unknown, np.nan, self._everyone.estimates()[:, GRAY_SHARE])
         return values
 
-    def limits(self, level: float, prevalence: float | None = None) -> Array:
+    def limits(self, level: float, prevalence: float | None = None) -> Floats:
         """The lower and the upper limits of `estimates`."""
-        limits = np.array(wilson(*self._effective(HITS, TRIALS), level)) * SCALE
+        limits: Floats = np.array(wilson(*self._effective(HITS, TRIALS), level)) * SCALE
         if prevalence is not None:
-            limits[:, :, MIXED] = (np.array(wilson(*self._effective_at(prevalence), level)) * SCALE)[:, :, MIXED]
+            limits[:, :, _MIXED] = (np.array(wilson(*self._effective_at(prevalence), level)) * SCALE)[:, :, _MIXED]
             of_zones = self.probabilities(level, prevalence)[1:]
             limits[:, :, _PPV], limits[:, :, _NPV] = of_zones[:, :, POSITIVE], 1 - of_zones[::-1, :, NEGATIVE]
         elif self._everyone:
-            own = self._everyone.limits(level)[:, :, _GRAY_SHARE]
-            limits[:, :, _GRAY_SHARE] = np.where(self._unknown, np.nan, own)
+            own = self._everyone.limits(level)[:, :, GRAY_SHARE]
+            limits[:, :, GRAY_SHARE] = np.where(self._unknown, np.nan, own)
         return limits
 
-    def proportions(self) -> tuple[Array, Array]:
-        """The metrics as shares, and the number of independent, equal rows that each is worth."""
+    def proportions(self) -> tuple[Floats, Floats]:
+        """The metrics as shares, and their effective sample sizes."""
         shares, sizes = self._effective(HITS, TRIALS)
         if self._everyone:
-            sizes[:, _GRAY_SHARE] = self._everyone.proportions()[1][:, _GRAY_SHARE]
+            sizes[:, GRAY_SHARE] = self._everyone.proportions()[1][:, GRAY_SHARE]
             shares = self.estimates() / SCALE
         return shares, sizes
 
-    def probabilities(self, level: float, prevalence: float | None = None) -> Array:
+    def probabilities(self, level: float, prevalence: float | None = None) -> Floats:
         """Each zone's probability of disease, and its limits.
 
         At a stated prevalence they follow from the likelihood ratio. The sample's own is uncertain too.
@@ -121,63 +112,62 @@ class Counts:
         share, n = self._effective(_CASES_IN_ZONE, _ZONE)
         return np.array([share, *wilson(share, n, level)])
 
-    def likelihood_ratios(self, level: float) -> Array:
+    def likelihood_ratios(self, level: float) -> Floats:
         """For each zone, the estimate and Koopman's limits."""
-        share, n = self._effective(CELL, CLASS)
+        share, n = self._effective(_CELL, _CLASS)
         cases, controls = (share[:, 1::2], n[:, 1::2]), (share[:, ::2], n[:, ::2])
         estimate = ratio(cases[0], controls[0])
         return np.where(np.isnan(estimate), np.nan, [estimate, *koopman(*cases, *controls, level)])
 
-    def smaller_class(self) -> Array:
+    def smaller_class(self) -> Floats:
         """The number of cases or of controls, whichever is less, counting a subject once."""
         if self._sample.subject is None:
-            return (self.rows @ CLASS[:, :2]).min(axis=1)
-        return self._over_people(self._people[1] @ CLASS[:, :2] > 0).min(axis=1)
+            by_class: Floats = self.rows @ _CLASS[:, :2]
+        else:
+            by_class = self._over_people(self._people[1] @ _CLASS[:, :2] > 0)
+        smaller: Floats = by_class.min(axis=1)
+        return smaller
 
-    def _summed(self, weights: Array | None) -> Array:
-        return np.bincount(self._places, weights, 7 * self._groups + 7).reshape(-1, 7)[:-1, :6]
+    def _summed(self, weights: Floats | None) -> Floats:
+        return sums_by(self._places, weights, 7 * self._groups + 7).reshape(-1, 7)[:-1, :6]
 
     @cached_property
-    def _squares(self) -> Array:
+    def _squares(self) -> Floats:
         weight = self._sample.label_weight
         return self.rows if weight is None else self._summed(weight * weight)
 
-    def _effective(self, hits: Array, trials: Array) -> tuple[Array, Array]:
+    def _effective(self, hits: Floats, trials: Floats) -> tuple[Floats, Floats]:
         """The proportions, and their effective sample sizes."""
         n = self.weighted @ trials
         share = ratio(self.weighted @ hits, n)
-        if self._sample.label_weight is None and self._sample.subject is None:
-            return share, n
-        cost = 1 if self._sample.subject is None else self._design_effect(share, hits, trials)
-        return share, ratio(n, self._weight_of_a_row(share, hits, trials) * cost)
+        weight = 1 if self._sample.label_weight is None else self._typical_weight(share, hits, trials)
+        effect = 1 if self._sample.subject is None else self._design_effect(share, hits, trials)
+        return share, ratio(n, weight * effect)
 
-    def _weight_of_a_row(self, share: Array, hits: Array, trials: Array) -> Array:
-        """The rarer of hits and misses decide the variance, so their weight counts most."""
-        if self._sample.label_weight is None:
-            return 1
-        rows, totals, squares = (table.reshape(-1, 3, 2) for table in (self.rows, self.weighted, self._squares))
-        expected = expected_weights(totals, squares, case_weight(rows, totals))
-        totals, squares = (table.reshape(-1, 6) for table in with_one_more(totals, squares, expected))
+    def _typical_weight(self, share: Floats, hits: Floats, trials: Floats) -> Floats:
+        """Σw²/Σw, which turns a total weight into Kish's size. The rarer of hits and misses counts most."""
+        pseudo = pseudo_weights(self.rows, self.weighted, self._squares)
+        totals, squares = with_pseudo_observation(self.weighted, self._squares, pseudo)
         usual = ratio(squares @ trials, totals @ trials)
         of_hits, of_misses = (ratio(squares @ cells, totals @ cells) for cells in (hits, trials - hits))
         of_hits, of_misses = (np.where(np.isnan(own), usual, own) for own in (of_hits, of_misses))
         return (1 - share) * of_hits + share * of_misses
 
     @cached_property
-    def _people(self) -> tuple[Array, Array]:
+    def _people(self) -> tuple[Integers, Floats]:
         """Each subject's group, and their own table."""
         sample = self._sample
         assert sample.subject is not None
         base = int(sample.subject.max(initial=0)) + 1
         keys, person = np.unique(self._group * np.int64(base) + sample.subject, return_inverse=True)
         kept = keys // base < self._groups
-        return keys[kept] // base, tabulate(sample, person, len(keys), sample.label_weight)[kept].astype(float)
+        return keys[kept] // base, tabulate(sample, person, len(keys), sample.label_weight)[kept]
 
-    def _over_people(self, values: Array) -> Array:
-        return np.column_stack([np.bincount(self._people[0], column, self._groups) for column in values.T])
+    def _over_people(self, values: Floats | Mask) -> Floats:
+        return np.column_stack([sums_by(self._people[0], column, self._groups) for column in values.T])
 
-    def _design_effect(self, share: Array, hits: Array, trials: Array) -> Array:
-        """By how much repeat visits multiply the variance."""
+    def _design_effect(self, share: Floats, hits: Floats, trials: Floats) -> Floats:
+        """The factor by which repeat visits multiply the variance."""
         errors = hits - share[:, None, :] * trials  # of a row in each cell
         independent = np.einsum("gc,gcm->gm", self._squares, errors**2)
         group, tables = self._people
@@ -185,20 +175,31 @@ class Counts:
         if_alike = self._over_people(own**2)
         worst = ratio(if_alike, self._squares @ trials)
         # The variance that a bootstrap of subjects converges to, against that of independent rows.
-        estimated = np.maximum(ratio(self._over_people((tables @ hits - share[group] * own) ** 2), independent), 1)
-        # Few events say little about how alike visits are, so the estimate leans on the worst case, wholly alike.
+        observed = ratio(self._over_people((tables @ hits - share[group] * own) ** 2), independent)
         events = np.minimum(share, 1 - share) * ratio((self.weighted @ trials) ** 2, if_alike)
-        trust = events / (events + 2)
-        return np.where((events > 0) & (self._over_people(own > 0) > 1), trust * estimated + (1 - trust) * worst, worst)
+        return np.where((events > 0) & (self._over_people(own > 0) > 1), design_effect(observed, worst, events), worst)
 
-    def _effective_at(self, prevalence: float) -> tuple[Array, Array]:
+    def _effective_at(self, prevalence: float) -> tuple[Floats, Floats]:
         """As `_effective`, where the classes are mixed in a stated proportion and only their shares are uncertain."""
-        mix, (within, n) = at_prevalence(self.weighted, prevalence), self._effective(CELL, CLASS)
+        mix, (within, n) = _at_prevalence(self.weighted, prevalence), self._effective(_CELL, _CLASS)
         share = ratio(mix @ HITS, mix @ TRIALS)
-        padded = (within * n + 0.5) / (n + 1.5)  # so that an empty cell has a variance
-        padded = at_prevalence(padded, prevalence)
+        padded = (within * n + 0.5) / (n + 1.5)  # Jeffreys' prior for three zones, so that an empty cell has a variance
+        padded = _at_prevalence(padded, prevalence)
         size, centre = padded @ TRIALS, ratio(padded @ HITS, padded @ TRIALS)
-        errors, classes = HITS - centre[:, None, :] * TRIALS, padded @ CLASS
-        errors = errors - np.einsum("gc,cd,gcm->gdm", ratio(padded, classes), CLASS, errors)
+        errors, classes = HITS - centre[:, None, :] * TRIALS, padded @ _CLASS
+        errors = errors - np.einsum("gc,cd,gcm->gdm", ratio(padded, classes), _CLASS, errors)
         variance = ratio(np.einsum("gc,gcm->gm", ratio(padded * classes, n), errors**2), size**2)
         return share, ratio(centre * (1 - centre), variance)
+
+
+def _cell_of(sample: Sample) -> Integers:
+    """Each row's cell, or 6 where the zone or the outcome is missing (-1)."""
+    assert sample.zone is not None
+    cell: Integers = 6 + (2 * sample.zone + sample.outcome - 6) * ((sample.zone | sample.outcome) >= 0)
+    return cell
+
+
+def _at_prevalence(tables: Floats, prevalence: float) -> Floats:
+    """Each cell's share of a population with this prevalence."""
+    of_classes: Floats = np.tile([1 - prevalence, prevalence], 3)
+    return ratio(tables, tables @ _CLASS) * of_classes

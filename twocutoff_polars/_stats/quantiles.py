@@ -1,4 +1,8 @@
-"""Quantiles as cutoffs, and their confidence limits. Each function is written for the rule-out side."""
+"""Quantiles as cutoffs, and their confidence limits. Each function is written for the rule-out side.
+
+The limits are order statistics where rows weigh the same. Otherwise they invert a score test: they enclose the cutoffs
+at which it cannot tell the metric from its target.
+"""
 
 import math
 from bisect import bisect_right
@@ -6,13 +10,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array
+from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.inference import z_score
 from twocutoff_polars._stats.sample import Ranked
 from twocutoff_polars._stats.values import distinct, rank_edges, tie_starts
-from twocutoff_polars._stats.variance import Tails, with_one_more
+from twocutoff_polars._stats.variance import Tails, with_pseudo_observation
 
-SMALLEST_ZONE = 20  # rows
+_SMALLEST_ZONE = 20  # rows: the fewest in which one error still meets a target of 95%
+_MOST_CUTOFFS = 4000  # that are tried in each class, for speed
 _ROUNDING = 1e-12
 
 
@@ -35,26 +40,10 @@ def highest_keeping(cases: Ranked, share: float) -> float:
     return float(cases.values[min(cases.count_within(max(allowed, 0)), len(cases) - 1)])
 
 
-@lru_cache(maxsize=4096)
-def _safe_rank(n: int, share: float, chance: float) -> int:
-    """The highest rank whose value has `share` of the population above it, but with probability `chance`."""
-    from scipy.special import betaincc
-
-    return bisect_right(range(n), chance, key=lambda below: betaincc(below + 1, n - below, 1 - share))  # binomial CDF
-
-
 def highest_guaranteeing(cases: Ranked, share: float, confidence: float) -> float:
     """The largest value with `share` of the population at or above it, at that confidence; else minus infinity."""
     rank = _safe_rank(len(cases), share, 1 - confidence)
     return float(cases.values[rank - 1]) if rank else -math.inf
-
-
-def quantile_interval(cases: Ranked, share: float, level: float) -> tuple[float, float]:
-    """Limits for the value that has `share` of the population at or above it. Rows must weigh the same."""
-    confidence = 0.5 + level / 2
-    return highest_guaranteeing(cases, share, confidence), -highest_guaranteeing(
-        cases.mirrored(), 1 - share, confidence
-    )
 
 
 def highest_clearing(
@@ -66,40 +55,55 @@ def highest_clearing(
     """
     ends = cases.values if math.isinf(limit) else np.append(cases.values[cases.values < limit], limit)
     missed, cleared = np.searchsorted(cases.values, ends), np.searchsorted(controls.values, ends)
-    right, wrong = controls.mass(cleared), case_factor(cases, controls, prevalence) * cases.mass(missed)
-    met = (missed + cleared >= SMALLEST_ZONE) & (right >= (target - _ROUNDING) * (right + wrong))
+    right, wrong = controls.mass(cleared), _case_factor(cases, controls, prevalence) * cases.mass(missed)
+    met = (missed + cleared >= _SMALLEST_ZONE) & (right >= (target - _ROUNDING) * (right + wrong))
     return float(ends[met][-1]) if met.any() else -math.inf
 
 
-def case_factor(cases: Ranked, controls: Ranked, prevalence: float | None) -> float:
-    """What a case counts for, beside a control, in a population with this prevalence."""
-    return 1.0 if prevalence is None else prevalence * controls.total / ((1 - prevalence) * cases.total)
-
-
-_MOST_CUTOFFS = 4000  # that are tried, in each class
+def quantile_interval(cases: Ranked, share: float, level: float) -> tuple[float, float]:
+    """Limits for the value that has `share` of the population at or above it. Rows must weigh the same."""
+    confidence = 0.5 + level / 2
+    lower = highest_guaranteeing(cases, share, confidence)
+    upper = -highest_guaranteeing(cases.mirrored(), 1 - share, confidence)
+    return lower, upper
 
 
 def rate_limits(tails: Tails, target: float, level: float) -> tuple[float, float]:
     """For the cutoff that keeps `target` of the cases, whatever they weigh."""
+    if tails.cases.is_even:
+        return quantile_interval(tails.cases, target, level)
     cases, cutoffs = tails.cases, _candidates(tails)
     totals, squares, expected = tails.below(cutoffs)
     lost = _typical_weights(totals, squares, expected)[:, 1]
     kept = _per(squares[-1, 1] - squares[:, 1], totals[-1, 1] - totals[:, 1])
     variance = cases.total * target * (1 - target) * (target * lost + (1 - target) * kept)
-    return _undecided(cutoffs, totals[:, 1] - (1 - target) * cases.total, variance, lost / 2, level)
+    return _not_rejected(cutoffs, totals[:, 1] - (1 - target) * cases.total, variance, lost / 2, level)
 
 
 def predictive_limits(tails: Tails, target: float, prevalence: float | None, level: float) -> tuple[float, float]:
     """For the cutoff below which `target` of the people are controls."""
-    cutoffs, factor = _candidates(tails), case_factor(tails.cases, tails.controls, prevalence)
+    cutoffs, factor = _candidates(tails), _case_factor(tails.cases, tails.controls, prevalence)
     totals, squares, expected = tails.below(cutoffs)
     right, wrong = (_typical_weights(totals, squares, expected) * [1, factor]).T
     size = totals[:, 0] + factor * totals[:, 1]
     variance = size * target * (1 - target) * (target * wrong + (1 - target) * right)
-    return _undecided(cutoffs, factor * totals[:, 1] - (1 - target) * size, variance, wrong / 2, level)
+    return _not_rejected(cutoffs, factor * totals[:, 1] - (1 - target) * size, variance, wrong / 2, level)
 
 
-def _candidates(tails: Tails) -> Array:
+@lru_cache(maxsize=4096)
+def _safe_rank(n: int, share: float, alpha: float) -> int:
+    """The highest rank whose value has `share` of the population above it, but with probability `alpha`."""
+    from scipy.special import betaincc
+
+    return bisect_right(range(n), alpha, key=lambda below: betaincc(below + 1, n - below, 1 - share))  # binomial CDF
+
+
+def _case_factor(cases: Ranked, controls: Ranked, prevalence: float | None) -> float:
+    """What a case counts for, beside a control, in a population with this prevalence."""
+    return 1.0 if prevalence is None else prevalence * controls.total / ((1 - prevalence) * cases.total)
+
+
+def _candidates(tails: Tails) -> Floats:
     """Of a large class, only some values are tried. They lie closest at its ends."""
     values = [
         own.values[rank_edges(len(own), _MOST_CUTOFFS)[:-1]] if len(own) > _MOST_CUTOFFS else own.values
@@ -108,17 +112,23 @@ def _candidates(tails: Tails) -> Array:
     return distinct(np.concatenate([*values, [np.inf]]))
 
 
-def _typical_weights(totals: Array, squares: Array, expected: Array) -> Array:
-    totals, squares = with_one_more(totals, squares, expected)
+def _typical_weights(totals: Floats, squares: Floats, expected: Floats) -> Floats:
+    """Σw²/Σw, which turns a total weight into Kish's effective sample size."""
+    totals, squares = with_pseudo_observation(totals, squares, expected)
     return _per(squares, totals)
 
 
-def _per(squares: Array, totals: Array) -> Array:
+def _per(squares: Floats, totals: Floats) -> Floats:
     return squares / np.where(totals > 0, totals, 1)
 
 
-def _undecided(cutoffs: Array, excess: Array, variance: Array, slack: Array, level: float) -> tuple[float, float]:
-    """`excess` is the weight of the cases that each cutoff loses beyond its allowance. `slack` is half of one case."""
+def _not_rejected(
+    cutoffs: Floats, excess: Floats, variance: Floats, slack: Floats, level: float
+) -> tuple[float, float]:
+    """`excess` is the weight of the cases that each cutoff loses beyond its allowance.
+
+    `slack` is the continuity correction: half of one case.
+    """
     reach = z_score(level) * np.sqrt(variance) + slack
     not_too_high = np.flatnonzero(excess <= reach)[-1]
     surely_low = np.flatnonzero((excess < -reach)[: not_too_high + 1] & (slack[: not_too_high + 1] > 0))

@@ -8,31 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, module_of, to_host
+from twocutoff_polars._runtime.arrays import Integers, Mask, module_of, to_host
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 
 _ENOUGH_SETS = 40  # a Poisson count with this mean falls under a quarter of it about once in 250 million times
 _LONGEST_DEAL = 1 << 17  # a longer deal repeats itself, which costs less than shuffling millions of rows
 
 
-def _units(sample: Sample) -> tuple[Array, Array]:
-    """Each row's unit, numbered by first appearance, and each unit's outcome: a case if any of its rows is."""
-    outcome, subject = sample.outcome, sample.subject
-    if subject is None:
-        return slice(None), outcome
-    _, first, unit = np.unique(to_host(subject), return_index=True, return_inverse=True)
-    unit = np.argsort(np.argsort(first))[unit]
-    stratum = np.full(len(first), UNLABELLED, np.int8)
-    np.maximum.at(stratum, unit, to_host(outcome))
-    xp = module_of(outcome)
-    return xp.asarray(unit), xp.asarray(stratum)
-
-
-def deal_folds(sample: Sample, folds: int, seed: int) -> Array:
+def deal_folds(sample: Sample, folds: int, seed: int) -> Integers:
     """A fold for each row, with cases, controls and unlabelled rows each spread evenly."""
     xp = module_of(sample.outcome)
     unit, stratum = _units(sample)
-    fold = xp.empty(len(stratum), np.int16)
+    fold: Integers = xp.empty(len(stratum), np.int16)
     dealt, rng = 0, np.random.default_rng([seed, 0])
     for label in (CASE, CONTROL, UNLABELLED):
         members = stratum == label
@@ -45,7 +32,7 @@ def deal_folds(sample: Sample, folds: int, seed: int) -> Array:
     return fold[unit]
 
 
-def draw_test(sample: Sample, share: float, seed: int) -> Array:
+def draw_test(sample: Sample, share: float, seed: int) -> Mask:
     """Which rows to hold out: `share` of the cases and of the controls."""
     unit, stratum = _units(sample)
     test = np.zeros(len(stratum), bool)
@@ -56,7 +43,7 @@ def draw_test(sample: Sample, share: float, seed: int) -> Array:
     return test[unit]
 
 
-def resample_counts(sample: Sample, seed: int) -> Iterator[Array]:
+def resample_counts(sample: Sample, seed: int) -> Iterator[Integers]:
     """Endless bootstrap resamples, each given as the number of copies of every row."""
     unit, stratum = _units(sample)
     strata = [members for label in (CASE, CONTROL, UNLABELLED) if len(members := np.flatnonzero(stratum == label))]
@@ -90,5 +77,18 @@ def has_repeat_visits(sample: Sample) -> bool:
     rows = np.nan_to_num(np.column_stack(sample.confounders), nan=np.inf)
     _, person, visits = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
     cases, share = np.bincount(person, sample.outcome), sample.outcome.mean()
-    expected = (1 - share**visits - (1 - share) ** visits).sum()  # sets with both outcomes, among strangers
+    expected = (1 - share**visits - (1 - share) ** visits).sum()  # sets with both outcomes, among independent rows
     return bool(expected >= _ENOUGH_SETS and np.count_nonzero(cases % visits) < expected / 4)
+
+
+def _units(sample: Sample) -> tuple[Integers | slice, Integers]:
+    """Each row's unit, numbered by first appearance, and each unit's outcome: a case if any of its rows is."""
+    outcome, subject = sample.outcome, sample.subject
+    if subject is None:
+        return slice(None), outcome
+    _, first, unit = np.unique(to_host(subject), return_index=True, return_inverse=True)
+    unit = np.argsort(np.argsort(first))[unit]
+    stratum = np.full(len(first), UNLABELLED, np.int8)
+    np.maximum.at(stratum, unit, to_host(outcome))
+    xp = module_of(outcome)
+    return xp.asarray(unit), xp.asarray(stratum)

@@ -5,27 +5,26 @@ from statistics import NormalDist
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, expit
+from twocutoff_polars._runtime.arrays import Floats, Integers, expit
 from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.values import rank_edges, tie_starts
 
-SPAN = 0.75
-GRID = 200
-_LARGEST_DIP = 0.01
-_QUANTILES = np.linspace(0, 1, GRID)
-_BINS = 128
+_SPAN = 0.75  # the default of R's loess
+_QUANTILES = np.linspace(0, 1, 200)  # of the marker, at which the curve is evaluated
+_LARGEST_DIP = 0.01  # in risk; the binned LOESS agrees with netlib's to this much
+_BINS = 128  # that stand in for the rows in LOESS, for speed
 _CUTS = np.linspace(0, 1, _BINS // 4)
 _STEPS = 1 << 16  # with more rows, isotonic regression pools neighbours into about this many bins
-_TICKS = 2**24 - 1
-_SURE, _LOG_ODDS = 5e-5, 20  # risks are held this far from 0 and 1, so that their log odds span less than that
+_TICKS = 2**24 - 1  # a risk is held as a whole number of these; see `by_marker`
+_EPSILON, _LOG_ODDS = 5e-5, 20  # risks are held this far from 0 and 1, so that their log odds span less than that
 _SCORES = np.linspace(-6, 6, 601)
 _SHARES = np.array([NormalDist().cdf(score) for score in _SCORES.tolist()])
 
 
 @dataclass(frozen=True)
 class Curve:
-    marker: Array
-    risk: Array
+    marker: Floats
+    risk: Floats
     isotonic: bool
 
     def first_reaching(self, threshold: float) -> float:
@@ -37,25 +36,19 @@ class Curve:
         return Curve(-self.marker[::-1], -self.risk[::-1], self.isotonic)
 
 
-def _crossing(marker: Array, rising: Array, level: float) -> float:
-    slack = 1 / _TICKS
-    if not rising[0] - slack <= level <= rising[-1] + slack:
-        return np.nan
-    after = int(np.searchsorted(rising, level - slack))
-    if after == 0 or rising[after] <= level:
-        return float(marker[after])
-    share = (level - rising[after - 1]) / (rising[after] - rising[after - 1])
-    return float(marker[after - 1] + share * (marker[after] - marker[after - 1]))
-
-
 def risk_curve(sample: Sample, literal: bool = False) -> Curve:
     """LOESS, or isotonic regression where LOESS is not close to monotone.
 
     The marker's own scale seldom suits a skewed one. Unless `literal`, LOESS then smooths the log odds against the
     marker's normal scores, where the curve is nearly a line.
     """
-    scales = [_loess_of_risk] if literal or not _is_skewed(sample.marker) else []
-    for smoother in scales if literal else [*scales, _loess_of_log_odds]:
+    if literal:
+        smoothers = [_loess_of_risk]
+    elif _is_skewed(sample.marker):
+        smoothers = [_loess_of_log_odds]
+    else:
+        smoothers = [_loess_of_risk, _loess_of_log_odds]
+    for smoother in smoothers:
         grid, smooth = smoother(sample)
         if (np.maximum.accumulate(smooth) - smooth).max() <= _LARGEST_DIP:
             return Curve(grid, smooth, isotonic=False)
@@ -67,39 +60,7 @@ def risk_curve(sample: Sample, literal: bool = False) -> Curve:
     return Curve(marker[starts], isotonic_regression(means, weights=totals).x, isotonic=True)
 
 
-def _is_skewed(marker: Array) -> bool:
-    """Whether one tail is half as long again as the other."""
-    low, middle, high = np.sort(marker)[[len(marker) // 20, len(marker) // 2, -1 - len(marker) // 20]].tolist()
-    return bool(max(high - middle, middle - low) > 1.5 * min(high - middle, middle - low))
-
-
-def _loess_of_risk(sample: Sample) -> tuple[Array, Array]:
-    return loess(*by_marker(sample))
-
-
-def _loess_of_log_odds(sample: Sample) -> tuple[Array, Array]:
-    assert sample.risk is not None
-    risk = sample.risk.clip(_SURE, 1 - _SURE)
-    marker, ticks, weights = by_marker(replace(sample, risk=0.5 + np.log(risk / (1 - risk)) / _LOG_ODDS))
-    smooth = loess(_normal_scores(Ranked(marker, weights)), ticks, weights)[1]
-    return _grid(marker), expit((smooth - 0.5) * _LOG_ODDS)
-
-
-def _normal_scores(marker: Ranked) -> Array:
-    """Read off a table, which is close enough for a scale. Tied values share one."""
-    edges = np.append(tie_starts(marker.values), len(marker))
-    mass = marker.mass(edges)
-    scores = np.interp((mass[:-1] + mass[1:]) / (2 * mass[-1]), _SHARES, _SCORES)
-    return scores if len(scores) == len(marker) else scores.repeat(np.diff(edges))
-
-
-def _grid(ascending: Array) -> Array:
-    place = _QUANTILES * (len(ascending) - 1)
-    below = np.minimum(place.astype(np.intp), len(ascending) - 2)
-    return ascending[below] + (place - below) * (ascending[below + 1] - ascending[below])
-
-
-def by_marker(sample: Sample) -> tuple[Array, Array, Array | None]:
+def by_marker(sample: Sample) -> tuple[Floats, Integers, Floats | None]:
     """The marker, the risk and the weights, sorted by the marker.
 
     Sorting one integer that packs the first two is several times quicker than an argsort. Its high bits order the
@@ -115,25 +76,13 @@ def by_marker(sample: Sample) -> tuple[Array, Array, Array | None]:
     return np.sort(marker), np.sort(packed) & _TICKS, weights
 
 
-def _starts_of(ascending: Array, cuts: Array) -> Array:
-    """Where bins that begin at the values `cuts` start. No bin splits a tie."""
-    starts = np.searchsorted(ascending, np.sort(cuts).clip(max=ascending[-1]))
-    return starts[tie_starts(starts)]
-
-
-def _bin_means(ticks: Array, weights: Array | None, starts: Array) -> tuple[Array, Array]:
-    """Each bin's mean risk and total weight."""
-    totals = np.diff(starts, append=len(ticks)) if weights is None else np.add.reduceat(weights, starts)
-    return np.add.reduceat(ticks if weights is None else ticks * weights, starts) / (totals * _TICKS), totals
-
-
-def loess(ascending: Array, ticks: Array, weights: Array | None = None) -> tuple[Array, Array]:
-    """Local quadratic regression with tricube weights, at `GRID` quantiles of a sorted marker.
+def loess(ascending: Floats, ticks: Integers, weights: Floats | None = None) -> tuple[Floats, Floats]:
+    """Local quadratic regression with tricube weights, at evenly spaced quantiles of a sorted marker.
 
     The neighbourhoods are exact. Within them, neighbouring rows are pooled into bins that never split a tie.
     """
     n, grid = len(ascending), _grid(ascending)
-    near = max(1, int(n * SPAN + 1e-5))
+    near = max(1, int(n * _SPAN + 1e-5))
     first = np.searchsorted(ascending[: n - near] + ascending[near:], 2 * grid)
     radius = np.maximum(grid - ascending[first], ascending[first + near - 1] - grid)
 
@@ -159,17 +108,75 @@ def loess(ascending: Array, ticks: Array, weights: Array | None = None) -> tuple
     return grid, _local_quadratic(u, y, weight, np.interp(grid, x, y))
 
 
-def _local_quadratic(u: Array, y: Array, weight: Array, unweighted: Array) -> Array:
+def _crossing(marker: Floats, rising: Floats, level: float) -> float:
+    slack = 1 / _TICKS
+    if not rising[0] - slack <= level <= rising[-1] + slack:
+        return np.nan
+    after = int(np.searchsorted(rising, level - slack))
+    if after == 0 or rising[after] <= level:
+        return float(marker[after])
+    share = (level - rising[after - 1]) / (rising[after] - rising[after - 1])
+    return float(marker[after - 1] + share * (marker[after] - marker[after - 1]))
+
+
+def _is_skewed(marker: Floats) -> bool:
+    """Whether one tail is half as long again as the other."""
+    low, middle, high = np.sort(marker)[[len(marker) // 20, len(marker) // 2, -1 - len(marker) // 20]].tolist()
+    return bool(max(high - middle, middle - low) > 1.5 * min(high - middle, middle - low))
+
+
+def _loess_of_risk(sample: Sample) -> tuple[Floats, Floats]:
+    return loess(*by_marker(sample))
+
+
+def _loess_of_log_odds(sample: Sample) -> tuple[Floats, Floats]:
+    assert sample.risk is not None
+    risk = sample.risk.clip(_EPSILON, 1 - _EPSILON)
+    marker, ticks, weights = by_marker(replace(sample, risk=0.5 + np.log(risk / (1 - risk)) / _LOG_ODDS))
+    smooth = loess(_normal_scores(Ranked(marker, weights)), ticks, weights)[1]
+    return _grid(marker), expit((smooth - 0.5) * _LOG_ODDS)
+
+
+def _normal_scores(marker: Ranked) -> Floats:
+    """Read off a table, which is close enough for a scale. Tied values share one."""
+    edges = np.append(tie_starts(marker.values), len(marker))
+    mass = marker.mass(edges)
+    scores: Floats = np.interp((mass[:-1] + mass[1:]) / (2 * mass[-1]), _SHARES, _SCORES)
+    return scores if len(scores) == len(marker) else scores.repeat(np.diff(edges))
+
+
+def _grid(ascending: Floats) -> Floats:
+    place: Floats = _QUANTILES * (len(ascending) - 1)
+    below: Integers = np.minimum(place.astype(np.intp), len(ascending) - 2)
+    return ascending[below] + (place - below) * (ascending[below + 1] - ascending[below])
+
+
+def _starts_of(ascending: Floats, cuts: Floats) -> Integers:
+    """Where bins that begin at the values `cuts` start. No bin splits a tie."""
+    starts = np.searchsorted(ascending, np.sort(cuts).clip(max=ascending[-1]))
+    return starts[tie_starts(starts)]
+
+
+def _bin_means(ticks: Integers, weights: Floats | None, starts: Integers) -> tuple[Floats, Floats]:
+    """Each bin's mean risk and total weight."""
+    totals = np.diff(starts, append=len(ticks)) if weights is None else np.add.reduceat(weights, starts)
+    return np.add.reduceat(ticks if weights is None else ticks * weights, starts) / (totals * _TICKS), totals
+
+
+def _local_quadratic(u: Floats, y: Floats, weight: Floats, unweighted: Floats) -> Floats:
     """Each row's weighted fit at u = 0, by orthogonal polynomials. A degree that the data cannot fix is left out.
 
     Overwrites `u`. Sums of powers would be quicker, but lose all their digits beside a wild value.
     """
 
-    def total(a: Array, b: Array) -> Array:
-        return np.einsum("ij,ij->i", a, b)
+    def total(a: Floats, b: Floats) -> Floats:
+        sums: Floats = np.einsum("ij,ij->i", a, b)
+        return sums
 
-    def against_y(a: Array) -> Array:
-        return np.einsum("ij,j->i", a, y)  # not BLAS, whose threads would change the last digit
+    def against_y(a: Floats) -> Floats:
+        """Without BLAS, whose threads would change the last digit."""
+        sums: Floats = np.einsum("ij,j->i", a, y)
+        return sums
 
     mass = weight.sum(axis=1)
     empty = mass == 0

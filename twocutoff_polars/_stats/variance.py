@@ -1,7 +1,11 @@
 """Variances under weights and repeat visits: effective sample sizes, design effects and sandwich estimates.
 
-A 95% sensitivity rests on a few missed cases. Where such rows are heavy, a study often draws none of them, and then
-its own rows say that all is light and precise. So each variance counts one more row, as heavy as one would have been.
+Subjects are independent, and their rows need not be. Probabilities of verification are taken as known, which errs on
+the wide side.
+
+A 95% sensitivity rests on a few missed cases. Where such rows have large weights, a study often draws none of them, and
+its own weights then understate the variance. So each variance counts one pseudo-observation, with the weight that such
+a row is expected to have.
 """
 
 import math
@@ -9,11 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Array, Floats
-from twocutoff_polars._stats.inference import (
-    ratio,
-)
-from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
+from twocutoff_polars._stats.inference import ratio
+from twocutoff_polars._stats.sample import Ranked
+from twocutoff_polars._stats.values import sums_by
 
 
 def effective_size(weights: Floats) -> float:
@@ -28,8 +31,102 @@ def scaled_to_effective_size(weights: Floats) -> Floats:
     return weights * (float(weights.sum()) / squares) if squares else weights
 
 
-def case_weight(rows: Array, totals: Array) -> Array:
-    """What a case weighs beside a control at the same marker value. The ranges are pooled as by Mantel and Haenszel.
+def effective_rows(own: Ranked) -> float:
+    """The effective sample size of one class, with its rows taken as independent."""
+    return len(own) if own.weights is None else effective_size(own.weights)
+
+
+def mean_and_sd(values: Floats, weights: Floats) -> tuple[float, float]:
+    """With equal weights, the SD is the usual one, of n − 1 degrees of freedom."""
+    mean = np.average(values, weights=weights)
+    variance = np.average((values - mean) ** 2, weights=weights) / (1 - 1 / effective_size(weights))
+    return float(mean), math.sqrt(variance)
+
+
+def worst_design_effect(rows: int, people: int) -> float:
+    """The design effect if a subject's visits are wholly alike: the mean number of visits."""
+    return max(rows / people, 1)
+
+
+def design_effect(observed: Floats, worst: Floats, events: Floats) -> Floats:
+    """The observed design effect, shrunk towards the `worst`, since few events say little about how alike visits are.
+
+    The worst case counts as two events. That serves the repeat visits of benchmarks/coverage_study.py.
+    """
+    trust = events / (events + 2)
+    return trust * np.maximum(observed, 1) + (1 - trust) * worst
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """The clusters of a sandwich estimate."""
+
+    of_rows: Integers | None  # each row's subject, numbered from 0; None means that each row is its own
+
+    @classmethod
+    def of(cls, subject: Integers | None) -> "Subjects":
+        return cls(None if subject is None else np.unique(subject, return_inverse=True)[1])
+
+    def sums(self, values: Floats) -> Floats:
+        """For each subject, the sum over their rows."""
+        return values if self.of_rows is None else sums_by(self.of_rows, values)
+
+    def count(self, rows: Mask) -> int:
+        """How many subjects have one of these rows."""
+        return int(np.count_nonzero(rows if self.of_rows is None else np.bincount(self.of_rows[rows])))
+
+    def variance(self, influence: Floats) -> float:
+        """The sandwich variance of an estimate on which the rows have these influences."""
+        return float(np.square(self.sums(influence)).sum())
+
+    def degrees_of_freedom(self, influence: Floats) -> float:
+        """Satterthwaite's, for that variance: the effective number of the subjects who contribute to it."""
+        return effective_size(np.square(self.sums(influence)))
+
+
+@dataclass(frozen=True)
+class Tails:
+    """The weights of the rows below a cutoff."""
+
+    cases: Ranked
+    controls: Ranked
+    of_a_case: Floats  # see `_case_weight`
+
+    @classmethod
+    def of(cls, cases: Ranked, controls: Ranked) -> "Tails":
+        # Five strata remove most of the confounding by a continuous variable, as Cochran showed.
+        quintiles = (own.values[:: -(-len(own) // 5)] for own in (cases, controls))
+        edges = np.sort(np.concatenate([*quintiles, [np.inf]]))
+        rows = np.array([own.values.searchsorted(edges) for own in (controls, cases)])
+        totals = np.array([controls.mass(rows[0]), cases.mass(rows[1])])
+        return cls(cases, controls, _case_weight(np.diff(rows).T, np.diff(totals).T))
+
+    def mirrored(self) -> "Tails":
+        """For the rule-in side, where controls take the place of cases."""
+        return Tails(self.controls.mirrored(), self.cases.mirrored(), 1 / self.of_a_case)
+
+    def below(self, cutoffs: Floats) -> tuple[Floats, Floats, Floats]:
+        """For each cutoff, as (controls, cases): the rows' weight, its squares, and a pseudo-observation's weight."""
+        counted = [(own, own.values.searchsorted(cutoffs)) for own in (self.controls, self.cases)]
+        totals = np.array([own.mass(count) for own, count in counted], float).T
+        squares = np.array([own.squares(count) for own, count in counted], float).T
+        return totals, squares, _expected_weights(totals, squares, np.asarray(self.of_a_case))
+
+
+def pseudo_weights(rows: Floats, totals: Floats, squares: Floats) -> Floats:
+    """The weight of a pseudo-observation in each cell of 3×2 tables, given as the sums of 1, w and w² in six cells."""
+    shape = rows.shape
+    rows, totals, squares = (table.reshape(-1, 3, 2) for table in (rows, totals, squares))
+    return _expected_weights(totals, squares, _case_weight(rows, totals)).reshape(shape)
+
+
+def with_pseudo_observation(totals: Floats, squares: Floats, weight: Floats) -> tuple[Floats, Floats]:
+    """The sums of the weights and of their squares, with one more row of this weight."""
+    return totals + weight, squares + weight**2
+
+
+def _case_weight(rows: Floats, totals: Floats) -> Floats:
+    """The ratio of a case's weight to a control's at the same marker value, pooled as by Mantel and Haenszel.
 
     The last two axes of the rows' numbers and total weights are ranges of the marker, and (controls, cases).
     """
@@ -39,56 +136,9 @@ def case_weight(rows: Array, totals: Array) -> Array:
     return np.where(crossed.all(axis=-1), ratio(crossed[..., 1], crossed[..., 0]), 1)
 
 
-def expected_weights(totals: Array, squares: Array, of_a_case: Array) -> Array:
+def _expected_weights(totals: Floats, squares: Floats, of_a_case: Floats) -> Floats:
     """The weight that a control and a case would have in each range, judging by both classes there. 0 without rows."""
     of_a_case = of_a_case[..., None]
     size = totals[..., 0] + totals[..., 1] / of_a_case
     of_a_control = (squares[..., 0] + squares[..., 1] / of_a_case**2) / np.where(size > 0, size, 1)
     return np.stack([of_a_control, of_a_control * of_a_case], axis=-1)
-
-
-def with_one_more(totals: Array, squares: Array, expected: Array) -> tuple[Array, Array]:
-    """The sums of the weights and of their squares, with one more row."""
-    return totals + expected, squares + expected**2
-
-
-@dataclass(frozen=True)
-class Tails:
-    """The rows below a cutoff."""
-
-    cases: Ranked
-    controls: Ranked
-    of_a_case: Array  # see `case_weight`
-
-    @classmethod
-    def of(cls, cases: Ranked, controls: Ranked) -> "Tails":
-        fifths = (own.values[:: -(-len(own) // 5)] for own in (cases, controls))
-        edges = np.sort(np.concatenate([*fifths, [np.inf]]))
-        rows = np.array([own.values.searchsorted(edges) for own in (controls, cases)])
-        totals = np.array([controls.mass(rows[0]), cases.mass(rows[1])])
-        return cls(cases, controls, case_weight((rows[:, 1:] - rows[:, :-1]).T, (totals[:, 1:] - totals[:, :-1]).T))
-
-    def mirrored(self) -> "Tails":
-        """For the rule-in side, where controls take the place of cases."""
-        return Tails(self.controls.mirrored(), self.cases.mirrored(), 1 / self.of_a_case)
-
-    def below(self, cutoffs: Array) -> tuple[Array, Array, Array]:
-        """For each cutoff, as (controls, cases): the rows' weight, its squares, and the expected weight of one more."""
-        counted = [(own, own.values.searchsorted(cutoffs)) for own in (self.controls, self.cases)]
-        totals = np.array([own.mass(count) for own, count in counted], float).T
-        squares = np.array([own.squares(count) for own, count in counted], float).T
-        return totals, squares, expected_weights(totals, squares, np.asarray(self.of_a_case))
-
-
-def variance_of(influence: Array, sample: Sample) -> float:
-    """The variance of an estimate on which the sample's rows have these influences. Subjects are independent."""
-    if sample.subject is not None:
-        influence = np.bincount(np.unique(sample.subject, return_inverse=True)[1], influence)
-    return float((influence**2).sum())
-
-
-def mean_and_sd(values: Array, weights: Array) -> tuple[float, float]:
-    """With equal weights, the SD is the usual one, of n − 1 degrees of freedom."""
-    shares = weights / weights.sum()
-    mean = float((shares * values).sum())
-    return mean, math.sqrt((shares * (values - mean) ** 2).sum() / (1 - (shares**2).sum()))

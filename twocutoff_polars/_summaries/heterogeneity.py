@@ -22,7 +22,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.meta_analysis import FEWEST_SITES, Pooled, pool
 from twocutoff_polars._stats.proportions import METRICS, SCALE
-from twocutoff_polars._stats.roc import auc_of, sizes_of
+from twocutoff_polars._stats.roc import auc_of, effective_sizes
 from twocutoff_polars._summaries.borrowing import own_part_of_cutoffs
 from twocutoff_polars._summaries.common import classified, counts_of, summarise, texts
 
@@ -134,7 +134,7 @@ class SiteMeasures:
         aucs = groups.each(lambda group: auc_of(samples[group].oriented(signs[group])))
         sizes = np.zeros(len(groups))
         for own in members.values():
-            sizes[own] = sizes_of([aucs[group] for group in own])
+            sizes[own] = effective_sizes([aucs[group] for group in own])
         shares, of_metrics = counts.proportions()
         limits = np.array([auc.interval(level) for auc in aucs]).reshape(-1, 2).T
         return cls(
