@@ -211,7 +211,7 @@ def _shrunk_fit(grams: Floats, families: Integers, penalty: Array) -> Floats:
         found = covariance @ pull
         determined = 1 - ridge * covariance.diagonal()
         squares, count = found**2 @ same_family, np.tile(penalty, 2) * (determined @ same_family)
-        prior_variance = mackay_variance(squares, count, 1e-6 * noise.mean(), 1e-6)  # a prior only to avoid 0/0
+        prior_variance = mackay_variance(squares + 1e-12 * noise.mean(), count, 0, 1e-6)  # padded against 0/0
         shared, apart = np.split(prior_variance, 2)
         np.maximum(apart, shared * (penalty == 1), out=apart)  # the classes' slopes may differ by as much as their size
         ridge = 1 / np.minimum(prior_variance, 100 * first_noise.mean())  # never zero: categories are collinear
