@@ -2,11 +2,11 @@
 
 A site has four traits: the controls' mean, the cases' distance from it, the controls' log SD, and the cases' excess
 over that. They vary independently between sites. Their prior is a mixture of four kinds of site, so an outlying site
-neither widens the others' spread nor is drawn to them. Each kind does something that the others do not:
+neither widens the others' spread nor is drawn to them. What each kind adds:
 
-- Usual sites.
+- Usual sites. With these alone, the miss in the "platforms" design is up to 6% larger, and there is no `p_unlike`.
 - Sites twice as far out. Without them, rule-out cutoffs at sites with milder cases deliver 0.883 in place of 0.890.
-- Sites in other units. Without them, such a site's miss doubles, and that of the "platforms" design rises by a quarter.
+- Sites in other units. Without them, such a site is taken to run another test, and its miss doubles.
 - Sites with another test. Without them, a site that reports logarithms is given the others' shape.
 
 The priors serve benchmarks/sites_study.py, which defines the miss and the designs.
