@@ -21,7 +21,7 @@ from twocutoff_polars._stats.logistic import (
 )
 from twocutoff_polars._stats.sample import CASE, CONTROL, LARGEST, Sample
 
-FOLDS = 5  # as in the R package
+FOLDS = 5  # the convention, which benchmarks/vignette.R assumes too
 
 # Ridges, for terms that span about four units. They serve the error against the true risk in benchmarks/pipeline.py.
 _INTERCEPT_RIDGE, _MARKER_RIDGE = 1e-3, 0.3  # only to keep separated classes finite
