@@ -31,8 +31,7 @@ class _Field(NamedTuple):
         return int(2**self.bits - 1) << self.shift
 
     def of(self, checksum: Integers) -> Integers:
-        bits: Integers = (checksum & self.mask) >> self.shift
-        return bits
+        return np.right_shift(checksum & self.mask, self.shift).astype(np.int32)
 
     def holding(self, hashes: Integers, dtype: type = np.int64) -> Integers:
         """A checksum with as many of the best bits of a 32-bit hash as fit here."""

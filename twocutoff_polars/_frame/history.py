@@ -179,8 +179,11 @@ def decode_history(stored: Mapping[str, Any]) -> History:
     if fit := stored.get("fit"):
         scoring = Scoring(decode_roles(fit, roles), None if fit["options"] is None else FitOptions(**fit["options"]))
     if stored.get("method"):
+        rule, options = RULES[stored["method"]], stored.get("options", {})
+        if stored["format"] < 3 and hasattr(rule, "estimator"):  # there was no other
+            options = {"estimator": "sample", **options}
         zoning = Zoning(
-            RULES[stored["method"]](**stored.get("options", {})),
+            rule(**options),
             stored.get("on_risk", False),
             stored.get("cross_validation"),
             stored.get("borrow", False),

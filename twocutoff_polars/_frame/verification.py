@@ -17,7 +17,7 @@ from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.proportions import METRICS, SCALE, estimates
+from twocutoff_polars._stats.proportions import GRAY, METRICS, SCALE, estimates
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.verification import (
     auc_of_levels,
@@ -35,7 +35,6 @@ ByBiomarker: TypeAlias = dict[str | None, Array]  # tables that add up over grou
 
 NEGLIGIBLE = 0.01  # the share of a group that may have no probability at all, and by which a result may be off
 LARGEST_PANEL = 30  # markers, each of which may have led to the others' verification; the time grows with the cube
-_ALPHA = 0.001  # for all biomarkers together
 _ENOUGH = 20_000  # rows of a biomarker, to show any dependence that could move a result
 _PROMISES = {
     "rule_out_sensitivity": "rule-out sensitivity",
@@ -63,7 +62,9 @@ def correction_of(reader: Reader, changes: Changes, for_step: bool) -> Correctio
     roles, history = reader.roles, reader.history
     if not reader.ours(PROBABILITY_COLUMN):
         _check_whole_panel(reader)
-        return Correction(_estimate(reader, _panel(reader), []))
+        first = Correction(_estimate(reader, _panel(reader), []))
+        _check_not_corrected_already(reader, first)
+        return first
     same_outcome = history.roles.outcome in (None, roles.outcome)
     anew = history.roles.outcome is None or not reader.ours("direction")  # as for `adjust`, or for another marker
     edited = bool(changes.outcomes_edited or changes.added or changes.columns)
@@ -146,6 +147,18 @@ def _is_thinned(reader: Reader) -> bool:
     return bool(np.count_nonzero(~reader.verified & (stored > 0)) + 1 < implied / 4)
 
 
+def _check_not_corrected_already(reader: Reader, correction: Correction) -> None:
+    """Sampling weights that are close to the inverse probabilities, in size and in pattern, are those."""
+    if reader.weight is None or not (rows := reader.verified & reader.counted & (correction.probability > 0)).any():
+        return
+    needed = -np.log(correction.probability[rows])
+    if np.mean((np.log(reader.weight[rows]) - needed) ** 2) < needed.var() / 4:
+        raise DataError(
+            f"The weights {reader.roles.weights!r} already undo the selection: they are close to one over the "
+            'probability of having an outcome. Pass verification="ignore", so that it is not corrected twice.'
+        )
+
+
 def _check_whole_panel(reader: Reader) -> None:
     present = set(reader.grouped(()).biomarkers)
     if reader.roles.stacked and present and (gone := [name for name in reader.roles.markers if name not in present]):
@@ -186,11 +199,11 @@ def _ranks(values: Array) -> Floats:
 
 def stop_if_biased(reader: Reader, about: About, targets: Collection[str], zone: Integers | None) -> None:
     """Where having an outcome depends on the marker, and that moves the result. `targets` are those of the zones."""
-    if suspects := selective(selection_evidence(reader)):
-        refuse_if_moved(suspects, strata_of(reader, zone), about, targets)
+    if suspects := selective(selection_evidence(reader, zone)):
+        refuse_if_moved(suspects, strata_of(reader, zone), about, targets, reader.roles.weights)
 
 
-def selection_evidence(reader: Reader) -> ByBiomarker:
+def selection_evidence(reader: Reader, zone: Integers | None = None) -> ByBiomarker:
     """Each biomarker's table of `selection_tables`. There are none if every row has an outcome."""
     if not reader.has(reader.roles.outcome) or not reader.height or reader.outcome.min() >= 0:
         return {}
@@ -200,13 +213,14 @@ def selection_evidence(reader: Reader) -> ByBiomarker:
     else:  # evenly spaced, but out of step with any pattern of the rows
         rows = np.linspace(0, reader.height, wanted + 1).astype(np.intp)
         rows = np.random.default_rng(0).integers(rows[:-1], rows[1:])
-    rows = rows[~np.isnan(reader.tested[rows]) & (groups.ids[rows] < len(groups))]
+    rows = rows[~np.isnan(reader.tested[rows]) & reader.counted[rows] & (groups.ids[rows] < len(groups))]
     if reader.verified[rows].all():
         return {}
     if reader.has(reader.roles.subject) and reader.subject is not None:  # one row of each person in each group
         rows = np.random.default_rng(0).permutation(rows[np.argsort(reader.tested[rows])])
         rows = rows[np.unique(reader.subject[rows] * len(groups) + groups.ids[rows], return_index=True)[1]]
-    tables = selection_tables(reader.tested[rows], reader.verified[rows], groups.ids[rows], len(groups))
+    gray = np.zeros(len(rows), bool) if zone is None else zone[rows] == GRAY
+    tables = selection_tables(reader.tested[rows], reader.verified[rows], gray, groups.ids[rows], len(groups))
     return summed(zip(groups.biomarkers, tables, strict=True))
 
 
@@ -221,7 +235,7 @@ def selective(tables: ByBiomarker) -> ByBiomarker:
     """Those biomarkers on which having an outcome clearly depends."""
     if not tables:
         return {}
-    clear = is_selective(np.array(list(tables.values())), _ALPHA / len(tables))
+    clear = is_selective(np.array(list(tables.values())))
     return {name: own for (name, own), found in zip(tables.items(), clear, strict=True) if found}
 
 
@@ -237,8 +251,12 @@ def strata_of(reader: Reader, zone: Integers | None) -> ByBiomarker:
     return summed(zip(groups.biomarkers, tables, strict=True))
 
 
-def refuse_if_moved(suspects: ByBiomarker, strata: ByBiomarker, about: About, targets: Collection[str]) -> None:
+def refuse_if_moved(
+    suspects: ByBiomarker, strata: ByBiomarker, about: About, targets: Collection[str], weights: str | None
+) -> None:
     leave_out = 'pass verification="ignore" to leave them out.'
+    if weights:
+        leave_out += f" Pass that too if the weights {weights!r} already undo the selection."
     for name, evidence in suspects.items():
         start = f"Having an outcome depends on {name!r}: {_in_words(shares_by_third(evidence))}."
         if (unreached := ratio(strata[name][..., -1].sum(), strata[name].sum())) > NEGLIGIBLE:

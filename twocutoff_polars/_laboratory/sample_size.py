@@ -10,7 +10,7 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
-from twocutoff_polars._stats.quantiles import highest_keeping
+from twocutoff_polars._stats.quantiles import sample_quantile
 from twocutoff_polars._stats.sample import Ranked
 from twocutoff_polars._summaries.common import checked_prevalence
 
@@ -78,9 +78,8 @@ def derivation_size(
     below = _cases_below_cutoff(cases, target)
     # The cutoff is too high if no more than `below` cases lie under the value whose sensitivity is the floor.
     probabilities = 1 - _probability_of_at_most(below, cases, floor)
-    sizes = pl.DataFrame(
-        {"cases": cases, "probability": probabilities, "mean_delivered": (cases - below) / (cases + 1)}
-    )
+    mean = np.clip(target, (cases - below) / (cases + 1), cases / (cases + 1))  # the cutoff lies between two cases
+    sizes = pl.DataFrame({"cases": cases, "probability": probabilities, "mean_delivered": mean})
     return _with_people(sizes[_start_of_last_run(probabilities >= probability)], prevalence)
 
 
@@ -125,7 +124,7 @@ def _probability_of_at_most(misses: Integers, cases: Integers, sensitivity: floa
 def _cases_below_cutoff(cases: Integers, target: float) -> Integers:
     """How many of its own cases an empirical cutoff rules out: its place among them, from 0."""
     places = np.arange(cases.max())
-    return np.array([highest_keeping(Ranked(places[:count]), target) for count in cases.tolist()], np.int64)
+    return np.array([sample_quantile(Ranked(places[:count]), target) for count in cases.tolist()], np.int64)
 
 
 def _enough_to_test(expected: float, floor: float, power: float, alpha: float) -> float:

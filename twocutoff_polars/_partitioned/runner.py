@@ -197,7 +197,7 @@ def _run(job: Job, roles: Roles, sites: Sequence[Site], workers: Workers) -> Par
     if suspects := selective(summed((name, np.array(own)) for survey in surveys for name, own in survey.selection)):
         of_sites = _each(workers, [partial(site.strata, decided) for site in sites])
         strata = summed(part for own in of_sites for part in own.items())
-        refuse_if_moved(suspects, strata, "zones", job.rule.promises)
+        refuse_if_moved(suspects, strata, "zones", job.rule.promises, roles.weights)
 
     (job.destination / SCRATCH).mkdir(parents=True, exist_ok=True)
     results = _each(workers, [partial(site.finish, own, decided) for site, own in zip(sites, surveys, strict=True)])

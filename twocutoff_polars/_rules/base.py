@@ -2,15 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.covariate_cutoffs import Lookup
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.quantiles import (
+    population_predictive_cutoff,
+    population_quantile,
+    sample_predictive_cutoff,
+    sample_quantile,
+    too_few_for,
+)
+from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.values import storable
 
 # What a rule may promise. A rule that does has a field of that name.
@@ -37,6 +44,19 @@ class Cutoffs:
             return self
         middle = (self.rule_out + self.rule_in) / 2
         return replace(self, rule_out=middle, rule_in=middle).flagged("single_cutoff")
+
+
+class Estimator(NamedTuple):
+    """How a rule-out cutoff is read from the classes, for a sensitivity and for a predictive value."""
+
+    quantile: Callable[[Ranked, float], float]
+    predictive_cutoff: Callable[[Ranked, Ranked, float, float | None, float], float]
+
+
+ESTIMATORS = {
+    "population": Estimator(population_quantile, population_predictive_cutoff),
+    "sample": Estimator(sample_quantile, sample_predictive_cutoff),
+}
 
 
 @dataclass(frozen=True)
@@ -102,6 +122,20 @@ class Rule(ABC):
         found = self.solve(sample)
         rule_out, rule_in = storable(found.rule_out, found.rule_in, sample.marker)
         return replace(found, rule_out=rule_out, rule_in=rule_in)
+
+    def _is_small(self, sample: Sample, cutoffs: Cutoffs) -> bool:
+        """Whether a class is too small for any cutoff to deliver its sensitivity or specificity, on average."""
+        cases, controls = sample.classes
+        if min(len(cases), len(controls)) < FEWEST:
+            return True
+        targets = self.targets
+        if sample.borrowed or targets["confidence"]:
+            return False
+        sides = (
+            (targets["sens_target"], cutoffs.rule_out, cases, controls),
+            (targets["spec_target"], -cutoffs.rule_in, controls.mirrored(), cases.mirrored()),
+        )
+        return any(too_few_for(share, cutoff, own, other) for share, cutoff, own, other in sides if share and share < 1)
 
     def _set(self, name: str, checked: object) -> None:
         """For `__post_init__`, to keep an option in its plain form."""

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twocutoff_polars._errors import OptionError, check_integer, check_proportion
-from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
+from twocutoff_polars._errors import OptionError, check_choice, check_integer, check_proportion
+from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.quantiles import (
-    highest_clearing,
     highest_guaranteeing,
-    highest_keeping,
     predictive_limits,
     quantile_interval,
     rate_limits,
@@ -35,12 +33,13 @@ class Empirical(Rule):
     prevalence: float | None = None
     confidence: float | None = None
     seed: int = 123
+    estimator: str = "population"
 
     def __post_init__(self) -> None:
+        check_choice("estimator", self.estimator, ESTIMATORS)
         self._set("seed", check_integer("seed", self.seed, 0))
-        for name, value in vars(self).items():
-            if value is not None and name != "seed":
-                self._set(name, check_proportion(name, value, one=name.endswith("_target")))
+        for name in self.promises:
+            self._set(name, check_proportion(name, getattr(self, name), one=name.endswith("_target")))
         for rate, predictive in (("sens_target", "npv_target"), ("spec_target", "ppv_target")):
             if getattr(self, predictive) is None:
                 self._set(rate, getattr(self, rate) or 0.95)
@@ -83,6 +82,8 @@ class Empirical(Rule):
             text += f" at a prevalence of {percent(self.prevalence)}"
         if self.confidence:
             text += f", each with {percent(self.confidence)} confidence"
+        elif self.estimator == "population":
+            text += " in the population, on average, by counting one unseen error beyond each (the type 6 quantile)"
         return text + "." if self.predictive else text + ". Any cutoffs that crossed were replaced by their midpoint."
 
     def solve(self, sample: Sample) -> Cutoffs:
@@ -91,7 +92,7 @@ class Empirical(Rule):
         if self.confidence is not None:
             sample = one_row_per_subject(sample, self.seed)
         cutoffs = self._of_classes(*sample.classes)
-        return cutoffs.flagged("small_sample") if min(map(len, sample.classes)) < FEWEST else cutoffs
+        return cutoffs.flagged("small_sample") if self._is_small(sample, cutoffs) else cutoffs
 
     def exact_limits(self, sample: Sample, level: float, seed: int) -> Floats:
         cases, controls = one_row_per_subject(sample, seed, weighted=True).classes
@@ -127,10 +128,10 @@ class Empirical(Rule):
         rate, predictive, prevalence = goal
         if rate is None:
             assert predictive is not None
-            return highest_clearing(kept, cleared, predictive, prevalence, limit)
+            return ESTIMATORS[self.estimator].predictive_cutoff(kept, cleared, predictive, prevalence, limit)
         if self.confidence is not None:
             return highest_guaranteeing(kept, rate, self.confidence)
-        return min(highest_keeping(kept, rate), limit)
+        return min(ESTIMATORS[self.estimator].quantile(kept, rate), limit)
 
 
 def _limits(tails: Tails, goal: _Goal, level: float) -> tuple[float, float]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from twocutoff_polars._errors import check_proportion, check_switch
-from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
+from twocutoff_polars._errors import check_choice, check_proportion, check_switch
+from twocutoff_polars._rules.base import ESTIMATORS, FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Floats
-from twocutoff_polars._stats.quantiles import highest_keeping
+from twocutoff_polars._stats.quantiles import sample_quantile
 from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.smoothing import Curve, risk_curve
 from twocutoff_polars._stats.values import storable
@@ -23,9 +23,11 @@ class SensSpec(Rule):
     sens_target: float = 0.80
     spec_target: float = 0.80
     enforce_targets: bool = True
+    estimator: str = "population"  # of the cutoffs that the targets are enforced with
     literal: bool = field(default=False, kw_only=True)  # the R package's steps; the recipe sets it, and no user
 
     def __post_init__(self) -> None:
+        check_choice("estimator", self.estimator, ESTIMATORS)
         check_switch("enforce_targets", self.enforce_targets)
         for name in ("sens_target", "spec_target"):
             self._set(name, check_proportion(name, getattr(self, name), one=True))
@@ -57,7 +59,7 @@ class SensSpec(Rule):
         by_risk = sample.of_risk()
         if min(map(len, by_risk.classes)) < FEWEST:
             return Cutoffs(flags=("too_few",))
-        thresholds, empirical = self._meeting_targets(by_risk), self._meeting_targets(sample)
+        thresholds, empirical = self._meeting_targets(by_risk, "sample"), self._meeting_targets(sample, self.estimator)
         extras = dict(zip(self.columns, storable(*thresholds, by_risk.marker), strict=True))
         if sample.borrowed:  # a site's own curve would be noisier than these, so equal quantiles are matched
             return Cutoffs(*empirical, extras=extras).merged()
@@ -70,6 +72,8 @@ class SensSpec(Rule):
         if self.enforce_targets and (rule_out > empirical[0] or rule_in < empirical[1]):
             rule_out, rule_in, flags = min(rule_out, empirical[0]), max(rule_in, empirical[1]), (*flags, "widened")
         found = Cutoffs(rule_out, rule_in, flags, extras).merged()
+        if self.enforce_targets and self._is_small(sample, found):
+            found = found.flagged("small_sample")
         if rule_out > rule_in and not self.literal:
             single = _off_the_values(found.rule_out, rule_out, sample.marker)
             return replace(found, rule_out=single, rule_in=single)
@@ -77,19 +81,19 @@ class SensSpec(Rule):
 
     def _mapped(self, curve: Curve, values: Ranked, risks: Ranked, target: float) -> float:
         """The rule-out cutoff of a target. Where the curve never meets the threshold, the values give it."""
-        threshold = highest_keeping(risks, target)
+        threshold = sample_quantile(risks, target)
         mapped = curve.first_reaching(threshold)
         if self.literal:
-            return highest_keeping(values, target) if math.isnan(mapped) else mapped
+            return sample_quantile(values, target) if math.isnan(mapped) else mapped
         if math.isnan(mapped):
             mapped = -math.inf if threshold < curve.risk[0] else float(curve.marker[-1])
         # Targets from here on lie below the curve. A looser one must not rule out fewer people than they do.
         off_the_curve = 1 - float(risks.below(curve.risk[:1])[0]) / risks.total + 1e-9
-        return max(mapped, highest_keeping(values, max(target, off_the_curve))) if off_the_curve <= 1 else mapped
+        return max(mapped, sample_quantile(values, max(target, off_the_curve))) if off_the_curve <= 1 else mapped
 
-    def _meeting_targets(self, sample: Sample) -> tuple[float, float]:
-        cases, controls = sample.classes
-        return highest_keeping(cases, self.sens_target), -highest_keeping(controls.mirrored(), self.spec_target)
+    def _meeting_targets(self, sample: Sample, estimator: str) -> tuple[float, float]:
+        (cases, controls), quantile = sample.classes, ESTIMATORS[estimator].quantile
+        return quantile(cases, self.sens_target), -quantile(controls.mirrored(), self.spec_target)
 
 
 def _off_the_values(cutoff: float, limit: float, values: Floats) -> float:

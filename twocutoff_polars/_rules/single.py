@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twocutoff_polars._errors import OptionError, check_proportion
-from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
+from twocutoff_polars._errors import OptionError, check_choice, check_proportion
+from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Floats
-from twocutoff_polars._stats.quantiles import highest_keeping, rate_limits
+from twocutoff_polars._stats.quantiles import rate_limits, sample_quantile
 from twocutoff_polars._stats.resampling import one_row_per_subject
 from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.values import STORED_DIGITS
@@ -25,8 +25,10 @@ class Single(Rule):
 
     sens_target: float | None = None
     spec_target: float | None = None
+    estimator: str = "population"
 
     def __post_init__(self) -> None:
+        check_choice("estimator", self.estimator, ESTIMATORS)
         for name in self.promises:
             self._set(name, check_proportion(name, getattr(self, name), one=True))
         if len(self.promises) > 1:
@@ -64,14 +66,16 @@ class Single(Rule):
         cases, controls = sample.classes
         if not len(cases) or not len(controls):
             return Cutoffs(flags=("too_few",))
+        quantile = ESTIMATORS[self.estimator].quantile
         if self.sens_target:
-            cutoff = highest_keeping(cases, self.sens_target)
+            cutoff = quantile(cases, self.sens_target)
         elif self.spec_target:
-            cutoff = _next_above(-highest_keeping(controls.mirrored(), self.spec_target), sample)
+            past_a_control = _next_above(-sample_quantile(controls.mirrored(), self.spec_target), sample)
+            cutoff = max(past_a_control, -quantile(controls.mirrored(), self.spec_target))
         else:
             cutoff = _youden(cases, controls)
         cutoffs = Cutoffs(cutoff, cutoff, ("unreachable",) if math.isinf(cutoff) else ())
-        return cutoffs.flagged("small_sample") if min(len(cases), len(controls)) < FEWEST else cutoffs
+        return cutoffs.flagged("small_sample") if self._is_small(sample, cutoffs) else cutoffs
 
     def exact_limits(self, sample: Sample, level: float, seed: int) -> Floats:
         """Youden's cutoff gets none. It is the place of a flat maximum, for which the bootstrap does not hold."""

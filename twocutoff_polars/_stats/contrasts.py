@@ -99,6 +99,7 @@ class Contrast:
         ).T
         if self.paired and self.first.subject is None and all(own.label_weight is None for own in self._samples):
             p_values[_OF_FIXED_ROWS] = _mcnemar(shared)[_OF_FIXED_ROWS]
+        p_values[values * (first.padded - second.padded) <= 0] = 1  # the padding alone is no evidence
         scaled = np.array([values, np.minimum(lower, values), np.maximum(upper, values)]).clip(-1, 1) * SCALE
         p_values[np.isnan(values)] = np.nan
         return [Difference(self._rows, *own) for own in zip(*scaled, p_values, strict=True)]

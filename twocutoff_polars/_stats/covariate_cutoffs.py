@@ -13,7 +13,7 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, thinned
 from twocutoff_polars._stats.empirical_bayes import mackay_variance
-from twocutoff_polars._stats.quantiles import highest_keeping
+from twocutoff_polars._stats.quantiles import population_quantile
 from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
 from twocutoff_polars._stats.scale import Cells, LogOdds, Scale, choose_scale, detection_limits, sorted_into
 from twocutoff_polars._stats.values import sums_by
@@ -288,7 +288,7 @@ def _side(
     """Each cell's rule-out cutoff. Where the fit fails a band, the band is lowered."""
     cell, is_case = tuple(bands), sample.outcome == CASE
     residuals = (sample.marker - mean[cell]) / spread[cell]
-    place: Floats = np.full(mean.shape, highest_keeping(replace(sample, marker=residuals).classes[0], target))
+    place: Floats = np.full(mean.shape, population_quantile(replace(sample, marker=residuals).classes[0], target))
     for axis, band in enumerate(bands):
         size, lost = (np.bincount(band, weight * rows) for rows in (is_case, is_case & (residuals < place[cell])))
         # The square root of a count has a steady variance.
@@ -296,7 +296,7 @@ def _side(
         for failed in np.flatnonzero(2 * excess > _MISSED_Z * np.sqrt(target)).tolist():
             own = Ranked.of(residuals, sample.label_weight, is_case & (band == failed))
             cells = np.moveaxis(place, axis, 0)[failed : failed + 1]
-            np.minimum(cells, highest_keeping(own, target), out=cells)
+            np.minimum(cells, population_quantile(own, target), out=cells)
     return mean + spread * place
 
 

@@ -17,6 +17,8 @@ from twocutoff_polars._stats.values import distinct, rank_edges, tie_starts
 from twocutoff_polars._stats.variance import Tails, with_pseudo_observation
 
 _SMALLEST_ZONE = 20  # rows: the fewest in which one error still meets a target of 95%
+_FEWEST_ROWS = 5  # in a zone that also counts an unseen error; benchmarks/defaults_study.py has what that delivers
+_SHORTFALL = 0.005  # of a target, which is lost in rounding it to a percentage
 _MOST_CUTOFFS = 4000  # that are tried in each class, for speed
 _ROUNDING = 1e-12
 
@@ -34,10 +36,39 @@ def quantile(own: Ranked, share: float) -> float:
     return float(low + part * (high - low))
 
 
-def highest_keeping(cases: Ranked, share: float) -> float:
+def sample_quantile(cases: Ranked, share: float) -> float:
     """The largest value with at least `share` of `cases` at or above it."""
-    allowed = (1 - share + _ROUNDING) * cases.total - cases.reserve
-    return float(cases.values[min(cases.count_within(max(allowed, 0)), len(cases) - 1)])
+    return float(cases.values[_cases_lost(cases, share)])
+
+
+def population_quantile(cases: Ranked, share: float) -> float:
+    """The value that has `share` of the population at or above it, on average. It is never above `sample_quantile`.
+
+    This is Hyndman and Fan's type 6: the k-th of n values has k/(n + 1) of the population below it. Under weights, k is
+    the weight up to and with that value, and the 1 is a mean weight.
+    """
+    place = _cases_lost(cases, share)
+    value = float(cases.values[place])
+    first, end = (int(cases.values.searchsorted(value, side)) for side in ("left", "right"))
+    if first == 0:
+        return value
+    below, through = cases.mass(np.array([first, end])).tolist()
+    step = (through - below) / (end - first)  # tied values share their weight, so that their order cannot matter
+    part = ((1 - share) * cases.total * (1 + 1 / len(cases)) - below) / step
+    previous = float(cases.values[first - 1])
+    return value if part > 1 - _ROUNDING else previous + max(part, 0) * (value - previous)
+
+
+def too_few_for(share: float, cutoff: float, cases: Ranked, controls: Ranked) -> bool:
+    """Whether even the lowest case would, on average, have less than `share` of the population above it.
+
+    Under weights, the cases count by what one weighs up to the cutoff. Controls show that too, if none was drawn.
+    """
+    size = float(len(cases))
+    if not (cases.is_even and controls.is_even):
+        one = Tails.of(cases, controls).below(np.array([np.nextafter(cutoff, np.inf)]))[2][0, 1]
+        size = min(size, cases.total / one) if one else size
+    return size / (size + 1) < share - _SHORTFALL
 
 
 def highest_guaranteeing(cases: Ranked, share: float, confidence: float) -> float:
@@ -46,18 +77,25 @@ def highest_guaranteeing(cases: Ranked, share: float, confidence: float) -> floa
     return float(cases.values[rank - 1]) if rank else -math.inf
 
 
-def highest_clearing(
-    cases: Ranked, controls: Ranked, target: float, prevalence: float | None, limit: float = math.inf
+def sample_predictive_cutoff(
+    cases: Ranked, controls: Ranked, target: float, prevalence: float | None, limit: float
 ) -> float:
-    """The largest cutoff up to `limit` below which controls are at least `target` of the rows; else minus infinity.
+    """The largest cutoff up to `limit` below which controls are at least `target` of the rows; else minus infinity."""
+    return _largest_zone(cases, controls, target, prevalence, limit, unseen=0, fewest=_SMALLEST_ZONE)
 
-    Controls only raise that share, so the largest such zone ends just before a case, or at `limit`.
+
+def population_predictive_cutoff(
+    cases: Ranked, controls: Ranked, target: float, prevalence: float | None, limit: float
+) -> float:
+    """The same for the population, on average. As in `population_quantile`, the case that ends the zone counts too.
+
+    The zone ends just past its last control, since no row shows what lies between that and the next case.
     """
-    ends = cases.values if math.isinf(limit) else np.append(cases.values[cases.values < limit], limit)
-    missed, cleared = np.searchsorted(cases.values, ends), np.searchsorted(controls.values, ends)
-    right, wrong = controls.mass(cleared), _case_factor(cases, controls, prevalence) * cases.mass(missed)
-    met = (missed + cleared >= _SMALLEST_ZONE) & (right >= (target - _ROUNDING) * (right + wrong))
-    return float(ends[met][-1]) if met.any() else -math.inf
+    end = _largest_zone(cases, controls, target, prevalence, limit, unseen=1, fewest=_FEWEST_ROWS)
+    if math.isinf(end) or end == limit:
+        return end
+    last = float(controls.values[controls.values.searchsorted(end) - 1])
+    return max(last + (end - last) / 100, math.nextafter(last, end))
 
 
 def quantile_interval(cases: Ranked, share: float, level: float) -> tuple[float, float]:
@@ -88,6 +126,25 @@ def predictive_limits(tails: Tails, target: float, prevalence: float | None, lev
     size = totals[:, 0] + factor * totals[:, 1]
     variance = size * target * (1 - target) * (target * wrong + (1 - target) * right)
     return _not_rejected(cutoffs, factor * totals[:, 1] - (1 - target) * size, variance, wrong / 2, level)
+
+
+def _cases_lost(cases: Ranked, share: float) -> int:
+    return min(cases.count_within((1 - share + _ROUNDING) * cases.total), len(cases) - 1)
+
+
+def _largest_zone(
+    cases: Ranked, controls: Ranked, target: float, prevalence: float | None, limit: float, unseen: int, fewest: int
+) -> float:
+    """Controls only raise the predictive value, so the largest zone ends just before a case, or at `limit`."""
+    ends = cases.values if math.isinf(limit) else np.append(cases.values[cases.values < limit], limit)
+    missed, cleared = np.searchsorted(cases.values, ends), np.searchsorted(controls.values, ends)
+    right, wrong = controls.mass(cleared), cases.mass(missed)
+    if unseen and target < 1:  # no sample can show that a target of 1 holds in the population
+        after = np.searchsorted(cases.values, ends, "right").clip(missed + 1, len(cases))
+        wrong = wrong + (cases.mass(after) - wrong) / np.maximum(after - missed, 1)
+    wrong = wrong * _case_factor(cases, controls, prevalence)
+    met = (missed + cleared >= fewest) & (cleared > 0) & (right >= (target - _ROUNDING) * (right + wrong))
+    return float(ends[met][-1]) if met.any() else -math.inf
 
 
 @lru_cache(maxsize=4096)

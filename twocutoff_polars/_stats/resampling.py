@@ -3,13 +3,14 @@
 The draws follow the order of the rows, so callers first put them in one that depends only on their values.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Integers, Mask, module_of, to_host
-from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample, row_hash
 
 _ENOUGH_SETS = 40  # a Poisson count with this mean falls under a quarter of it about once in 250 million times
 _LONGEST_DEAL = 1 << 17  # a longer deal repeats itself, which costs less than shuffling millions of rows
@@ -53,6 +54,14 @@ def resample_counts(sample: Sample, seed: int) -> Iterator[Integers]:
         for members in strata:
             counts[members] = np.bincount(rng.integers(len(members), size=len(members)), minlength=len(members))
         yield counts[unit]
+
+
+def poisson_copies(seeds: Integers, count: int) -> Iterator[Integers]:
+    """So many Poisson bootstrap resamples. Rows with the same seed get the same number of copies, in any table."""
+    steps = np.cumsum([math.exp(-1) / math.factorial(copies) for copies in range(12)])
+    for number in range(count):
+        salt = np.full(len(seeds), number)
+        yield steps.searchsorted(row_hash([seeds, salt, salt, salt]) / 2.0**64)
 
 
 def one_row_per_subject(sample: Sample, seed: int, weighted: bool = False) -> Sample:

@@ -21,7 +21,6 @@ class Ranked:
 
     values: Floats  # ascending
     weights: Floats | None = None  # positive; None means that each counts once
-    reserve: float = 0  # the weight that a cutoff must leave for unverified rows beyond it
 
     @classmethod
     def of(cls, values: Floats, weights: Floats | None, members: Mask) -> "Ranked":
@@ -40,7 +39,7 @@ class Ranked:
 
     def mirrored(self) -> "Ranked":
         """The negated values. This turns the rule-in side into the rule-out side."""
-        return Ranked(-self.values[::-1], None if self.weights is None else self.weights[::-1], self.reserve)
+        return Ranked(-self.values[::-1], None if self.weights is None else self.weights[::-1])
 
     @cached_property
     def _cumulative(self) -> Floats:
@@ -157,21 +156,7 @@ class Sample:
             return self.borrowed
         outcome = self.outcome if self.train is None else np.where(self.train, self.outcome, np.int8(UNLABELLED))
         cases, controls = (Ranked.of(self.marker, self.label_weight, outcome == label) for label in (CASE, CONTROL))
-        if self.p_verified is None or not len(cases) or not len(controls):
-            return cases, controls
-        low = (outcome >= 0) & (self.marker <= cases.values[len(cases) // 20])
-        high = (outcome >= 0) & (self.marker >= controls.values[-1 - len(controls) // 20])
-        return replace(cases, reserve=self._reserve(low)), replace(controls, reserve=self._reserve(high))
-
-    def _reserve(self, tail: Mask) -> float:
-        """Few rows of a tail are verified, and a cutoff that counts only those loses more than its target allows.
-
-        A third of the unverified people that one such row stands for makes up for that; see
-        benchmarks/verification_study.py.
-        """
-        assert self.p_verified is not None
-        assert self.label_weight is not None
-        return float((self.label_weight[tail] * (1 - self.p_verified[tail])).mean()) / 3
+        return cases, controls
 
     def without_even_weights(self) -> Self:
         """Weights that are all the same are no weights."""

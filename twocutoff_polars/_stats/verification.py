@@ -17,6 +17,8 @@ from twocutoff_polars._stats.values import sums_by, tie_starts
 from twocutoff_polars._stats.variance import effective_size
 
 LEVELS = 9  # of the marker, by rank within each group
+# The test's level, over all biomarkers. benchmarks/defaults_study.py has the studies that escape, and the false stops.
+_ALPHAS, _SMALL_STUDY = (0.001, 0.04), 5
 _TREND = np.arange(LEVELS) - (LEVELS - 1) / 2
 
 # The regression. These serve the "rising" and "clinic" patterns of benchmarks/verification_study.py.
@@ -51,10 +53,11 @@ def levels_of(values: Floats, group: Integers, count: int) -> Integers:
     return levels
 
 
-def selection_tables(values: Floats, verified: Mask, group: Integers, groups: int) -> Floats:
+def selection_tables(values: Floats, verified: Mask, gray: Mask, group: Integers, groups: int) -> Floats:
     """For each group, evidence that adds up over groups, as in the Cochran–Mantel–Haenszel test.
 
-    Its rows, by level: how many rows there are, how many are verified, their excess, and then its covariance.
+    Its rows, by level: how many rows there are, how many are verified, their excess, and then its covariance. A last
+    row starts with the excess in the gray zone, and its variance.
     """
     ties = _Ties.of(values, group)
     places = ties.group * LEVELS + ties.levels(LEVELS)
@@ -65,20 +68,31 @@ def selection_tables(values: Floats, verified: Mask, group: Integers, groups: in
     spread = rows[:, :, None] * np.eye(LEVELS) - rows[:, :, None] * (rows / n)[:, None, :]
     variance = np.maximum(share * (1 - share) * n / (n - 1), _scatter(ties, of_runs, groups)[:, None])
     covariance = variance[:, :, None] * spread
-    return np.concatenate([np.stack([rows, seen, seen - share * rows], axis=1), covariance], axis=1)
+    in_gray, seen_in_gray = (sums_by(group, own, groups)[:, None] for own in (gray, gray & verified))
+    of_gray = np.hstack([seen_in_gray - share * in_gray, variance * in_gray * (1 - in_gray / n)])
+    of_levels = np.stack([rows, seen, seen - share * rows], axis=1)
+    return np.concatenate([of_levels, covariance, np.pad(of_gray, [(0, 0), (0, LEVELS - 2)])[:, None]], axis=1)
 
 
-def is_selective(tables: Floats, alpha: float) -> Mask:
-    """For each summed table: whether a test for a trend or one for any shape rejects, together at level alpha."""
+def is_selective(tables: Floats) -> Mask:
+    """For each summed table: whether a test for a trend, for any shape, or for the gray zone rejects.
+
+    A bias that escapes is larger where few rows are verified and many are not, so there the level is less strict.
+    """
     from scipy.special import chdtri
 
-    excess, covariance = tables[:, 2], tables[:, 3:]
+    rows, seen = np.maximum(tables[:, :2].sum(axis=2).T, 1)
+    alpha = np.clip(_SMALL_STUDY * (1 - seen / rows) / seen, *_ALPHAS) / len(tables)
+    excess, covariance = tables[:, 2], tables[:, 3:-1]
+    gray = tables[:, -1, 0] ** 2 / np.maximum(tables[:, -1, 1], 1e-9)
     trend = ratio((excess @ _TREND) ** 2, np.maximum(covariance @ _TREND @ _TREND, 1e-9))
     sizes, axes = np.linalg.eigh(covariance)
     real = sizes > 1e-6
     any_shape = np.where(real, ratio(np.einsum("bl,blk->bk", excess, axes) ** 2, sizes), 0).sum(axis=1)
     degrees = np.maximum(real.sum(axis=1), 1)
-    rejected: Mask = (trend > chdtri(1, alpha / 2)) | (any_shape > chdtri(degrees, alpha / 2))
+    rejected: Mask = (
+        (trend > chdtri(1, alpha / 2)) | (any_shape > chdtri(degrees, alpha / 4)) | (gray > chdtri(1, alpha / 4))
+    )
     return rejected
 
 

@@ -88,6 +88,8 @@ def plan_adjustment(frame: FrameT | ArrowStream, request: FitRequest) -> Adjustm
     call = prepare(frame, request.overrides, anew=True)
     call.require("marker", "outcome")
     options.check_xgb_params_work()
+    if options.test_size != FitOptions.test_size and not options.validate:
+        raise OptionError("test_size= alone holds nothing out. Pass validate=True with it.")
     if options.borrow:
         check_has_sites(call.roles)
     if (count := len(call.roles.confounders)) > MOST_CONFOUNDERS:

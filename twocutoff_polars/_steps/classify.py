@@ -66,6 +66,10 @@ def classify(
     call = prepare(frame, Overrides(biomarker, outcome, by, **roles))
     direction = roles.get("direction")
     zoning = zoning_of(call, Fixed())
+    if (risk := call.overrides.risk) and risk == call.history.roles.risk and not zoning.on_risk:
+        raise OptionError(
+            f"risk= would change nothing here. To classify on the risk, call classify(frame, {risk!r}, ...)."
+        )
     if "auto" in (direction.values() if isinstance(direction, Mapping) else [direction]):
         raise OptionError('Fixed cutoffs have a fixed direction. Pass direction="higher" or "lower".')
     if cutoffs is not None and (c_L is not None or c_H is not None):

@@ -22,23 +22,23 @@ from twocutoff_polars._frame.roles import (
     RareRoles,
 )
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._frame.zones import ZONES, zone_rule
+from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._model.fitting import assign
 from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import deal_folds
-from twocutoff_polars._steps.cutoff_step import checksum_schema, cutoff_values, lookups_of, zone_schema
+from twocutoff_polars._steps.cutoff_step import checksum_schema, zone_schema
 from twocutoff_polars._steps.rederivation import Choice, Rederivation, refits_model
 from twocutoff_polars._steps.requirements import check_risk_suits, check_roles_suit
 
-_MOST_FOLDS = 1000
+_FOLDS, _MOST_FOLDS = 5, 1000
 
 
 @check_keywords
 def cross_validate(
     frame: FrameT | ArrowStream,
     *,
-    folds: int = 5,
+    folds: int = _FOLDS,
     leave_out: str | None = None,
     seed: int = 123,
     executor: Executor | None = None,
@@ -80,6 +80,10 @@ def cross_validate(
         raise OptionError("This frame is already cross-validated. Start from the frame that had the cutoffs.")
     check_roles_suit(zoning, call.roles, call.history)
     if leave_out is not None:
+        if folds != _FOLDS:
+            raise OptionError(
+                f"leave_out= makes a fold of each {leave_out!r}, so folds= would change nothing. Pass one."
+            )
         leave_out = find_column("leave_out", leave_out, call.frame)
         _check_leave_out(call, leave_out)
     model_columns = call.model_columns if refits else ()
@@ -170,22 +174,15 @@ def _held_out(again: Rederivation, fold: Integers) -> dict[str, pl.Series]:
         for number, rerun in enumerate(again.run(map(without, range(count)), advance)):
             rows = np.flatnonzero((fold == number) & had)
             own = groups.ids[rows]
-            of_groups = cutoff_values(rule, rerun.cutoffs, again.signs)
-            for name in of_groups:
-                values[name][rows] = of_groups[name][own]
-            if covariates := again.solver.covariates:
-                plain = np.column_stack([of_groups["c_L"], of_groups["c_H"]])
-                pairs = covariates.pairs(groups, lookups_of(rerun.cutoffs, again.signs), plain, fold == number)
-                values["c_L"][rows], values["c_H"][rows] = pairs[rows].T
+            for name, column in again.on_rows(rerun, fold == number).items():
+                values[name][rows] = column[rows]
             values["p_disease"][rows], values["adjusted_risk"][rows] = rerun.p_disease[rows], rerun.risk[rows]
             texts += [_flags.joined({*own.flags, *kept}) for own, kept in zip(rerun.cutoffs, doubts, strict=True)]
             for group in np.flatnonzero(np.bincount(own)).tolist():
                 flags[group].update(rerun.cutoffs[group].flags)
     _flags.announce(flags, groups.name)
     columns = {name: pl.Series(column, nan_to_null=True) for name, column in values.items()}
-    score = values["adjusted_risk"] if again.zoning.on_risk else table.marker
-    zone = zone_rule(score, values["c_L"], values["c_H"], groups.on_rows(again.signs, 0), rule.boundary)
-    columns["zone"] = ZONES.column(zone)
+    columns["zone"] = ZONES.column(again.zones(values["c_L"], values["c_H"], values["adjusted_risk"]))
     fresh = pl.Series(texts or [""]).gather(np.where(had, fold.astype(np.intp) * len(groups) + groups.ids, 0))
     columns["cutoff_flags"] = fresh.zip_with(pl.Series(had), table.column("cutoff_flags").cast(pl.String))
     columns["fold"] = pl.Series(fold + np.int16(1))

@@ -1,6 +1,6 @@
 """The public steps that derive cutoffs from the rows."""
 
-from typing import Unpack
+from typing import Literal, Unpack
 
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.call import prepare
@@ -62,6 +62,7 @@ def cutoffs_sensspec(
     sens_target: float = 0.80,
     spec_target: float = 0.80,
     enforce_targets: bool = True,
+    estimator: Literal["population", "sample"] = "population",
     biomarker: Names | None = None,
     outcome: str | None = None,
     by: Names | None = None,
@@ -77,6 +78,7 @@ def cutoffs_sensspec(
         sens_target: The share of cases that must not be ruled out.
         spec_target: The share of controls that must not be ruled in.
         enforce_targets: Widen the cutoffs until both targets hold for the marker itself.
+        estimator: "population" aims at the targets in new patients. "sample" meets them in these rows, as pROC does.
         biomarker: The marker's column, or a list of them.
         outcome: The column that says who has the disease.
         by: Key columns, such as the site. `by=[]` pools all rows.
@@ -91,7 +93,7 @@ def cutoffs_sensspec(
         >>> tc.evaluate(zones)["rule_out_sensitivity"].item() >= 0.95
         True
     """
-    rule = SensSpec(sens_target, spec_target, enforce_targets)
+    rule = SensSpec(sens_target, spec_target, enforce_targets, estimator)
     overrides = Overrides(biomarker, outcome, by, **roles)
     return derive_cutoffs(prepare(frame, overrides), rule)
 
@@ -108,6 +110,7 @@ def cutoffs_empirical(
     ppv_target: float | None = None,
     prevalence: float | None = None,
     confidence: float | None = None,
+    estimator: Literal["population", "sample"] = "population",
     borrow: bool | None = None,
     vary_with: Names | None = None,
     seed: int = 123,
@@ -129,6 +132,7 @@ def cutoffs_empirical(
         ppv_target: For the rule-in side: the share of Positive results that must be right.
         prevalence: The prevalence at which predictive values must hold. By default, that of the rows.
         confidence: The probability with which a sensitivity or specificity must hold in the population.
+        estimator: "population" aims at the targets in new patients. "sample" meets them in these rows, as pROC does.
         borrow: Let each site take from the others, as far as they resemble it. By default, as `adjust` did.
         vary_with: Up to three columns, such as eGFR. The cutoffs become a table that holds the targets in each band.
         seed: With `confidence` and `subject`, seeds the choice of one row for each person.
@@ -143,7 +147,7 @@ def cutoffs_empirical(
         >>> tc.evaluate(zones)["rule_out_sensitivity"].item() >= 0.9
         True
     """
-    rule = Empirical(sens_target, spec_target, npv_target, ppv_target, prevalence, confidence, seed)
+    rule = Empirical(sens_target, spec_target, npv_target, ppv_target, prevalence, confidence, seed, estimator)
     overrides = Overrides(biomarker, outcome, by, **roles)
     return derive_cutoffs(prepare(frame, overrides), rule, borrow=borrow, vary_with=vary_with)
 
@@ -156,6 +160,7 @@ def cutoffs_single(
     *,
     sens_target: float | None = None,
     spec_target: float | None = None,
+    estimator: Literal["population", "sample"] = "population",
     borrow: bool | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
@@ -171,6 +176,7 @@ def cutoffs_single(
         outcome: The column that says who has the disease.
         sens_target: In place of Youden's index, the share of cases that must be Positive.
         spec_target: Or the share of controls that must be Negative.
+        estimator: "population" aims at the targets in new patients. "sample" meets them in these rows, as pROC does.
         borrow: Let each site take from the others, as far as they resemble it. By default, as `adjust` did.
         by: Key columns, such as the site. `by=[]` pools all rows.
         **roles: The rarer roles, such as `subject` and `weights`.
@@ -183,6 +189,6 @@ def cutoffs_single(
         >>> tc.cutoffs_single(rows, "x", "ill").select("c_L", "zone").rows()
         [(3.0, 'Negative'), (3.0, 'Negative'), (3.0, 'Positive'), (3.0, 'Positive')]
     """
-    rule = Single(sens_target, spec_target)
+    rule = Single(sens_target, spec_target, estimator)
     overrides = Overrides(biomarker, outcome, by, **roles)
     return derive_cutoffs(prepare(frame, overrides), rule, borrow=borrow)

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import check_switch
+from twocutoff_polars._errors import OptionError, check_switch
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.confounders import Confounder
@@ -107,6 +107,11 @@ def derive_cutoffs(
     names = () if vary_with is None else find_columns("vary_with", vary_with, call.frame)
     zoning = replace(zoning_of(call, rule), borrow=_borrows(call, rule, borrow), vary_with=names)
     check_roles_suit(zoning, call.roles, call.history)
+    if (risk := call.overrides.risk) and not zoning.uses_risk:
+        raise OptionError(
+            f"These cutoffs are on the marker, so risk= would change nothing. For cutoffs on the risk, call "
+            f"cutoffs_{rule.name}(frame, {risk!r}, risk={risk!r})."
+        )
     zoning = replace(zoning, categorical=tuple(holds_categories(call.frame, name) for name in names))
     step = CutoffStep(call, zoning, checks_selection=whole and "outcome" in rule.needs)
     call.require_columns(call.roles.outcome)

@@ -11,6 +11,7 @@ from twocutoff_polars._frame.checks import check_risk
 from twocutoff_polars._frame.direction import barred_rows, model_column
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.fitting import Fitting, gathered
 from twocutoff_polars._pooling.class_model import PooledClasses
 from twocutoff_polars._rules.base import Cutoffs
@@ -18,6 +19,7 @@ from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import resample_counts
 from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._steps.cutoff_step import cutoff_values, lookups_of
 from twocutoff_polars._steps.derivation import Solver, lending, opposed_in
 
 _ROWS_AT_ONCE = 1_000_000
@@ -47,10 +49,11 @@ class Rerun:
 class Rederivation:
     """The direction is never decided again: it stays what it was for the whole frame."""
 
-    def __init__(self, table: Table, workers: Workers) -> None:
+    def __init__(self, table: Table, workers: Workers, refit: bool = True) -> None:
+        """Without `refit`, the rows keep their risk."""
         assert table.history.zoning is not None
         self.table, self.zoning, self.workers = table, table.history.zoning, workers
-        self.signs = table.signs()
+        self.signs, self._refit = table.signs(), refit
         self.usable = ~np.isnan(table.marker) & table.train & table.counted & ~barred_rows(table)
 
     @cached_property
@@ -69,7 +72,7 @@ class Rederivation:
     @cached_property
     def fitting(self) -> Fitting | None:
         table, scoring = self.table, self.table.history.scoring
-        if not (scoring and scoring.options and self.zoning.uses_risk):
+        if not (self._refit and scoring and scoring.options and self.zoning.uses_risk):
             return None
         check_risk(table, refit=True)
         table.named(str(scoring.roles.outcome))  # a refit cannot do without it
@@ -109,6 +112,21 @@ class Rederivation:
                 cutoffs = self._derive(choice, risk)
                 advance(1)
                 yield Rerun(cutoffs, p_disease, risk)
+
+    def on_rows(self, rerun: Rerun, rows: Mask | None = None) -> dict[str, Floats]:
+        """The rerun's `c_L`, `c_H` and the rule's own columns for each row. Only `rows` need be right."""
+        groups, of_groups = self.table.groups, cutoff_values(self.zoning.rule, rerun.cutoffs, self.signs)
+        values = {name: groups.on_rows(own, np.nan) for name, own in of_groups.items()}
+        if covariates := self.solver.covariates:
+            plain = np.column_stack([of_groups["c_L"], of_groups["c_H"]])
+            values["c_L"], values["c_H"] = covariates.pairs(
+                groups, lookups_of(rerun.cutoffs, self.signs), plain, rows
+            ).T
+        return values
+
+    def zones(self, low: Floats, high: Floats, risk: Floats) -> Integers:
+        score = risk if self.zoning.on_risk else self.table.marker
+        return zone_rule(score, low, high, self.table.groups.on_rows(self.signs, 0), self.zoning.rule.boundary)
 
     def _derive(self, choice: Choice, risk: Floats) -> list[Cutoffs]:
         table, rule = self.table, self.zoning.rule

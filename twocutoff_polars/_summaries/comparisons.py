@@ -42,6 +42,7 @@ from twocutoff_polars._summaries.pairing import (
     Compared,
     Comparison,
     Side,
+    derivation_columns,
     difference_columns,
     paired,
     shared_columns,
@@ -97,7 +98,11 @@ def compare_biomarkers(
     if call.history.zoning:
         call.require_columns("zone", "c_L", "c_H")
     return summarise(
-        call, partial(_pairs_table, level=level, visit=visit), visit, about="zones" if call.history.zoning else "auc"
+        call,
+        partial(_pairs_table, level=level, visit=visit),
+        visit,
+        *derivation_columns(call),
+        about="zones" if call.history.zoning else "auc",
     )
 
 
@@ -185,7 +190,12 @@ def compare_rules(
         tables = [call.table(rows, apart=True) for call, rows in zip(calls, parts, strict=True)]
         return _rules_table(tables, shared, level)
 
-    return cast(FrameT, table_from_all([(call.frame, call.reads(*ZONE_COLUMNS, *shared)) for call in calls], compute))
+    return cast(
+        FrameT,
+        table_from_all(
+            [(call.frame, call.reads(*ZONE_COLUMNS, *shared, *derivation_columns(call))) for call in calls], compute
+        ),
+    )
 
 
 def _check_roles(calls: Sequence[Call[Any]]) -> None:
@@ -298,7 +308,7 @@ def compare_groups(
     call = (classified if zones else prepare)(rows, replace(overrides, by=keys))
     call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome", "subject")
     compute = partial(subgroups_table, column=column, reference=reference, level=level)
-    return cast(FrameT, summarise(call, compute, about="zones" if zones else "auc"))
+    return cast(FrameT, summarise(call, compute, *derivation_columns(call), about="zones" if zones else "auc"))
 
 
 def subgroups_table(table: Table, column: str, reference: Label | None = None, level: float = 0.95) -> pl.DataFrame:
@@ -307,10 +317,9 @@ def subgroups_table(table: Table, column: str, reference: Label | None = None, l
     place, base = list(groups.keys).index(column), next(iter(key_text(versus)), None)
     levels = [label[place] for label in groups.labels]
     sites = [label[:place] + label[place + 1 :] for label in groups.labels]
-    subgroups, measured = (
-        Compared(table, bool(table.history.zoning)),
-        ~np.isnan(table.score if table.roles.marker else table.risk),
-    )
+    shared = not (table.history.vary_with or table.provenance.has_own_cutoffs([column]))
+    subgroups = Compared(table, bool(table.history.zoning), shared=shared)
+    measured = ~np.isnan(table.score if table.roles.marker else table.risk)
     sides = [subgroups.side(group, groups.row_numbers(group, measured)) for group in range(len(groups))]
     bases = {site: side for site, side, own in zip(sites, sides, levels, strict=True) if own == base}
     compared = [

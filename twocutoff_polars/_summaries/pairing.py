@@ -1,11 +1,13 @@
 """The two sides of a comparison: which of their rows belong together, and the table of their differences."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.call import Call
@@ -14,25 +16,34 @@ from twocutoff_polars._frame.groups import tidy_key
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
 from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Integers
+from twocutoff_polars._model.fitting import rank_marks
+from twocutoff_polars._runtime.arrays import Floats, Integers
+from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.contrasts import Contrast, Difference
-from twocutoff_polars._stats.inference import holm
-from twocutoff_polars._stats.proportions import METRICS
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.inference import holm, ratio, wald
+from twocutoff_polars._stats.proportions import GRAY, GRAY_SHARE, METRICS, SCALE, estimates, tabulate
+from twocutoff_polars._stats.resampling import poisson_copies
+from twocutoff_polars._stats.sample import Sample, row_hash
 from twocutoff_polars._stats.values import tie_starts
+from twocutoff_polars._steps.rederivation import Choice, Rederivation
 from twocutoff_polars._summaries.common import (
     ZONE_COLUMNS,
     texts,
 )
 
+_RESAMPLES = 100  # which fix a standard error to within 7%; Student's t allows for that
 SAME_ROWS = "Rules are compared on the same rows, in any order."
 
 
 class Compared:
     """A table whose groups are compared, with each other or with another table's."""
 
-    def __init__(self, table: Table, zones: bool, specimen: Integers | None = None) -> None:
-        """Rows with the same `specimen`, here or in another table, are a pair."""
+    def __init__(self, table: Table, zones: bool, specimen: Integers | None = None, shared: bool = False) -> None:
+        """Rows with the same `specimen`, here or in another table, are a pair.
+
+        `shared` says that the sides have the same cutoffs, whose error then falls on both alike.
+        """
+        self.resampled = zones and not shared and table.history.derived_rule is not None and bool(table.train.any())
         self.table, self.specimen = table, specimen
         self._on_risk = table.history.on_risk or table.roles.marker is None
         values = table.score if table.roles.marker else table.risk
@@ -48,6 +59,12 @@ class Compared:
     def sample(self, side: "Side", oriented: bool) -> Sample:
         sample = self._sample.take(side.rows).without_even_weights()
         return sample.oriented(self._signs[side.group]) if oriented else sample
+
+
+def derivation_columns(call: Call[Any]) -> tuple[str | None, ...]:
+    """What it takes to derive a frame's cutoffs again, besides the columns that any summary reads."""
+    then = call.history.roles
+    return then.outcome, then.subject, *then.confounders, *call.model_columns
 
 
 class Side(NamedTuple):
@@ -80,7 +97,10 @@ def paired(first: Side, second: Side, family: Hashable) -> Comparison:
 
 
 def difference_columns(comparisons: Sequence[Comparison], metrics: Sequence[str], level: float) -> dict[str, Any]:
-    """A row for each comparison and metric. The AUC may be among them."""
+    """A row for each comparison and metric. The AUC may be among them.
+
+    Where cutoffs were derived, a difference must pass two tests: with them fixed, and with their own sampling error.
+    """
 
     def differences(comparison: Comparison) -> list[Difference]:
         contrast, found = comparison.contrast(oriented="auc" in metrics), {}
@@ -94,6 +114,14 @@ def difference_columns(comparisons: Sequence[Comparison], metrics: Sequence[str]
     shape = len(comparisons), len(metrics), len(Difference._fields)
     found = np.array([differences(comparison) for comparison in comparisons], float).reshape(shape)
     n, difference, lower, upper, p_value = np.moveaxis(found, -1, 0)
+    if any(side.of.resampled for comparison in comparisons for side in comparison[:2]):
+        errors = dict(zip(METRICS, _bootstrap_errors(comparisons).T, strict=True))
+        for place, metric in enumerate(metrics):
+            for row, error in enumerate(errors.get(metric, ())):
+                low, high, p = wald(difference[row, place], error, level, _RESAMPLES - 1)
+                lower[row, place] = np.minimum(lower[row, place], low).clip(-SCALE[METRICS.index(metric)])
+                upper[row, place] = np.minimum(np.maximum(upper[row, place], high), SCALE[METRICS.index(metric)])
+                p_value[row, place] = np.maximum(p_value[row, place], p)
     members, adjusted = defaultdict(list), np.empty_like(p_value)
     for place, comparison in enumerate(comparisons):
         members[comparison.family].append(place)
@@ -108,6 +136,71 @@ def difference_columns(comparisons: Sequence[Comparison], metrics: Sequence[str]
         "p_value": p_value,
         "p_adjusted": adjusted,
     }
+
+
+def _bootstrap_errors(comparisons: Sequence[Comparison]) -> Floats:
+    """Each comparison's standard errors, from resamples of people in which the cutoffs are derived again.
+
+    NaN if most resamples gave no cutoffs.
+    """
+    compared = list(dict.fromkeys(side.of for comparison in comparisons for side in comparison[:2]))
+    streams = map(_resamples, compared, _seeds_of_people(compared))
+    firsts, seconds, draws = [own.first for own in comparisons], [own.second for own in comparisons], []
+    for resample in zip(*streams, strict=True):
+        samples = dict(zip(compared, resample, strict=True))
+        draws.append(_metrics(firsts, samples) - _metrics(seconds, samples))
+    found = np.ma.masked_invalid(draws)
+    return np.where(found.count(axis=0) > _RESAMPLES / 2, found.std(axis=0, ddof=1).filled(np.nan), np.nan)
+
+
+def _metrics(sides: Sequence[Side], samples: Mapping[Compared, Sample]) -> Floats:
+    tables, gray = np.empty((len(sides), 6)), {}
+    for place, side in enumerate(sides):
+        own = samples[side.of].take(side.rows)
+        tables[place] = tabulate(own, np.zeros(len(own), np.intp), 1, own.label_weight)[0]
+        if side.of.table.describes_everyone and own.weight is not None and own.zone is not None:
+            gray[place] = 100 * ratio(own.weight[own.zone == GRAY].sum(), own.weight[own.zone >= 0].sum())
+    found = estimates(tables)
+    found[list(gray), GRAY_SHARE] = list(gray.values())
+    return found
+
+
+def _resamples(compared: Compared, seeds: Integers) -> Iterator[Sample]:
+    """All rows, each weighted by its number of copies, with the zones that the resample gives them.
+
+    A risk is out-of-fold, and moves a cutoff with a target little, so the model is fitted again only for other rules.
+    """
+    table, sample = compared.table, compared.table.sample(compared.table.score, "zone")
+    weight = np.ones(table.height) if sample.weight is None else sample.weight
+    if not compared.resampled:
+        yield from (replace(sample, weight=weight * own) for own in poisson_copies(seeds, _RESAMPLES))
+        return
+    history, provenance = table.history, table.provenance
+    assert history.zoning is not None
+    keys = table.roles.by if provenance.concatenated else tuple(filter(table.has, history.roles.by))
+    as_derived = Table(table.rows, replace(history.roles, by=keys), history)
+    again = Rederivation(as_derived, Workers(progress=False), refit="outcome" not in history.zoning.rule.needs)
+    choices = (Choice(own, table.train, resampled=True) for own in poisson_copies(seeds, _RESAMPLES))
+    for copies, rerun in zip(poisson_copies(seeds, _RESAMPLES), again.run(choices, lambda _: None), strict=True):
+        cutoffs = again.on_rows(rerun)
+        yield replace(sample, weight=weight * copies, zone=again.zones(cutoffs["c_L"], cutoffs["c_H"], rerun.risk))
+
+
+def _seeds_of_people(compared: Sequence[Compared]) -> list[Integers]:
+    """For each table's rows, a hash that is their person's. It follows their values, and not the order of the rows."""
+    people = [
+        next(own for own in (one.table.subject, one.specimen, np.arange(one.table.height)) if own is not None)
+        for one in compared
+    ]
+    distinct, person = np.unique(np.concatenate(people), return_inverse=True)
+    marks = [
+        row_hash([rank_marks(one.table, one.table.score, one.table.roles.by), one.table.outcome + 2])
+        for one in compared
+    ]
+    seeds = np.zeros(len(distinct), np.uint64)
+    np.add.at(seeds, person, np.concatenate(marks))
+    among_equals = pl.select(pl.int_range(len(seeds)).rank("ordinal").over(pl.Series(seeds))).to_series().to_numpy()
+    return np.split(row_hash([seeds, among_equals])[person], len(compared))
 
 
 def specimens_of_markers(table: Table, visit: str | None) -> Integers:

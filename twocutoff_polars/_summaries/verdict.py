@@ -1,6 +1,6 @@
 """Whether the cutoffs kept their promises, and on what evidence."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Unpack
@@ -17,11 +17,12 @@ from twocutoff_polars._frame.roles import (
     RolesWithRisk,
 )
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._rules.base import FEWEST
 from twocutoff_polars._rules.fixed import Fixed
-from twocutoff_polars._runtime.arrays import Array, Floats
-from twocutoff_polars._stats.inference import holm, shortfall_p_value
-from twocutoff_polars._stats.proportions import METRICS
-from twocutoff_polars._summaries.common import classified, counts_of, method_column, summarise, texts
+from twocutoff_polars._runtime.arrays import Array, Floats, Mask
+from twocutoff_polars._stats.inference import holm, ratio, shortfall_p_value
+from twocutoff_polars._stats.proportions import METRICS, NEGATIVE, POSITIVE
+from twocutoff_polars._summaries.common import SMALL_SAMPLE, classified, counts_of, method_column, summarise, texts
 
 MISSED, MET, UNTOLD = VERDICTS = ("missed", "met", "cannot be told")
 LEVEL, ALPHA = 0.95, 0.05
@@ -75,10 +76,10 @@ def verdict(
 ) -> FrameT:
     """Whether each group met each target of its cutoffs, missed it, or cannot be told.
 
-    A target is met if the 95% interval lies wholly at or above it, in rows that did not set the cutoffs. It is missed
-    if the interval lies wholly below it, and a one-sided exact test agrees at 5%. Predictive values are judged at the
-    prevalence that the cutoffs were made for, if they name one.
-    A role that is not given is taken from the earlier steps.
+    A target is met if the 95% interval lies wholly at or above it, in rows that did not set the cutoffs, and if the
+    zone that holds its errors has enough verified people. It is missed if the interval lies wholly below it, and a
+    one-sided exact test agrees at 5%. Predictive values are judged at the prevalence that the cutoffs were made for,
+    if they name one. A role that is not given is taken from the earlier steps.
 
     Args:
         frame: A frame with zones and an outcome.
@@ -116,7 +117,7 @@ def verdict_table(table: Table, given: Targets = _AS_PROMISED) -> pl.DataFrame:
 
     p_value = shortfall_p_value(estimate, upper, target, LEVEL)
     missed = (upper < target) & (p_value < ALPHA)  # with a few rows, Wilson's interval alone is too quick to condemn
-    met = (lower >= target) & (evidence != "apparent")[:, None]
+    met = (lower >= target) & (evidence != "apparent")[:, None] & _shows_errors(table, list(targets))
     verdicts = texts(np.select([missed, met], [MISSED, MET], UNTOLD).ravel().tolist())
     columns = {
         "method": method_column(table, len(targets)),
@@ -141,6 +142,23 @@ def has_one_promise(history: History) -> bool:
 def intended_prevalence(table: Table) -> float | None:
     """The prevalence that the cutoffs were made for, if they name one."""
     return table.history.zoning.rule.targets["prevalence"] if table.history.zoning else None
+
+
+def _shows_errors(table: Table, metrics: Sequence[str]) -> Mask:
+    """For each group and metric: whether enough of the zone that holds its errors was verified, to have found them.
+
+    Most of a zone will do. So will a fair number, if the zone was not passed over, or if that is corrected for.
+    """
+    groups, zoned = table.groups, (table.zone >= 0) & table.counted
+    overall = ratio(groups.count(zoned & table.verified), groups.count(zoned))
+    shown = []
+    for metric in metrics:
+        rows = zoned & (table.zone == (NEGATIVE if metric in ("rule_out_sensitivity", "npv") else POSITIVE))
+        verified = groups.count(rows & table.verified)
+        share = ratio(verified, groups.count(rows))
+        fair = (verified >= SMALL_SAMPLE) & (table.corrects | (share >= overall / 4))
+        shown.append((verified >= FEWEST) & ((share >= 0.5) | fair))
+    return np.column_stack(shown)
 
 
 def _adjusted(p_values: Floats, biomarkers: Array) -> Floats:
