@@ -43,7 +43,9 @@ def equal_markers(population, rows, studies, seed=0):
     rng = np.random.default_rng(seed)
     ill = rng.random(studies * rows) < 0.3
     x, y = (population.at(ill, ndtr(own)) for own in rng.multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], len(ill)).T)
-    return pl.DataFrame({"study": np.arange(studies).repeat(rows), "x": x, "y": y, "ill": ill, "sex": rng.random(len(ill)) < 0.5})
+    return pl.DataFrame(
+        {"study": np.arange(studies).repeat(rows), "x": x, "y": y, "ill": ill, "sex": rng.random(len(ill)) < 0.5}
+    )
 
 
 def gray_zones_differ(population, rows, cross_validated, studies=300):
@@ -68,7 +70,7 @@ def gray_verified_more(population, studies=400):
     for rows in population.studies(studies, 1000).partition_by("study"):
         low, high = np.quantile(rows["x"], [0.62, 0.73])
         gray = rows["x"].is_between(low, high).to_numpy()
-        rows = rows.with_columns(pet=pl.when(rng.random(1000) < np.where(gray, 0.15, 0.03)).then("ill"))
+        rows = rows.with_columns(pet=pl.when(pl.Series(rng.random(1000) < np.where(gray, 0.15, 0.03))).then("ill"))
         with suppress(tc.DataError):
             found = tc.evaluate(tc.classify(rows, "x", low, high, outcome="pet"))["pct_indeterminate"].item()
             right -= abs(found - 100 * gray.mean()) > 2
@@ -89,7 +91,7 @@ def default_stops(population, rows, slope, studies=400):
     rng, stops = np.random.default_rng(rows), studies
     for own in population.studies(studies, rows).partition_by("study"):
         probability = 0.5 + slope * (own["x"].rank().to_numpy() / rows - 0.5)
-        own = own.with_columns(pet=pl.when(rng.random(rows) < probability).then("ill"))
+        own = own.with_columns(pet=pl.when(pl.Series(rng.random(rows) < probability)).then("ill"))
         with suppress(tc.DataError):
             tc.cutoffs_empirical(own, "x", "pet", direction="higher")
             stops -= 1
@@ -99,7 +101,10 @@ def default_stops(population, rows, slope, studies=400):
 def lines(population):
     warnings.simplefilter("ignore", tc.TwoCutoffWarning)
     for cases in (20, 30, 60, 100, 300):
-        yield f"{cases} cases: delivered, and with the sample's quantile", few_cases(population, cases, 120_000 // cases)
+        yield (
+            f"{cases} cases: delivered, and with the sample's quantile",
+            few_cases(population, cases, 120_000 // cases),
+        )
     for one_in, cases in ((20, 1170), (50, 1170), (50, 233)):
         yield f"1 in {one_in}, {cases} cases: delivered, flagged", heavy_weights(population, one_in, cases)
     for design in ((100, 0.3, 0.9), (300, 0.1, 0.8), (1000, 0.03, 0.7), (1000, 0.3, 0.9)):

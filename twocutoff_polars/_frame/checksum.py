@@ -31,11 +31,11 @@ class _Field(NamedTuple):
         return int(2**self.bits - 1) << self.shift
 
     def of(self, checksum: Integers) -> Integers:
-        return np.right_shift(checksum & self.mask, self.shift).astype(np.int32)
+        return (checksum & self.mask) >> self.shift
 
     def holding(self, hashes: Integers, dtype: type = np.int64) -> Integers:
         """A checksum with as many of the best bits of a 32-bit hash as fit here."""
-        return np.left_shift(hashes >> (32 - self.bits), self.shift, dtype=dtype, casting="unsafe")
+        return np.asarray(np.left_shift(hashes >> (32 - self.bits), self.shift, dtype=dtype, casting="unsafe"))
 
 
 # Every step writes the low 16 bits. The others are written with the risk, and kept by the steps that follow.
