@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 
 import duckdb
 import pytest
+import xgboost
 from support import ROOT, python
 
 import twocutoff_polars as tc
@@ -18,44 +19,68 @@ from twocutoff_polars._flags import FLAGS
 
 RELEASED = ROOT / "tests" / "stored" / "docs_0.1.0"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The pages show what this XGBoost prints, and under it every digit must agree. Other versions grow slightly different
+# trees, so `agrees` allows for that, from the block on in which a page first fits a model.
+XGBOOST_OF_THE_DOCS = "3.2."
+FITS_A_MODEL = re.compile(r"\b(adjust|fit|run_partitioned)\(")
 
 
 def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def agrees(printed, shown):
-    """Words and counts must be equal. Boosted risks differ a little between XGBoost versions, and so may the rest."""
-    if not re.fullmatch(r"-?\d*\.\d+", shown):
-        return printed == shown
-    return abs(float(printed) - float(shown)) <= (0.01 if abs(float(shown)) <= 1 else 1.0)
+def agrees(printed, shown, other_trees=False):
+    """The same text. With other trees, a decimal may be off by 1 in its last place, or by 2% up to 10 there."""
+
+    def is_close(own, right):
+        same_places = len(own.partition(".")[2]) == len(right.partition(".")[2])
+        own, right = (int(number.replace(".", "")) for number in (own, right))
+        return same_places and abs(own - right) <= (min(max(0.02 * right, 1), 10) if other_trees else 0)
+
+    own, right = (re.split(r"(\d+\.\d+)", " ".join(text.split())) for text in (printed, shown))
+    return own[::2] == right[::2] and all(map(is_close, own[1::2], right[1::2]))
 
 
 def test_the_comparison_of_printed_tables_is_strict():
-    assert agrees("0.884", "0.879")
-    assert not any(agrees(*pair) for pair in [("0.88", "0.92"), ("1166", "1165"), ("19.7", "21.0"), ("S1", "S2")])
+    assert agrees("S1  0.884\n", "S1 0.884")
+    for pair in [("0.884", "0.883"), ("20.1", "19.8"), ("(−0.004 to 0.145)", "(−0.003 to 0.145)")]:
+        assert agrees(*pair, other_trees=True)
+        assert not agrees(*pair)
+    numbers = [
+        ("1.03", "2.0"),
+        ("1.03", "1.06"),
+        ("0.961", "0.950"),
+        ("19.7", "20.2"),
+        ("0.80", "0.8"),
+        ("-0.1", "0.1"),
+    ]
+    for pair in [*numbers, ("1166", "1165"), ("S1", "S2"), ("0.1", "0.1 0.2")]:
+        assert not agrees(*pair, other_trees=True), pair
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_every_code_block_runs_and_prints_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "120")
-    names, printed = {}, ""
+    names, printed, other_trees = {}, "", False
     for language, code in blocks(page):
         if language == "python":
             with redirect_stdout(io.StringIO()) as output:
                 exec(code, names)
             printed = output.getvalue()
+            if FITS_A_MODEL.search(code) and not xgboost.__version__.startswith(XGBOOST_OF_THE_DOCS):
+                other_trees = True
         elif language == "text":
-            assert all(agrees(*pair) for pair in zip(printed.split(), code.split(), strict=True)), printed
+            assert agrees(printed, code, other_trees), f"It prints\n{printed}\nbut the page shows\n{code}"
         elif language == "sql":
             with duckdb.connect("registry.duckdb") as connection:
                 assert connection.execute(code).fetchall()
         else:  # .ci/run runs the second of these, and test_examples the end of the first
             assert (page.name, language) == ("README.md", "sh")
-            assert code.strip().endswith(("python examples/registry.py", "pytest"))
+            assert code.strip().endswith(("python examples/registry.py", "pytest -n 2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(RELEASED.glob("*.txt")), ids=lambda page: page.stem)
 def test_the_code_in_the_released_docs_still_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -78,6 +103,7 @@ def test_the_docs_name_every_function_argument_and_flag():
     assert all(f"`{flag}`" in data for flag in FLAGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "says", "writes"),
     [
@@ -98,6 +124,7 @@ def test_examples(example, says, writes, tmp_path):
     assert all((tmp_path / "output" / name).stat().st_size for name in writes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_package_runs_outside_the_checkout(source, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
