@@ -5,6 +5,12 @@ import twocutoff_polars as tc
 pytest.register_assert_rewrite("support")
 
 
+def pytest_configure(config):
+    """Leave out the slow tests, unless the command chooses tests itself: by path, with -m or with -k."""
+    if config.args_source != config.ArgsSource.ARGS and not (config.option.markexpr or config.option.keyword):
+        config.option.markexpr = "not slow"
+
+
 @pytest.fixture(scope="session")
 def registry():
     return tc.datasets.registry(3, 500, seed=1)

@@ -18,6 +18,7 @@ from twocutoff_polars._stats.sample import Sample
 R_ERROR = {"vignette": 0.0900, "plasma": 0.0842, "weak": 0.1156, "nonlinear": 0.0973}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "share"), [("vignette", 0.7), ("plasma", 0.7), ("weak", 0.7), ("nonlinear", 0.85)])
 def test_risk_is_closer_to_the_truth_than_the_r_baseline_and_does_not_flatter(kind, share):
     frame = scored(cohort(kind, 20, 1000, 1))
@@ -29,6 +30,7 @@ def test_risk_is_closer_to_the_truth_than_the_r_baseline_and_does_not_flatter(ki
     assert np.mean(gain) <= 0.005
 
 
+@pytest.mark.slow
 def test_the_original_recipe_has_the_r_baselines_error_and_its_optimism():
     frame = scored(cohort("plasma", 20, 1000, 1), recipe="original")
     assert error(frame) == pytest.approx(R_ERROR["plasma"], rel=0.05)
@@ -246,6 +248,7 @@ def test_progress_shows_only_when_watched_or_asked_for(registry, capsys):
     assert "3/3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_repeat_visits_do_not_push_percentile_cutoffs_up():
     people = cohort("plasma", 1, 30_000, 0).with_row_index("id")
     visits = pl.concat([people] * 3).with_columns(site=pl.col("id") // 300)

@@ -43,6 +43,7 @@ def test_an_effect_that_needs_two_confounders_is_found(rows, most, effect, dtype
     assert error(scored(two_confounders(rows, effect).cast({"c3": dtype}))) < most
 
 
+@pytest.mark.slow
 def test_a_fold_has_only_the_products_that_its_own_training_rows_show():
     rng = np.random.default_rng(0)
     a, b, marker = rng.normal(size=(3, 6000))
@@ -54,6 +55,7 @@ def test_a_fold_has_only_the_products_that_its_own_training_rows_show():
     assert start.coefficients[:, -len(start.design.products) :].any(axis=1).tolist() == [False, True, True, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paired", [False, True])
 def test_a_large_groups_saved_model_scores_as_its_folds_do(paired, monkeypatch, tmp_path):
     if paired:
@@ -69,6 +71,7 @@ def test_a_large_groups_saved_model_scores_as_its_folds_do(paired, monkeypatch, 
         assert tc.adjust(data, "marker", "disease", NOISE, device="cpu", executor=one).equals(model.data)
 
 
+@pytest.mark.slow
 def test_trees_that_only_fit_noise_are_soon_given_up():
     noise, signal = (cohort(kind, 20, 3000, 6) for kind in ("vignette", "nonlinear"))
     rounds = [tc.fit(data, "marker", "disease", NOISE, by="site").summary()["rounds"] for data in (noise, signal)]

@@ -61,6 +61,7 @@ def test_neither_row_order_nor_laziness_nor_incomplete_rows_matter(pairs, table)
         assert_frame_equal(lazy.collect(), eager)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scatter", SCATTERS)
 def test_intervals_cover_and_straight_lines_are_seldom_flagged(scatter):
     terms = bridged(scatter, 30, 300)
@@ -136,6 +137,7 @@ def test_the_mirrors_table_is_transferred_too(registry, pairs, table):
     assert_frame_equal(*(tc.classify(registry, "gfap", cutoffs=own)["c_L", "zone"] for own in moved))
 
 
+@pytest.mark.slow
 def test_memory_at_the_limit_is_that_of_one_groups_slopes():
     rows = measured("constant CV", 10_000).with_columns(half=pl.int_range(pl.len()) % 2)
     tc.bridge(rows.head(10), "old", "new")  # loads SciPy

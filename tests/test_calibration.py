@@ -70,6 +70,7 @@ def test_copies_order_and_laziness_change_nothing():
     assert_frame_equal(calibrated(copies, subject="id").collect(), calibrated(rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", [study.Design(300, 4, weights=True), study.Design(600, verification=True)])
 def test_the_intervals_cover(design):
     assert min(study.coverage_of_calibration(design, 300).values()) >= 0.92  # 95%, less 2.5 standard errors

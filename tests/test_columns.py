@@ -231,6 +231,7 @@ def test_audit_accounts_for_every_row(data, clean):
     assert floored["floor_share"].item() == pytest.approx((data["ptau217"] <= 0.15).mean())
 
 
+@pytest.mark.slow
 def test_long_columns_of_small_whole_numbers_give_the_same_result():
     """Above 100,000 rows they are held as bytes, which a site alone is not."""
     data = tc.datasets.registry(12, 9000).with_columns(

@@ -210,6 +210,7 @@ def test_a_key_or_the_split_can_be_the_column(registry, zones):
     assert tc.compare_groups(held, "split")["difference"].item() == pytest.approx(test - train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rejections",
     [

@@ -167,6 +167,7 @@ def test_confidence_picks_the_binomial_order_statistic(cases):
     assert ("unreachable" in found["flags"]) == (cases < 59)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("visits", [1, 3])
 def test_the_guarantee_holds(visits):
     rng = np.random.default_rng(visits)
@@ -207,6 +208,7 @@ def test_another_marker_on_an_adjusted_frame_gets_its_own_direction(registry, ad
         tc.cutoffs_percentile(adjusted, biomarker="ab_ratio")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("outcome", [0, 1])
 def test_one_wild_value_moves_no_cutoff_by_more_than_15_percent(seed, outcome):
@@ -231,6 +233,7 @@ def test_cutoffs_stay_sound_with_36_percent_of_values_at_the_floor(seed):
     assert "assay_floor" in tc.audit(adjusted)["flags"].item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("enforce", [True, False])
 def test_a_stricter_target_never_narrows_the_gray_zone(enforce):
     adjusted = adjust(tc.datasets.registry(30, 120, 2).with_columns(pl.col("gfap") // 10), ["ab_ratio", "gfap"])

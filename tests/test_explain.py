@@ -44,6 +44,7 @@ def test_so_too_with_a_booster_for_each_fold_several_markers_and_a_released_mode
     assert gap(tc.load(folder / "model_products.zip").explain(pl.read_parquet(folder / "predictions.parquet"))) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"by": "site", "borrow": True}])
 def test_they_recover_the_true_effects_and_give_noise_next_to_nothing(options):
     """Age adds 0.07 a year, and APOE 1.2 an allele. Poor kidneys raise the marker, which discounts it."""

@@ -84,6 +84,7 @@ def test_plot_sites_draws_the_intervals(adjusted, given):
     np.testing.assert_allclose(drawn, intervals.filter(metric="c_L").select("lower", "upper"))
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_and_nothing_global_changes(registry):
     data = registry.with_columns(pl.col("site") + NASTY).rename({"ptau217": NASTY})
     model = tc.fit(data, NASTY, "amyloid", CONFOUNDERS, by="site")
@@ -138,6 +139,7 @@ def test_an_overlay_has_a_panel_for_each_site(registry, draw, score):
     assert [written[f"AUC {area}"] for area in areas] == [BLUE, "#000000"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", FIGURES)
 def test_a_figure_takes_a_label_and_colours(zones, draw):
     def colours(figure):
@@ -207,6 +209,7 @@ class Page(HTMLParser):
         self.text += re.sub(r"\s+", " ", data)
 
 
+@pytest.mark.slow
 def test_the_report(registry, tmp_path):
     data = pl.concat([registry, registry.head(6).with_columns(site=pl.lit("tiny"))])
     data = data.with_columns(pl.col("site") + NASTY, who=pl.format("PATIENT-{}", "id"))

@@ -53,6 +53,7 @@ def test_an_unused_column_never_matters():
     assert pair(duckdb.from_df(pd.DataFrame(ROWS)).select(f"*, {odd}")) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ODD)
 @pytest.mark.parametrize("role", ["biomarker", "outcome", "by", "subject", "confounders", "biomarker_name", "keep"])
 def test_any_column_in_any_role_works_or_gets_our_error(kind, role):

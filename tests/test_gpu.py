@@ -35,6 +35,7 @@ def rmse(a, b):
     return float(((a - b) ** 2).mean() ** 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sites", "rows", "k"), [(6, 700, 2), (2, 900, 3), (1, 150_000, 2)])
 def test_the_mixture_is_the_same(sites, rows, k):
     data = cohort("plasma", sites, rows, 1)
@@ -45,6 +46,7 @@ def test_the_mixture_is_the_same(sites, rows, k):
     np.testing.assert_allclose(cuda.data["p_disease"], cpu.data["p_disease"], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["robust", "original"])
 def test_risks_and_cutoffs_differ_no_more_than_between_seeds(recipe):
     data = cohort("nonlinear", 1, 30_000, 2)
@@ -58,6 +60,7 @@ def test_risks_and_cutoffs_differ_no_more_than_between_seeds(recipe):
         assert (np.abs(a.mean(axis=0) - b.mean(axis=0)) <= np.ptp(a, axis=0) + np.ptp(b, axis=0) + 1e-12).all(), (a, b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [800, 60_000])
 def test_categories_gaps_ties_subjects_and_a_falling_marker(rows):
     data = tc.datasets.registry(2, rows, seed=3).with_columns(person=pl.col("id") // 2)
@@ -98,6 +101,7 @@ def test_auto_finishes_on_the_cpu_when_device_memory_runs_out():
     assert model.data["adjusted_risk"].equals(fit(data, device="cpu").data["adjusted_risk"])
 
 
+@pytest.mark.slow
 def test_a_model_from_the_gpu_loads_without_one(tmp_path):
     data = cohort("nonlinear", 1, 20_000, 6).with_columns(pl.when(pl.int_range(pl.len()) >= 500).then("disease"))
     model = fit(data, device="cuda")
@@ -114,6 +118,7 @@ def test_a_model_from_the_gpu_loads_without_one(tmp_path):
     np.testing.assert_allclose(np.array(risks, float), model.data["adjusted_risk"].head(500), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_and_borrowing():
     data = cohort("nonlinear", 40, 800, 3).with_columns(w=pl.col("c4") + 1)
     cuda, cpu = (fit(data, device=where, borrow=True, weights="w") for where in ("cuda", "cpu"))

@@ -50,7 +50,7 @@ def cohort_with_gaps(sites, rows):
     )
 
 
-@pytest.mark.parametrize(("sites", "rows"), [(3, 400), (1, 21_000)])
+@pytest.mark.parametrize(("sites", "rows"), [(3, 400), pytest.param(1, 21_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "options",
     [
@@ -73,6 +73,7 @@ def test_it_gives_the_cpus_risks(sites, rows, options, monkeypatch):
     np.testing.assert_allclose(gpu.data["adjusted_risk"], cpu.data["adjusted_risk"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_column_crosses_once(monkeypatch):
     data = cohort("nonlinear", 1, 600_000, 4)
     stand_in(monkeypatch)
@@ -105,6 +106,7 @@ def test_every_thread_and_xgboost_use_the_callers_device(call, threads, monkeypa
     assert set(devices) == {"cuda:1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("borrow", [False, True])
 def test_blocks_shrink_as_the_terms_grow(borrow, monkeypatch):
     data = cohort("nonlinear", 4 if borrow else 1, 5000 if borrow else 20_000, 4)
@@ -150,6 +152,7 @@ FAILURES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "flag"), FAILURES)
 @pytest.mark.parametrize("at_start", [False, True])
 def test_auto_ends_on_the_cpu_with_the_true_reason(error, flag, at_start, monkeypatch):

@@ -40,6 +40,7 @@ def test_the_audit_c_studies():
     )
 
 
+@pytest.mark.slow
 def test_the_fit_is_that_of_plain_integration():
     hits, sizes = np.array([19, 40, 12, 7, 55]), np.array([20, 40, 18, 7, 70])
 
@@ -54,6 +55,7 @@ def test_the_fit_is_that_of_plain_integration():
     assert (found.estimate, found.tau) == pytest.approx((expit(mean), tau), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_the_prediction_interval_covers_a_new_site():
     rng, covered = np.random.default_rng(0), []
     for _ in range(200):
@@ -121,6 +123,7 @@ def test_the_forest_plot_draws_every_site_and_the_prediction():
     assert len(axes.get_yticks()) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("borrow", [False, True])
 def test_where_sites_set_their_own_cutoffs_the_prediction_covers_what_those_deliver(borrow):
     covered = []

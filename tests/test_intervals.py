@@ -34,6 +34,7 @@ def test_an_empirical_cutoff_has_the_order_statistic_interval(n):
     assert (lower == 0) == (n == 40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cases", "visits"), [(30, 1), (30, 4), (200, 4)])
 def test_intervals_cover_and_are_not_needlessly_wide(cases, visits):
     found = closed_form_coverage(cases, visits, studies=1000, seed=cases + visits)
@@ -41,6 +42,7 @@ def test_intervals_cover_and_are_not_needlessly_wide(cases, visits):
     assert found["metrics"]["width"].max() < 1.35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("design", "cases", "visits"), [("enriched", 100, 4), ("case-control", 30, 1), ("rising", 60, 1)]
 )

@@ -49,6 +49,7 @@ def test_row_order_among_identical_rows():
     same(a.sort(pl.all()), b.sort(pl.all()))
 
 
+@pytest.mark.slow
 def test_workers():
     data = cohort("plasma", 70, 200, 0)  # enough for the default pool to start a helper process
 
@@ -73,7 +74,7 @@ def test_threads_within_one_large_group(rows):
 
 
 @SEEDS
-@pytest.mark.parametrize("engine", ["in-memory", "streaming"])
+@pytest.mark.parametrize("engine", [pytest.param("in-memory", marks=pytest.mark.slow), "streaming"])
 def test_eager_or_lazy(seed, engine):
     data, markers = draw(seed), ["ptau217", "gfap"]
     eager, lazy = (chain(rows, markers, **OPTIONS[seed]) for rows in (data, data.lazy()))

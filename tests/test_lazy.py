@@ -68,6 +68,7 @@ def test_errors_and_warnings_keep_their_type_through_the_engine(registry, engine
         adjust(registry.lazy().head(505)).collect(engine=engine)
 
 
+@pytest.mark.slow
 @ENGINES
 def test_no_deadlock_with_one_polars_thread(engine):
     code = f"""

@@ -134,6 +134,7 @@ def test_a_run_is_replaced_and_the_others_stay(zones, tmp_path):
     assert "sex" not in query(path, "FROM tc_subjects").columns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["raise RuntimeError", "os._exit(9)"])
 def test_a_failed_or_killed_write_leaves_the_earlier_run_whole(zones, tmp_path, how):
     tc.to_duckdb(zones, path := tmp_path / "a.duckdb")

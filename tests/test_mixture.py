@@ -24,6 +24,7 @@ def densities(mixture, x):
     return mixture.weights * norm.pdf(x[:, None], mixture.means, mixture.sds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "n", "k", "skewed"),
     [(0, 600, 2, True), (1, 300, 2, False), (2, 900, 3, True), (3, 20_000, 2, False), (4, 8192, 2, True)],

@@ -78,6 +78,7 @@ def test_the_mirror_equals_the_local_one(run, local):
             assert_frame_equal(*(connection.sql(sql, params=[name]).pl() for name in ("parts", "local")))
 
 
+@pytest.mark.slow
 def test_a_rerun_fits_only_what_changed(run, data, tmp_path):
     assert [(r.fitted, r.skipped) for r in (run(), run(executor=ThreadPoolExecutor(2)))] == [(12, 0), (0, 12)]
     [file] = (tmp_path / "in" / "site=S07").iterdir()
@@ -139,10 +140,12 @@ def test_wrong_options(run, options, message):
         run(**options)
 
 
+@pytest.mark.slow
 def test_a_dask_executor_gives_the_local_result(client, data, local):
     assert_frame_equal(tc.cutoffs_percentile(adjust(data, MARKERS, executor=client.get_executor(pure=False))), local)
 
 
+@pytest.mark.slow
 def test_a_dask_worker_is_killed_mid_run(client, run, local, tmp_path):
     victim, written = next(iter(client.run(os.getpid).values())), []
 

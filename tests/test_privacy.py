@@ -31,6 +31,7 @@ PRIVATE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRIVATE)
 @pytest.mark.parametrize("role", ["biomarker", "outcome", "confounders", "by", "biomarker_name", "risk"])
 def test_no_error_warning_or_report_prints_a_private_column(registry, name, role, tmp_path):
@@ -142,6 +143,7 @@ LEVELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LEVELS)
 @pytest.mark.parametrize(("people", "visits"), [(4, 3), (5, 1)])
 def test_the_report_names_a_level_only_from_five_people(registry, told, kind, people, visits):
@@ -242,6 +244,7 @@ def test_an_open_connection_gets_advice_that_works(visits, tmp_path, through):
         assert connection.execute("FROM later").fetchall() == [(1,)]
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_wipe_loses_nothing_and_the_next_write_finishes_it(visits, tmp_path):
     (folder := tmp_path / "mirror").mkdir()
     visits.write_parquet(tmp_path / "zones.parquet")

@@ -150,6 +150,7 @@ def test_lazy_and_shuffled_frames_give_the_same(registry):
         assert_frame_equal(summary(zones.sample(fraction=1, shuffle=True, seed=1).lazy()).collect(), summary(zones))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cv", [0, 0.04])
 @pytest.mark.parametrize("marker", ["ptau217", "ab_ratio", "adjusted_risk"])
 def test_the_allowable_bias_is_the_last_that_holds(registry, model, marker, cv):

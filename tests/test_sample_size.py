@@ -56,6 +56,7 @@ def test_the_derivation_size_follows_the_beta_law(target, floor):
     assert delivered(n - 1).sf(floor) < 0.95 <= min(delivered(more).sf(floor) for more in range(n, 3 * n))
 
 
+@pytest.mark.slow
 def test_cutoffs_empirical_delivers_what_derivation_size_says():
     (n, probability, mean), studies = tc.derivation_size(0.95, 0.88, probability=0.8).row(0), 16_000
     ill = np.tile(np.arange(2 * n) < n, studies)

@@ -63,13 +63,17 @@ def test_the_docstring_has_every_argument_the_result_and_an_example_that_runs(na
     assert (failed, tried > 0) == (0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FUNCTIONS, "load('').predict", "load('').cutoffs_for"])
 def test_the_main_roles_are_explicit_arguments(name, tmp_path, monkeypatch):
     monkeypatch.setattr(jedi.settings, "cache_directory", tmp_path)
     function = FUNCTIONS.get(name) or METHODS["Model." + name.rpartition(".")[2]]
     script = jedi.Script(f"import twocutoff_polars as tc\ntc.{name}(", project=jedi.Project(ROOT))
     [signature] = script.get_signatures()
-    explicit = [own.name for own in signature.params if own.kind != inspect.Parameter.VAR_KEYWORD]
+    code = inspect.unwrap(function).__code__
+    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
+    explicit = [own for own in arguments(function) if own in code.co_varnames[:count]]
+    assert [own.name for own in signature.params][: len(explicit)] == explicit  # after them, Jedi guesses at **roles
     assert explicit == arguments(function)[: len(explicit)]
     assert not {"biomarker", "outcome", "by"} & set(arguments(function)[len(explicit) :])
 
@@ -91,6 +95,7 @@ def test_imports_point_down(layer):
             assert not re.search(r"import (polars|threading)|from (concurrent|threadpoolctl)", source), file
 
 
+@pytest.mark.slow
 def test_a_study_needs_neither_statsmodels_nor_scikit_learn(tmp_path):
     code = """
 import sys

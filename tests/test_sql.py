@@ -128,7 +128,7 @@ def rule(low=0.223, high=0.378, **columns):
     return pl.DataFrame({"biomarker": ["x"], "direction": "higher", "c_L": low, "c_H": high, **columns})
 
 
-@pytest.mark.parametrize("seed", [2, 3])
+@pytest.mark.parametrize("seed", [pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_risks_and_zones_are_those_of_predict_and_classify(database, name, seed):
     model = fitted(name)
@@ -152,6 +152,7 @@ def test_those_models_have_every_part():
     assert all(part in query for part in ("x6_kind IN (", "NOT x6_kind IN (", "x5_c5 < ", "x5_c5 >= "))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_acceptance_cases_pass_with_cutoffs_on_risk(database, name):
     assert_accepted(database, on_risk(fitted(name)), fitted(name))
@@ -295,6 +296,7 @@ def test_a_table_in_a_schema(database):
     assert database.run(tc.to_sql(rule(), table=table, dialect=database.dialect)).rows() == [(1.0, "Positive")]
 
 
+@pytest.mark.slow
 def test_more_trees_than_an_expression_has_levels(database):
     options = {"recipe": "original", "by": "site", "xgb_params": {"eta": 0.005, "max_depth": 1}}
     model = tc.fit(rows := study(6, 3, 200), "marker", "disease", ["c1"], **options)
@@ -312,6 +314,7 @@ def deep_model(depth):
     return tc.fit(study(7, 2, 1500), "marker", "disease", CONFOUNDERS, **options)
 
 
+@pytest.mark.slow
 def test_trees_as_deep_as_the_limit_run(database):
     model, rows = deep_model(DIALECTS[database.dialect].deepest_tree), study(8, 2, 100)
     found = answers(database, rows, rule(0.2, 0.6, biomarker=["marker"], applies_to="risk"), model)
@@ -411,6 +414,7 @@ def test_a_size_that_predict_refuses_stops_the_query(database, column):
         answers(database, rows, on_risk(model), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("marker", "eta"), [("ab_ratio", 0.05), ("ptau217", 0.01)])
 def test_tied_risks_on_a_cutoff_have_one_zone_in_the_data_the_prediction_and_the_query(database, marker, eta):
     rows = tc.datasets.registry(3, 300, seed=1).with_columns(pl.col("ptau217").round(1))
@@ -433,6 +437,7 @@ def test_every_risk_counts_as_on_a_cutoff_that_equals_it_after_many_rounds():
     assert set(found) == {"Indeterminate"}
 
 
+@pytest.mark.slow
 def test_postgresql_gives_the_same_zones_when_it_compiles_the_query(registry):
     model = tc.fit(registry, "ptau217", "amyloid", ["age", "sex", "egfr"], by="site")
     rows = tc.datasets.registry(3, 12_000)

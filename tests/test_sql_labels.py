@@ -121,6 +121,7 @@ def copies(cutoffs):
     return cutoffs, cutoffs.cast({"site": pl.String}), pl.read_csv(io.StringIO(cutoffs.write_csv()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", KEYS)
 def test_types_of_keys(database, kind, seed):

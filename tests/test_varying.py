@@ -38,6 +38,7 @@ def test_both_targets_hold_with_poor_kidneys_and_the_gray_zone_shrinks():
     assert np.mean([np.diff(tc.compare(*run)["pct_indeterminate"]) for run in runs]) < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.2, 0.45, 0.6])
 def test_a_floor_does_not_cost_any_band_its_targets(share):
     floor = NETWORK.draw(0, 4000)["marker"].quantile(share)

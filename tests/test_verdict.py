@@ -87,6 +87,7 @@ def test_among_forty_sites_on_target_a_miss_rarely_survives_adjustment():
     assert np.mean([one["p_adjusted"].min() < 0.05 for one in studies]) <= 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("people", [30, 300])
 @pytest.mark.parametrize("design", ["visits", "weights", "verification", "prevalence"])
 def test_sites_on_target_are_rarely_condemned_in_any_design(design, people):

@@ -67,6 +67,7 @@ def test_even_weights_change_nothing(registry, value):
         assert_frame_equal(summary(ours), summary(plain), check_exact=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["robust", "original"])
 @pytest.mark.parametrize("rows", [4000, 30_000])
 def test_the_model_of_a_case_control_sample_is_the_populations(rows, recipe):

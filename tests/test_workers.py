@@ -17,6 +17,7 @@ from twocutoff_polars._runtime.workers import HelperProcesses
 pytestmark = pytest.mark.skipif(cores() < 2, reason="one core needs no workers")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_script_without_a_main_guard_runs_once(tmp_path, method):
     (script := tmp_path / "script.py").write_text(f"""
@@ -30,6 +31,7 @@ print(frame["adjusted_risk"].null_count(), len(psutil.Process().children()) > 0)
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 @pytest.mark.parametrize("lazy", [False, True])
 def test_ctrl_c_stops_the_workers(tmp_path, lazy):
@@ -76,6 +78,7 @@ threadpoolctl.register(Other)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [None, "threading.local", "types.SimpleNamespace"])
 def test_any_blas_has_one_thread_during_a_fit_and_gets_its_own_back(state):
     """In a process of its own, since an earlier fit that lost the setting would hide the loss."""
@@ -114,6 +117,7 @@ with libraries.limit(limits=2):  # the user's own limit
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="OpenMP's limit is not per thread there")
 def test_a_small_fit_starts_no_openmp_team_and_leaves_the_limit_alone():
     script = """
@@ -131,6 +135,7 @@ assert max(started) <= 0 and limits() == before, (started, before, limits())"""
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_small_calls_share_a_helper_once_they_repay_it_and_a_dead_one_is_replaced():
     helpers = HelperProcesses()
     try:
@@ -144,6 +149,7 @@ def test_small_calls_share_a_helper_once_they_repay_it_and_a_dead_one_is_replace
         helpers.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 def test_a_killed_helper_costs_only_time_and_a_killed_parent_leaves_none(tmp_path):
     (script := tmp_path / "script.py").write_text("""
