@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.call import Call
@@ -199,7 +198,9 @@ def _seeds_of_people(compared: Sequence[Compared]) -> list[Integers]:
     ]
     seeds = np.zeros(len(distinct), np.uint64)
     np.add.at(seeds, person, np.concatenate(marks))
-    among_equals = pl.select(pl.int_range(len(seeds)).rank("ordinal").over(pl.Series(seeds))).to_series().to_numpy()
+    order = np.argsort(seeds)
+    among_equals = np.empty_like(order)
+    among_equals[order] = np.arange(len(order)) - seeds[order].searchsorted(seeds[order])
     return np.split(row_hash([seeds, among_equals])[person], len(compared))
 
 
