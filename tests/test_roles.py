@@ -138,7 +138,7 @@ class Study:
 
     @property
     def model_options(self):
-        return {**self.options, "validate": self.validate, "test_size": 0.4}
+        return {**self.options, "validate": True, "test_size": 0.4} if self.validate else self.options
 
     @property
     def falls(self):
