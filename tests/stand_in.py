@@ -17,11 +17,11 @@ import xgboost
 from twocutoff_polars._runtime import device
 
 # Each name with its keywords. Before adding one, see that CuPy has it.
-UFUNCS = "exp fmax isnan log log1p logaddexp matmul maximum minimum multiply negative reciprocal sqrt subtract"
+UFUNCS = "exp fmax isnan log log1p logaddexp matmul maximum minimum multiply negative reciprocal rint sqrt subtract"
 PLAIN = "argsort clip concatenate einsum empty empty_like flatnonzero full interp ones ones_like reshape tile"
 FUNCTIONS = {
     **dict.fromkeys(UFUNCS.split(), "out"),
-    **dict.fromkeys([*PLAIN.split(), "where", "zeros"], ""),
+    **dict.fromkeys([*PLAIN.split(), "bincount", "where", "zeros"], ""),
     **dict.fromkeys(["max", "sum"], "axis keepdims"),
     **dict.fromkeys(["stack", "take"], "axis"),
     **dict.fromkeys(["arange", "cumsum"], "dtype"),

@@ -73,6 +73,18 @@ def test_it_gives_the_cpus_risks(sites, rows, options, monkeypatch):
     np.testing.assert_allclose(gpu.data["adjusted_risk"], cpu.data["adjusted_risk"], atol=1e-5)
 
 
+@pytest.mark.parametrize("options", [{}, {"borrow": True, "weights": "w", "subject": "person"}])
+def test_it_gives_the_cpus_floor_and_ceiling(options, monkeypatch):
+    row = pl.int_range(pl.len())
+    data = cohort("plasma", 3, 1000, 4).with_columns(person=row // 2, w=pl.col("c4") + 1)
+    data = data.with_columns(pl.col("disease") ^ (row % 15 == 0).cast(pl.Int64))
+    cpu = tc.adjust(data, "marker", "disease", NOISE, by="site", device="cpu", executor=InlineExecutor(), **options)
+    stand_in(monkeypatch)
+    gpu = tc.adjust(data, "marker", "disease", NOISE, by="site", device="cuda", **options)
+    assert gpu["adjusted_risk"].min() > 0.03
+    np.testing.assert_allclose(gpu["adjusted_risk"], cpu["adjusted_risk"], atol=1e-5)
+
+
 @pytest.mark.slow
 def test_each_column_crosses_once(monkeypatch):
     data = cohort("nonlinear", 1, 600_000, 4)

@@ -32,6 +32,8 @@ MODELS = {
     "three_components": {"k": 3, "xgb_params": {"max_depth": 5, "max_cat_to_onehot": 1}},
     "falling": {"by": "site", "borrow": True, "biomarker": "falling"},
     "both_signs": {"biomarker": "centred", "confounders": []},
+    "floor": {"outcome": "misread"},
+    "borrowed_floor": {"outcome": "misread", "by": "site", "borrow": True},
 }
 
 
@@ -58,6 +60,7 @@ def study(seed, sites=3, rows_per_site=1500):
         kind=with_gaps(pl.Series(["a", "b'", 'c"', "d\\", "e f", "TRUE"]).gather(kind), 0.05),
         falling=1 / pl.col("marker"),
         centred=pl.col("marker").log() + 1.5,
+        misread=ill ^ (rng.random(rows.height) < 0.05),
     )
 
 
@@ -146,6 +149,8 @@ def test_risks_and_zones_are_those_of_predict_and_classify(database, name, seed)
 def test_those_models_have_every_part():
     assert all(fitted(name).summary()["rounds"].max() > 0 for name in MODELS if name != "both_signs")
     assert all(fitted(name)._stored.newcomers for name in ("borrowed", "falling"))
+    floored = fitted("floor")._stored.scorers[0], fitted("borrowed_floor")._stored.newcomers[0]
+    assert all(0.03 < scorer.link.floor < scorer.link.ceiling < 0.97 for scorer in floored)
     assert fitted("falling").summary()["direction"][0] == "lower"
     assert fitted("plain")._stored.scorers[0].base_margin.design.products
     query = tc.to_sql(on_risk(model := fitted("three_components")), model=model)

@@ -82,12 +82,12 @@ def test_partitioned_results():
     assert_frame_equal(found.select(expected.columns), expected)
 
 
-def test_a_model_saved_again_is_in_format_2_and_predicts_alike(tmp_path):
+def test_a_model_saved_again_is_in_format_3_and_predicts_alike(tmp_path):
     rows, model = pl.read_parquet(FOLDER / "predictions.parquet"), tc.load(FOLDER / "model_products.zip")
     model.save(tmp_path / "model.zip")
     assert_frame_equal(tc.load(tmp_path / "model.zip").predict(rows), model.predict(rows), check_exact=True)
     text = zipfile.ZipFile(tmp_path / "model.zip").read("model.json")
-    assert json.loads(text, parse_constant=pytest.fail)["format"] == 2
+    assert json.loads(text, parse_constant=pytest.fail)["format"] == 3
 
 
 def test_format_2_with_weights_and_a_correction(tmp_path):
@@ -109,6 +109,15 @@ def test_format_2_with_weights_and_a_correction(tmp_path):
     found = tc.evaluate(pl.scan_parquet(folder / "partitioned" / "*" / "*.parquet", hive_partitioning=False)).collect()
     expected = pl.read_csv(folder / "partitioned_performance.csv").drop("flags")
     assert_frame_equal(found.select(expected.columns), expected, check_dtypes=False)
+
+
+def test_format_3_with_a_floor_and_a_ceiling():
+    folder = FOLDER.with_name("format_3")
+    expected, model = pl.read_parquet(folder / "floor_predictions.parquet"), tc.load(folder / "floor.zip")
+    found = model.explain(expected.select("site", "ptau217", "age", "sex"))
+    assert_frame_equal(found.select(expected.columns), expected, abs_tol=1e-5)
+    assert 0.03 < found["adjusted_risk"].min() < found["adjusted_risk"].max() < 0.97
+    assert "averaged_over_sites" in found["fit_flags"].cast(pl.String).to_list()
 
 
 def test_format_2_with_a_shared_model_and_a_look_up_table():

@@ -77,7 +77,9 @@ FLAGS = {
     "fallback": Flag(
         "The low-risk and high-risk groups gave no usable cutoffs, so these are just the 5th and 95th percentiles "
         "of the biomarker.",
-        "Change low_thresh or high_thresh, or use cutoffs_sensspec or cutoffs_empirical.",
+        "Change low_thresh or high_thresh, or use cutoffs_sensspec or cutoffs_empirical. Where the reference test is "
+        "sometimes wrong, the risk has a floor and a ceiling: low_thresh must be above the lowest risk, and "
+        "high_thresh below the highest.",
     ),
     "crossed": Flag(
         "The percentile cutoffs came out in the wrong order, because the confounders drive risk more than the "
@@ -95,7 +97,7 @@ FLAGS = {
         "A target cannot be met with these data, so its cutoff is infinite.", "Lower the target, or add data."
     ),
     "empty_zone": Flag(
-        "Nobody falls in the Negative zone, or nobody in the Positive zone.",
+        "Nobody, or almost nobody, falls in the Negative zone or in the Positive zone.",
         "A pile of values at the assay's limit can cause this; see audit().",
         "rows",
     ),
@@ -143,8 +145,8 @@ FLAGS = {
     "no_site": Flag(
         "These rows have no site, and form a group of their own.", "Fill in their site, or filter them out.", "rows"
     ),
-    "assay_floor": Flag("At least 5% of the values are tied at the lowest value, as at a limit of detection."),
-    "assay_ceiling": Flag("At least 5% of the values are tied at the highest value."),
+    "assay_floor": Flag("At least 5% of the values are tied at the low end, as at a limit of detection."),
+    "assay_ceiling": Flag("At least 5% of the values are tied at the high end."),
     "repeat_visits": Flag("Some people have more than one row."),
     "visits_ignored": Flag(
         "Some people have more than one row, but the analysis treated rows as independent.",

@@ -24,6 +24,7 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._pooling.alignment import Alignment
 from twocutoff_polars._risk.boosting import Forest
+from twocutoff_polars._risk.link import Link
 from twocutoff_polars._risk.mixture import Mixture
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.scorer import Scorer
@@ -104,7 +105,7 @@ def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.D
     )
 
 
-FORMAT = 2
+FORMAT = 3
 Json: TypeAlias = dict[str, Any]
 
 
@@ -134,7 +135,7 @@ def read_model(path: str | os.PathLike[str]) -> Stored:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:  # reading a member checks its CRC
             manifest = json.loads(archive.read("model.json"))
-            if manifest["format"] not in (1, FORMAT):
+            if manifest["format"] not in (1, 2, FORMAT):
                 raise FormatError(
                     f"{path} has model format {manifest['format']}, and this release reads up to format {FORMAT}. "
                     "Upgrade twocutoff_polars."
@@ -142,6 +143,8 @@ def read_model(path: str | os.PathLike[str]) -> Stored:
             groups = manifest["groups"]
             if manifest["format"] == 1:
                 groups = [group and _from_format_1(group) for group in groups]
+            if manifest["format"] < 3:
+                groups = [group and {**group, "link": Link()._asdict()} for group in groups]
             scorers, trees = _decode_groups(groups, archive)
             return Stored(
                 decode_roles(manifest["roles"]),
@@ -227,6 +230,7 @@ def _encode_scorer(scorer: Scorer, boosters: int) -> Json:
         "start": _encode_start(scorer.base_margin),
         "rounds": scorer.forest.rounds,
         "boosters": boosters,
+        "link": scorer.link._asdict(),
         **_encode_calibration(scorer),
     }
 
@@ -239,7 +243,7 @@ def _decode_scorer(stored: Json) -> Scorer:
     scorer = Scorer(
         _decode_mixture(stored["mixture"]), levels, _decode_start(stored["start"]), forest, ranges, marginals
     )
-    return _calibrated(scorer, stored)
+    return _calibrated(replace(scorer, link=Link(*(float(stored["link"][name]) for name in Link._fields))), stored)
 
 
 def _encode_mixture(mixture: Mixture) -> Json:

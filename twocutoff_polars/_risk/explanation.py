@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from twocutoff_polars._risk.scorer import Scorer, features, posterior
-from twocutoff_polars._runtime.arrays import Floats, expit, thinned
+from twocutoff_polars._runtime.arrays import Floats, thinned
 from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._stats.base_margin import LogisticMargin
 from twocutoff_polars._stats.design import SCALES, Product
@@ -36,15 +36,15 @@ def contributions(scorer: Scorer, sample: Sample, processor: Processor) -> Float
     blocks = (sample.take(slice(first, first + _AT_ONCE)) for first in range(0, max(len(sample), 1), _AT_ONCE))
     parts = np.vstack([_uncentred_contributions(scorer, block, processor) for block in blocks])
     if scorer.marginals:
-        means = _uncentred_contributions(scorer, _synthetic_rows(scorer), processor)[:, 1:].mean(axis=0)
-        parts += np.append(means.sum(), -means)
-    return _averaged_over_sites(scorer, parts) if scorer.spread else parts
+        parts = _centred(parts, _uncentred_contributions(scorer, _synthetic_rows(scorer), processor))
+    return _of_the_risk(scorer, parts)
 
 
 def effects(scorer: Scorer) -> list[Effect]:
     """Each column's partial dependence: the mean log odds of synthetic patients who all have one value of it."""
     synthetic, processor, found = _synthetic_rows(scorer), Processor(), []
-    parts = _uncentred_contributions(scorer, synthetic, processor)[:, 1:]
+    parts = _uncentred_contributions(scorer, synthetic, processor)
+    parts = _of_the_risk(scorer, _centred(parts, parts))[:, 1:]
     for place, (quantiles, levels) in enumerate(zip(scorer.marginals, (None, *scorer.levels), strict=True)):
         values, reference = _points(quantiles, levels)
         rows = synthetic.take(np.tile(np.arange(len(synthetic)), len(values) + 1))
@@ -52,11 +52,11 @@ def effects(scorer: Scorer) -> list[Effect]:
         columns[place] = np.append(values, reference).repeat(len(synthetic)).astype(columns[place].dtype)
         rows = replace(rows, marker=columns[0], confounders=tuple(columns[1:]))
         margins = scorer.margin(rows, posterior(scorer.mixture, rows.marker, processor), processor)
-        margins = margins.reshape(-1, len(synthetic)).mean(axis=1)
+        log_odds = scorer.log_odds(margins).reshape(-1, len(synthetic)).mean(axis=1)
         if place == 0 and scorer.alignment:
             values = scorer.alignment.back(values)
-        importance = float(np.abs(parts[:, place] - parts[:, place].mean()).mean())
-        found.append(Effect(importance, values, margins[:-1] - margins[-1]))
+        importance = float(np.abs(parts[:, place]).mean())
+        found.append(Effect(importance, values, log_odds[:-1] - log_odds[-1]))
     return found
 
 
@@ -85,6 +85,13 @@ def _uncentred_contributions(scorer: Scorer, sample: Sample, processor: Processo
     return parts
 
 
+def _centred(parts: Floats, synthetic: Floats) -> Floats:
+    """Each column's mean among the synthetic patients moves to the baseline."""
+    means = synthetic[:, 1:].mean(axis=0)
+    centred: Floats = parts + np.append(means.sum(), -means)
+    return centred
+
+
 def _shares(base: LogisticMargin, confounders: int) -> Floats:
     """For each term, the shares that go to the baseline and to each column. A product's two columns get half each."""
     terms, shares = base.design.terms, np.zeros((base.design.size, confounders + 2))
@@ -97,19 +104,15 @@ def _shares(base: LogisticMargin, confounders: int) -> Floats:
     return shares
 
 
-def _averaged_over_sites(scorer: Scorer, parts: Floats) -> Floats:
-    """Averaging a risk draws it towards the middle, and all contributions shrink alike."""
-
-    def averaged(margin: Floats) -> Floats:
-        ill, well = (
-            sum(weight * expit(way * (margin + shift)) for shift, weight in scorer.site_shifts) for way in (1, -1)
-        )
-        return np.log(ill / well)
-
+def _of_the_risk(scorer: Scorer, parts: Floats) -> Floats:
+    """From parts of the margin. A floor, a ceiling or an average over sites scales all of a row's parts alike."""
+    if scorer.link.is_plain and not scorer.spread:
+        return parts
     baseline, change = parts[:, 0], parts[:, 1:].sum(axis=1)
     change[np.abs(change) < 1e-7] = 1e-7
-    factor = (averaged(baseline + change) - averaged(baseline)) / change
-    return np.column_stack([averaged(baseline), parts[:, 1:] * factor[:, None]])
+    typical = scorer.log_odds(baseline)
+    factor = (scorer.log_odds(baseline + change) - typical) / change
+    return np.column_stack([typical, parts[:, 1:] * factor[:, None]])
 
 
 def _points(quantiles: Floats, levels: Floats | None) -> tuple[Floats, float]:

@@ -2,14 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from twocutoff_polars._pooling.mixed_model import fit_departures
 from twocutoff_polars._risk.boosting import SMALL_GROUP, Forest, Schedule, Trainer
+from twocutoff_polars._risk.link import PLAIN_LINK, Link, fit_link
 from twocutoff_polars._risk.mixture import Mixture
 from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._runtime.device import Processor
@@ -45,13 +47,18 @@ class Recipe(ABC):
     def grow(self, trainer: Trainer, base_margin: BaseMargin) -> tuple[Forest, Floats]:
         """The trees, and the training rows' out-of-fold margins. With none, they are scored as any other rows are."""
 
+    @abstractmethod
+    def link_fitter(self, labelled: Sample, processor: Processor) -> Callable[[Floats], Link]:
+        """What gives the link for those margins. It keeps little of the sample, whose memory the boosting needs."""
+
 
 class Robust(Recipe):
     monotone = True
     takes_case_weight = False
     description = (
         "Boosting started from a logistic regression, risk was constrained to be monotone in the biomarker, and each "
-        "training row's risk came from a fold that had not seen its outcome."
+        "training row's risk came from a fold that had not seen its outcome. Where a likelihood-ratio test on those "
+        "risks called for it, they were recalibrated to lie between a fitted floor and ceiling."
     )
 
     def posterior_of(self, mixture: Mixture) -> Mixture:
@@ -85,6 +92,9 @@ class Robust(Recipe):
     def grow(self, trainer: Trainer, base_margin: BaseMargin) -> tuple[Forest, Floats]:
         return trainer.cross_validate()
 
+    def link_fitter(self, labelled: Sample, processor: Processor) -> Callable[[Floats], Link]:
+        return partial(fit_link, labelled.outcome, _weighted_by_people(labelled, processor).weight, processor=processor)
+
 
 class Original(Recipe):
     monotone = False
@@ -106,6 +116,9 @@ class Original(Recipe):
         assert isinstance(base_margin, ConstantMargin)
         forest, margins = trainer.refit(base_margin.margin, trainer.cross_validate()[0].rounds)
         return forest, margins[:0]  # they are rounded otherwise than a prediction, which would part tied risks
+
+    def link_fitter(self, labelled: Sample, processor: Processor) -> Callable[[Floats], Link]:
+        return lambda _: PLAIN_LINK
 
 
 def _weighted_by_people(sample: Sample, processor: Processor) -> Sample:

@@ -6,6 +6,7 @@ import numpy as np
 
 from twocutoff_polars._pooling.alignment import Alignment
 from twocutoff_polars._risk.boosting import Forest
+from twocutoff_polars._risk.link import PLAIN_LINK, Link
 from twocutoff_polars._risk.mixture import Mixture
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, expit
 from twocutoff_polars._runtime.device import Processor
@@ -27,6 +28,7 @@ class Scorer:
     marginals: tuple[Floats, ...] = ()  # quantiles of the marker and of each confounder, as the model sees them
     alignment: Alignment | None = None  # from the site's marker to that of a model that sites share
     spread: float = 0  # for a site that the model has not seen, the SD of the sites' log odds
+    link: Link = PLAIN_LINK
 
     @property
     def components(self) -> tuple[Floats, Floats, Floats]:
@@ -61,8 +63,18 @@ class Scorer:
         for first in range(0, len(sample), _AT_ONCE):
             rows = slice(first, first + _AT_ONCE)
             margin = self.margin(sample.take(rows), p_disease[rows], processor)
-            risk[rows] = sum(weight * expit(margin + shift) for shift, weight in self.site_shifts)
+            risk[rows] = sum(weight * self.link.risk(margin + shift) for shift, weight in self.site_shifts)
         return risk
+
+    def log_odds(self, margin: Floats) -> Floats:
+        """Those of the risk at this margin."""
+        if self.link.is_plain and not self.spread:
+            return margin
+        ill, well = (
+            sum(weight * share(margin + shift) for shift, weight in self.site_shifts)
+            for share in (self.link.risk, self.link.complement)
+        )
+        return np.log(ill / well)
 
     @property
     def site_shifts(self) -> list[tuple[float, float]]:

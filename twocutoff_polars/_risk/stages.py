@@ -1,6 +1,6 @@
 """Both stages, for a batch of groups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,11 +8,12 @@ import numpy as np
 from twocutoff_polars import _flags
 from twocutoff_polars._risk.boosting import Forest, Trainer
 from twocutoff_polars._risk.explanation import marginals
+from twocutoff_polars._risk.link import Link
 from twocutoff_polars._risk.mixture import Mixture, Problem, fit_mixtures, pose
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.recipes import RECIPES
 from twocutoff_polars._risk.scorer import Scorer, features, posterior
-from twocutoff_polars._runtime.arrays import Floats, Integers, expit, to_host
+from twocutoff_polars._runtime.arrays import Floats, Integers, to_host
 from twocutoff_polars._runtime.device import BOOSTING_CROSSOVER, MIXTURE_CROSSOVER, Hardware, Processor, Setback
 from twocutoff_polars._stats.base_margin import FOLDS
 from twocutoff_polars._stats.resampling import deal_folds, has_repeat_visits
@@ -91,8 +92,8 @@ def _prepare(sample: Sample, options: FitOptions, processor: Processor) -> _Read
 
 def _before_trees(
     group: _Ready, mixture: Mixture, options: FitOptions, processor: Processor, keep: bool
-) -> tuple[Sample, Integers, Scorer, Trainer]:
-    """The group's sample, the places of its labelled training rows, a scorer with no trees yet, and their trainer."""
+) -> tuple[Sample, Integers, Scorer, Trainer, Callable[[Floats], Link]]:
+    """The group's sample, the places of its labelled training rows, a scorer, and what fits its trees and link."""
     recipe = RECIPES[options.recipe]
     mixture = recipe.posterior_of(mixture)
     labelled, rows = group.training.apply(processor.move), processor.move(group.order)
@@ -119,19 +120,27 @@ def _before_trees(
         rows.astype(np.uint32),
         Scorer(mixture, group.levels, base_margin, Forest(), ranges, quantiles),
         trainer,
+        recipe.link_fitter(labelled, processor),
     )
 
 
 def _finish(
-    sample: Sample, rows: Integers, scorer: Scorer, trainer: Trainer, options: FitOptions, keep: bool
+    sample: Sample,
+    rows: Integers,
+    scorer: Scorer,
+    trainer: Trainer,
+    link_for: Callable[[Floats], Link],
+    options: FitOptions,
+    keep: bool,
 ) -> GroupFit:
     processor, recipe = trainer.processor, RECIPES[options.recipe]
     forest, margin = recipe.grow(trainer, scorer.base_margin)
+    scorer = replace(scorer, link=link_for(margin))
     memorised = _may_memorise(sample, rows, forest) and has_repeat_visits(sample.apply(to_host).take(to_host(rows)))
     rows, risk = rows[: len(margin)], processor.xp.full(len(sample), np.nan)
 
     def fill(block: slice) -> None:
-        risk[rows[block]] = expit(margin[block].astype(np.float64))
+        risk[rows[block]] = scorer.link.risk(margin[block].astype(np.float64))
 
     processor.blocks(fill, len(rows))
     p_disease = posterior(scorer.mixture, processor.move(sample.marker), processor)

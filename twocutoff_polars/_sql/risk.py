@@ -218,13 +218,16 @@ class _ScorerSql:
         return total([number(intercept), *weighted])
 
     def risk(self) -> Sql:
-        if not self.scorer.spread:
-            return f"1 / (1 + {self._exp('-margin')})"
-        shares = (
-            f"{self.dialect.number(weight)} / (1 + {self._exp(self.dialect.minus('-margin', shift))})"
-            for shift, weight in self.scorer.site_shifts
-        )
-        return total(list(shares))
+        link, number = self.scorer.link, self.dialect.number
+        against = "-margin" if link.is_plain else f"({number(-link.intercept)} - {number(link.slope)} * margin)"
+        curve = f"1 / (1 + {self._exp(against)})"
+        if self.scorer.spread:
+            shares = (
+                f"{number(weight)} / (1 + {self._exp(self.dialect.minus(against, link.slope * shift))})"
+                for shift, weight in self.scorer.site_shifts
+            )
+            curve = total(list(shares))
+        return curve if link.is_plain else f"{number(link.floor)} + {number(link.ceiling - link.floor)} * {curve}"
 
     @property
     def features(self) -> list[Sql]:
