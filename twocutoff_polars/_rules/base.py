@@ -107,7 +107,7 @@ class Rule(ABC):
         """The rule as it applies to a risk from this recipe."""
         return self
 
-    def exact_limits(self, sample: Sample, level: float, seed: int) -> Floats:
+    def exact_limits(self, sample: Sample, level: float) -> Floats:
         """Rows (rule-out, rule-in) of (lower, upper) confidence limits; NaN for a cutoff that has none."""
         return np.full((2, 2), np.nan)
 

@@ -13,10 +13,11 @@ from twocutoff_polars._stats.quantiles import (
     predictive_limits,
     quantile_interval,
     rate_limits,
+    sample_predictive_cutoff,
 )
 from twocutoff_polars._stats.resampling import one_row_per_subject
 from twocutoff_polars._stats.sample import Ranked, Sample
-from twocutoff_polars._stats.variance import Tails
+from twocutoff_polars._stats.variance import Tails, design_effect_at, design_effect_of
 
 _Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share
 
@@ -94,16 +95,18 @@ class Empirical(Rule):
         cutoffs = self._of_classes(*sample.classes)
         return cutoffs.flagged("small_sample") if self._is_small(sample, cutoffs) else cutoffs
 
-    def exact_limits(self, sample: Sample, level: float, seed: int) -> Floats:
-        cases, controls = one_row_per_subject(sample, seed, weighted=True).classes
+    def exact_limits(self, sample: Sample, level: float) -> Floats:
+        cases, controls = sample.classes
         if not len(cases) or not len(controls):
             return np.full((2, 2), np.nan)
-        if self.sens_target and self.spec_target and cases.is_even and controls.is_even:  # which needs no `Tails`
+        plain = sample.subject is None and cases.is_even and controls.is_even
+        if self.sens_target and self.spec_target and plain:  # which needs no `Tails`
             rule_out = quantile_interval(cases, self.sens_target, level)
             rule_in = quantile_interval(controls.mirrored(), self.spec_target, level)
         else:
             tails = Tails.of(cases, controls)
-            rule_out, rule_in = _limits(tails, self._rule_out, level), _limits(tails.mirrored(), self._rule_in, level)
+            rule_out = _limits(tails, self._rule_out, level, sample, CASE)
+            rule_in = _limits(tails.mirrored(), self._rule_in, level, sample, CONTROL)
         limits = np.array([rule_out, (-rule_in[1], -rule_in[0])])
         for end in (0, 1):  # the limits of crossed cutoffs merge, as the cutoffs do
             merged = Cutoffs(*limits[:, end]).merged()
@@ -134,9 +137,14 @@ class Empirical(Rule):
         return min(ESTIMATORS[self.estimator].quantile(kept, rate), limit)
 
 
-def _limits(tails: Tails, goal: _Goal, level: float) -> tuple[float, float]:
+def _limits(tails: Tails, goal: _Goal, level: float, sample: Sample, kept: int) -> tuple[float, float]:
+    """`kept` is the outcome that `tails` has as its cases."""
     rate, predictive, prevalence = goal
-    if rate is None:
-        assert predictive is not None
-        return predictive_limits(tails, predictive, prevalence, level)
-    return rate_limits(tails, rate, level)
+    if rate is not None:
+        return rate_limits(tails, rate, level, design_effect_at(sample, kept, rate))
+    assert predictive is not None
+    end = sample_predictive_cutoff(tails.cases, tails.controls, predictive, prevalence, math.inf)
+    labelled = sample.outcome >= 0
+    zone = labelled & ((sample.marker if kept == CASE else -sample.marker) <= end)
+    effect = design_effect_of(sample, zone if zone.any() else labelled, sample.outcome == kept)
+    return predictive_limits(tails, predictive, prevalence, level, effect)

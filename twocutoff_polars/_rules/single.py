@@ -9,10 +9,9 @@ from twocutoff_polars._errors import OptionError, check_choice, check_proportion
 from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.quantiles import rate_limits, sample_quantile
-from twocutoff_polars._stats.resampling import one_row_per_subject
 from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.values import STORED_DIGITS
-from twocutoff_polars._stats.variance import Tails
+from twocutoff_polars._stats.variance import Tails, design_effect_at
 
 _TIE = 1e-12  # indices as close as this differ only by rounding
 _LAST_DIGITS = 2 * 10.0 ** (1 - STORED_DIGITS)  # storing a cutoff moves it by less than this share
@@ -77,16 +76,18 @@ class Single(Rule):
         cutoffs = Cutoffs(cutoff, cutoff, ("unreachable",) if math.isinf(cutoff) else ())
         return cutoffs.flagged("small_sample") if self._is_small(sample, cutoffs) else cutoffs
 
-    def exact_limits(self, sample: Sample, level: float, seed: int) -> Floats:
+    def exact_limits(self, sample: Sample, level: float) -> Floats:
         """Youden's cutoff gets none. It is the place of a flat maximum, for which the bootstrap does not hold."""
-        cases, controls = one_row_per_subject(sample, seed, weighted=True).classes
+        cases, controls = sample.classes
         lower = upper = math.nan
         if len(cases) and len(controls):
             tails = Tails.of(cases, controls)
             if self.sens_target:
-                lower, upper = rate_limits(tails, self.sens_target, level)
+                effect = design_effect_at(sample, CASE, self.sens_target)
+                lower, upper = rate_limits(tails, self.sens_target, level, effect)
             elif self.spec_target:
-                mirrored = rate_limits(tails.mirrored(), self.spec_target, level)
+                effect = design_effect_at(sample, CONTROL, self.spec_target)
+                mirrored = rate_limits(tails.mirrored(), self.spec_target, level, effect)
                 lower, upper = -mirrored[1], _next_above(-mirrored[0], sample)
         return np.array([(lower, upper), (lower, upper)])
 

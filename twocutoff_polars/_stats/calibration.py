@@ -31,11 +31,11 @@ class Estimate(NamedTuple):
 
 
 class Calibration:
-    """The measures of one group, from its rows that have an outcome."""
+    """The measures of one group, from its rows that have an outcome and weight."""
 
     def __init__(self, sample: Sample, level: float) -> None:
-        if (sample.outcome == UNLABELLED).any():
-            sample = sample.take(sample.outcome != UNLABELLED)
+        if not (counted := (sample.outcome != UNLABELLED) & (sample.label_weight_or_ones() != 0)).all():
+            sample = sample.take(counted)
         weight = sample.label_weight_or_ones()
         self._sample, self._level = sample, level
         self._risk, self._is_case, self._share = sample.marker, sample.outcome == CASE, weight / weight.sum()

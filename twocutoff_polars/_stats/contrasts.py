@@ -9,11 +9,11 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio, wald
-from twocutoff_polars._stats.proportions import GRAY_SHARE, HITS, METRICS, SCALE, TRIALS, tabulate
+from twocutoff_polars._stats.proportions import GRAY_SHARE, HITS, METRICS, SCALE, TRIALS, Counts, tabulate
 from twocutoff_polars._stats.roc import auc_influence, unseen_variance
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 from twocutoff_polars._stats.values import sums_by
-from twocutoff_polars._stats.variance import effective_size, pseudo_weights
+from twocutoff_polars._stats.variance import design_effect, effective_size, people_with, pseudo_weights
 
 # Unpaired DeLong holds unless one sample is this many times the other, and in the lesser, the smaller class times
 # the AUC's distance from 1 is under this number. They serve "one in five" in benchmarks/comparison_study.py.
@@ -73,11 +73,7 @@ class Contrast:
     @cached_property
     def fewest(self) -> int:
         """The number of people in the smallest class of either sample."""
-        return min(
-            int(np.count_nonzero(self._of_people(sample.outcome == label, side)))
-            for side, sample in enumerate(self._samples)
-            for label in (CASE, CONTROL)
-        )
+        return min(people_with(sample, label) for sample in self._samples for label in (CASE, CONTROL))
 
     def _proportions(self, level: float) -> list[Difference]:
         """Each side counts one more hit and one more miss, so that agreement does not give an interval of no width.
@@ -159,26 +155,28 @@ class _Proportions:
         products = people.T @ people
         totals = np.einsum("pc->c", people)
         hits, trials = totals @ HITS, totals @ TRIALS
-        pseudo = _pseudo_weight(sample, totals, np.einsum("cm,cd,dm->m", TRIALS, products, TRIALS))
+        together = np.zeros(len(sample), np.intp)
+        pseudo, doubt = _pseudo_weight(sample, together, totals), np.ones(len(METRICS))
+        if sample.subject is not None:  # the sandwich has the observed design effect, and few subjects may hide more
+            observed, worst, events = (own[0] for own in Counts(sample, together, 1).clustering())
+            effect = design_effect(observed, worst, events)
+            pseudo, doubt = pseudo * effect, effect / np.fmax(observed, 1)
         size = trials + 2 * pseudo
         padded = ratio(hits + pseudo, size)
-        errors = ratio(HITS - padded * TRIALS, size)
+        errors = ratio(HITS - padded * TRIALS, size) * np.sqrt(np.maximum(doubt, 1))
         variance = np.einsum("cm,cd,dm->m", errors, products, errors) + ratio(pseudo, size) ** 2
         return cls(ratio(hits, trials), padded, errors, variance)
 
 
-def _pseudo_weight(sample: Sample, totals: Floats, squares_of_people: Floats) -> Floats:
-    """For each metric: the expected weight of a person with the rarer of its two results, or else of any person."""
-    typical = ratio(squares_of_people, totals @ TRIALS)
+def _pseudo_weight(sample: Sample, together: Integers, totals: Floats) -> Floats:
+    """For each metric: the expected weight of a row with the rarer of its two results, or else of any row."""
     if sample.label_weight is None:
-        return typical
-    together = np.zeros(len(sample), np.intp)
+        return ratio(totals @ TRIALS, totals @ TRIALS)
     rows, squares = (tabulate(sample, together, 1, own)[0] for own in (None, sample.label_weight**2))
     expected = pseudo_weights(rows, totals, squares)[:, None]
     rarer = np.where(2 * totals @ HITS < totals @ TRIALS, HITS, TRIALS - HITS)
-    visits = ratio(squares_of_people, squares @ TRIALS)
     heaviest = (rarer * expected).max(axis=0)
-    return np.where(heaviest > 0, visits * heaviest, typical)
+    return np.where(heaviest > 0, heaviest, ratio(squares @ TRIALS, totals @ TRIALS))
 
 
 def _has_both_classes(sample: Sample) -> bool:

@@ -62,8 +62,8 @@ class Counts:
         """`everyone` says that the gray zone's share is that of all rows, with an outcome or without."""
         self._sample, self._group, self._groups = sample, group, groups
         self._places = group * np.intp(7) + _cell_of(sample)
-        self.rows = self._summed(None)
-        self.weighted = self.rows if sample.label_weight is None else self._summed(sample.label_weight)
+        self.weighted = self._summed(sample.label_weight)
+        self.rows = (self.weighted if sample.label_weight is None else self._summed(None)).astype(np.int64)
         self._unknown = np.isnan(self.weighted).any(axis=1)  # the groups that cannot be corrected
         self._everyone = None
         if everyone:
@@ -120,15 +120,16 @@ class Counts:
         return np.where(np.isnan(estimate), np.nan, [estimate, *koopman(*cases, *controls, level)])
 
     def smaller_class(self) -> Floats:
-        """The number of cases or of controls, whichever is less, counting a subject once."""
+        """The number of cases or of controls, whichever is less, counting a subject once, and no row without weight."""
         if self._sample.subject is None:
-            by_class: Floats = self.rows @ _CLASS[:, :2]
+            weight = self._sample.label_weight
+            by_class: Floats = (self.rows if weight is None else self._summed(weight != 0)) @ _CLASS[:, :2]
         else:
             by_class = self._over_people(self._people[1] @ _CLASS[:, :2] > 0)
         smaller: Floats = by_class.min(axis=1)
         return smaller
 
-    def _summed(self, weights: Floats | None) -> Floats:
+    def _summed(self, weights: Floats | Mask | None) -> Floats:
         return sums_by(self._places, weights, 7 * self._groups + 7).reshape(-1, 7)[:-1, :6]
 
     @cached_property
@@ -141,7 +142,7 @@ class Counts:
         n = self.weighted @ trials
         share = ratio(self.weighted @ hits, n)
         weight = 1 if self._sample.label_weight is None else self._typical_weight(share, hits, trials)
-        effect = 1 if self._sample.subject is None else self._design_effect(share, hits, trials)
+        effect = 1 if self._sample.subject is None else design_effect(*self.clustering(hits, trials))
         return share, ratio(n, weight * effect)
 
     def _typical_weight(self, share: Floats, hits: Floats, trials: Floats) -> Floats:
@@ -166,18 +167,19 @@ class Counts:
     def _over_people(self, values: Floats | Mask) -> Floats:
         return np.column_stack([sums_by(self._people[0], column, self._groups) for column in values.T])
 
-    def _design_effect(self, share: Floats, hits: Floats, trials: Floats) -> Floats:
-        """The factor by which repeat visits multiply the variance."""
+    def clustering(self, hits: Floats = HITS, trials: Floats = TRIALS) -> tuple[Floats, Floats, Floats]:
+        """What `design_effect` takes, to give the factor by which repeat visits multiply each variance."""
+        share = ratio(self.weighted @ hits, self.weighted @ trials)
         errors = hits - share[:, None, :] * trials  # of a row in each cell
         independent = np.einsum("gc,gcm->gm", self._squares, errors**2)
         group, tables = self._people
-        own = tables @ trials
-        if_alike = self._over_people(own**2)
-        worst = ratio(if_alike, self._squares @ trials)
+        own, own_hits = tables @ trials, tables @ hits
+        worst = ratio(self._over_people(own**2), self._squares @ trials)
         # The variance that a bootstrap of subjects converges to, against that of independent rows.
-        observed = ratio(self._over_people((tables @ hits - share[group] * own) ** 2), independent)
-        events = np.minimum(share, 1 - share) * ratio((self.weighted @ trials) ** 2, if_alike)
-        return np.where((events > 0) & (self._over_people(own > 0) > 1), design_effect(observed, worst, events), worst)
+        observed = ratio(self._over_people((own_hits - share[group] * own) ** 2), independent)
+        rarer = np.where(share[group] < 0.5, own_hits, tables @ (trials - hits))
+        events = ratio(self._over_people(rarer) ** 2, self._over_people(rarer**2))
+        return observed, worst, np.where(self._over_people(own > 0) > 1, events, 0)
 
     def _effective_at(self, prevalence: float) -> tuple[Floats, Floats]:
         """As `_effective`, where the classes are mixed in a stated proportion and only their shares are uncertain."""

@@ -106,26 +106,28 @@ def quantile_interval(cases: Ranked, share: float, level: float) -> tuple[float,
     return lower, upper
 
 
-def rate_limits(tails: Tails, target: float, level: float) -> tuple[float, float]:
-    """For the cutoff that keeps `target` of the cases, whatever they weigh."""
-    if tails.cases.is_even:
+def rate_limits(tails: Tails, target: float, level: float, effect: float = 1) -> tuple[float, float]:
+    """For the cutoff that keeps `target` of the cases, whatever they weigh. `effect` is that of repeat visits."""
+    if tails.cases.is_even and effect == 1:
         return quantile_interval(tails.cases, target, level)
     cases, cutoffs = tails.cases, _candidates(tails)
     totals, squares, expected = tails.below(cutoffs)
     lost = _typical_weights(totals, squares, expected)[:, 1]
     kept = _per(squares[-1, 1] - squares[:, 1], totals[-1, 1] - totals[:, 1])
     variance = cases.total * target * (1 - target) * (target * lost + (1 - target) * kept)
-    return _not_rejected(cutoffs, totals[:, 1] - (1 - target) * cases.total, variance, lost / 2, level)
+    return _not_rejected(cutoffs, totals[:, 1] - (1 - target) * cases.total, effect * variance, effect * lost / 2, level)
 
 
-def predictive_limits(tails: Tails, target: float, prevalence: float | None, level: float) -> tuple[float, float]:
+def predictive_limits(
+    tails: Tails, target: float, prevalence: float | None, level: float, effect: float = 1
+) -> tuple[float, float]:
     """For the cutoff below which `target` of the people are controls."""
     cutoffs, factor = _candidates(tails), _case_factor(tails.cases, tails.controls, prevalence)
     totals, squares, expected = tails.below(cutoffs)
     right, wrong = (_typical_weights(totals, squares, expected) * [1, factor]).T
     size = totals[:, 0] + factor * totals[:, 1]
     variance = size * target * (1 - target) * (target * wrong + (1 - target) * right)
-    return _not_rejected(cutoffs, factor * totals[:, 1] - (1 - target) * size, variance, wrong / 2, level)
+    return _not_rejected(cutoffs, factor * totals[:, 1] - (1 - target) * size, effect * variance, effect * wrong / 2, level)
 
 
 def _cases_lost(cases: Ranked, share: float) -> int:

@@ -5,7 +5,6 @@ The draws follow the order of the rows, so callers first put them in one that de
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -64,16 +63,14 @@ def poisson_copies(seeds: Integers, count: int) -> Iterator[Integers]:
         yield steps.searchsorted(row_hash([seeds, salt, salt, salt]) / 2.0**64)
 
 
-def one_row_per_subject(sample: Sample, seed: int, weighted: bool = False) -> Sample:
-    """A seeded choice among each subject's labelled rows. If `weighted`, a row stands for all of them."""
+def one_row_per_subject(sample: Sample, seed: int) -> Sample:
+    """A seeded choice among each subject's labelled rows."""
     if sample.subject is None:
         return sample
     sample = sample.take(sample.outcome != UNLABELLED)
     assert sample.subject is not None
     shuffled = np.random.default_rng(seed).permutation(sample.order())
-    _, first, visits = np.unique(sample.subject[shuffled], return_index=True, return_counts=True)
-    chosen = sample.take(shuffled[first])
-    return replace(chosen, weight=visits * (1.0 if chosen.weight is None else chosen.weight)) if weighted else chosen
+    return sample.take(shuffled[np.unique(sample.subject[shuffled], return_index=True)[1]])
 
 
 def has_repeat_visits(sample: Sample) -> bool:

@@ -11,7 +11,14 @@ from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.inference import wilson, z_score
 from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
 from twocutoff_polars._stats.values import distinct
-from twocutoff_polars._stats.variance import Subjects, Tails, effective_rows, worst_design_effect
+from twocutoff_polars._stats.variance import (
+    Subjects,
+    Tails,
+    design_effect_of,
+    effective_rows,
+    people_with,
+    worst_design_effect,
+)
 
 # DeLong's interval holds with this many people in the smaller class, and this many times the distance from 0 or 1.
 # They serve the AUC's coverage in benchmarks/coverage_study.py.
@@ -41,13 +48,10 @@ def roc_points(sample: Sample) -> Roc:
 class Auc:
     value: float = math.nan
     variance: float = math.nan  # DeLong's
-    cases: float = 0  # the effective number of people
+    cases: float = 0  # the effective number
     controls: float = 0
+    fewest: float = 0  # the effective number of people in the smaller class
     unseen: float = 0  # see `unseen_variance`
-
-    @property
-    def fewest(self) -> float:
-        return min(self.cases, self.controls)
 
     def wald(self, level: float = 0.95) -> tuple[float, float]:
         reach = z_score(level) * math.sqrt(self.variance)
@@ -71,23 +75,25 @@ class Auc:
 def area(sample: Sample) -> float:
     """The AUC alone."""
     cases, controls = sample.classes
-    return cases.mean(_placements(cases, controls)) if len(cases) and len(controls) else math.nan
+    return cases.mean(_placements(cases.values, controls)) if len(cases) and len(controls) else math.nan
 
 
 def auc_of(sample: Sample) -> Auc:
     """The AUC with DeLong's variance, in which a subject's rows are one cluster."""
     cases, controls = sample.classes
     if min(len(cases), len(controls)) < 2:
-        return Auc(area(sample), math.nan, len(cases), len(controls))
+        return Auc(area(sample), math.nan, len(cases), len(controls), min(len(cases), len(controls)))
+    m, n = effective_rows(cases), effective_rows(controls)
+    fewest = min(m / _visits(sample, CASE), n / _visits(sample, CONTROL))
     if sample.subject is None:
         value, of_cases, of_controls = _influences(cases, controls, (len(cases), len(controls)))
         variance = float(np.square(of_cases).sum() + np.square(of_controls).sum())
     else:
         value, influence = auc_influence(sample)
         variance = Subjects.of(sample.subject).variance(influence)
-    m = effective_rows(cases) / _visits(sample, CASE)
-    n = effective_rows(controls) / _visits(sample, CONTROL)
-    return Auc(value, variance, m, n, unseen_variance(sample))
+        m /= design_effect_of(sample, sample.outcome == CASE, _placements(sample.marker, controls))
+        n /= design_effect_of(sample, sample.outcome == CONTROL, _placements(sample.marker, cases))
+    return Auc(value, variance, m, n, fewest, unseen_variance(sample))
 
 
 def unseen_variance(sample: Sample) -> float:
@@ -159,19 +165,19 @@ def outlying(wilcoxons: Sequence[Wilcoxon], families: Sequence[str | None]) -> l
     return list(map(bool, np.abs(values - typical[family] * variances) > _OUTLYING_Z * np.sqrt(variances)))
 
 
-def _placements(own: Ranked, others: Ranked) -> Floats:
-    """DeLong's placement values: for each of `own`, the share of `others` that lie below it. Ties count half."""
-    below = np.searchsorted(others.values, own.values)
-    tied = np.flatnonzero(others.values.take(below, mode="clip") == own.values)
+def _placements(values: Floats, others: Ranked) -> Floats:
+    """DeLong's placement values: for each of `values`, the share of `others` that lie below it. Ties count half."""
+    below = np.searchsorted(others.values, values)
+    tied = np.flatnonzero(others.values.take(below, mode="clip") == values)
     mass = others.mass(below) / others.total
-    not_above = np.searchsorted(others.values, own.values[tied], "right")
+    not_above = np.searchsorted(others.values, values[tied], "right")
     mass[tied] = (mass[tied] + others.mass(not_above) / others.total) / 2
     return mass
 
 
 def _influences(cases: Ranked, controls: Ranked, people: tuple[int, int]) -> tuple[float, Floats, Floats]:
     """The AUC, and each case's and each control's influence on it."""
-    placements = _placements(cases, controls), 1 - _placements(controls, cases)
+    placements = _placements(cases.values, controls), 1 - _placements(controls.values, cases)
     value = cases.mean(placements[0])
     for own, placed, count in zip((cases, controls), placements, people, strict=True):
         placed -= value
@@ -190,4 +196,4 @@ def _visits(sample: Sample, label: int) -> float:
     """The design effect of one class's repeat visits, taken as wholly alike."""
     if sample.subject is None:
         return 1
-    return worst_design_effect(len(sample.classes[label == CONTROL]), sample.people(label))
+    return worst_design_effect(len(sample.classes[label == CONTROL]), people_with(sample, label))

@@ -15,7 +15,7 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.sample import Ranked
+from twocutoff_polars._stats.sample import CONTROL, Ranked, Sample
 from twocutoff_polars._stats.values import sums_by
 
 
@@ -51,10 +51,41 @@ def worst_design_effect(rows: int, people: int) -> float:
 def design_effect(observed: Floats, worst: Floats, events: Floats) -> Floats:
     """The observed design effect, shrunk towards the `worst`, since few events say little about how alike visits are.
 
-    The worst case counts as two events. That serves the repeat visits of benchmarks/coverage_study.py.
+    `events` is the effective number of subjects who have the rarer result, and the worst case counts as two more. That
+    serves the repeat visits of benchmarks/coverage_study.py. The mean is geometric, so that the worst case of large
+    clusters, which may be hundreds, does not swamp what many of them show.
     """
-    trust = events / (events + 2)
-    return trust * np.maximum(observed, 1) + (1 - trust) * worst
+    trust = np.where(events > 0, events / (events + 2), 0)
+    effect: Floats = np.fmax(observed, 1) ** trust * worst ** (1 - trust)
+    return effect
+
+
+def design_effect_of(sample: Sample, rows: Mask, shares: Floats | Mask) -> float:
+    """That of the weighted mean, over these rows, of something between 0 and 1."""
+    if sample.subject is None or not (rows := rows & (sample.label_weight_or_ones() > 0)).any():
+        return 1
+    subjects, weights, shares = Subjects.of(sample.subject[rows]), sample.label_weight_or_ones()[rows], shares[rows]
+    mean = np.average(shares, weights=weights)
+    observed, worst = (
+        ratio(subjects.variance(own), np.square(own).sum()) for own in (weights * (shares - mean), weights)
+    )
+    events = effective_size(subjects.sums(weights * (shares if mean < 0.5 else 1 - shares)))
+    return round(float(design_effect(observed, worst, np.array(events * (subjects.count(weights > 0) > 1)))), 9)
+
+
+def design_effect_at(sample: Sample, label: int, share: float) -> float:
+    """That of the share of one class which is kept by a cutoff that aims at `share` of it."""
+    own = sample.classes[label == CONTROL]
+    if sample.subject is None or not len(own):
+        return 1
+    own, marker = (own.mirrored(), -sample.marker) if label == CONTROL else (own, sample.marker)
+    cutoff = own.values[min(own.count_within((1 - share) * own.total), len(own) - 1)]
+    return design_effect_of(sample, sample.outcome == label, marker <= cutoff)
+
+
+def people_with(sample: Sample, label: int) -> int:
+    """How many people have this outcome in a row that has weight."""
+    return Subjects.of(sample.subject).count((sample.outcome == label) & (sample.label_weight_or_ones() != 0))
 
 
 @dataclass(frozen=True)

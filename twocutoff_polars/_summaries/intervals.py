@@ -152,7 +152,7 @@ def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap)
         intact &= borrowed.unchanged
         limits[intact], alone = borrowed.limits[intact], intact & ~borrowed.members
     for group in np.flatnonzero(alone).tolist():
-        limits[group] = rule.exact_limits(samples[group].oriented(again.signs[group]), level, bootstrap.seed)
+        limits[group] = rule.exact_limits(samples[group].oriented(again.signs[group]), level)
     if bootstrap.resamples and rule.bootstrapped and np.isnan(limits[intact]).any():
         with bootstrap.workers.bar(bootstrap.resamples, "resample") as advance:
             reruns = again.run(islice(again.resamples(bootstrap.seed), bootstrap.resamples), advance)
