@@ -55,7 +55,10 @@ def test_rules_get_mcnemars_test_and_holms_adjustment(registry, two, one):
     both = pl.DataFrame({"a": one["zone"], "b": other["zone"], "y": registry["amyloid"]}).drop_nulls()
     kept = both.filter(y=1).select(pl.col("a", "b") != "Negative").to_numpy()
     assert found["n"][2] == both.height
-    assert found["p_value"][2] == pytest.approx(mcnemar(np.bincount(kept @ [2, 1]).reshape(2, 2)).pvalue)
+    frozen = (tc.classify(own, name, cutoffs=tc.cutoffs(own)) for own, name in ((one, "ptau217"), (other, "gfap")))
+    exact = tc.compare_rules(*frozen).filter(metric="rule_out_sensitivity")["p_value"].item()
+    assert exact == pytest.approx(mcnemar(np.bincount(kept @ [2, 1]).reshape(2, 2)).pvalue)
+    assert found["p_value"][2] >= exact
     np.testing.assert_allclose(found["p_adjusted"], multipletests(found["p_value"], method="holm")[1])
 
 

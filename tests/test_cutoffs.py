@@ -89,7 +89,7 @@ def test_a_threshold_maps_through_a_known_curve():
     options = {"biomarker": "x", "outcome": "y", "risk": "r", "sens_target": 0.95, "spec_target": 0.95}
     found = row(tc.cutoffs_sensspec(frame, enforce_targets=False, **options))
     assert (found["c_L"], found["c_H"]) == pytest.approx((10 * found["T_L"] ** 0.5, 10 * found["T_H"] ** 0.5), abs=0.01)
-    on_risk = row(tc.cutoffs_empirical(frame, "r", "y"))
+    on_risk = row(tc.cutoffs_empirical(frame, "r", "y", estimator="sample"))
     assert (found["T_L"], found["T_H"], found["flags"]) == (on_risk["c_L"], on_risk["c_H"], "")
 
 
@@ -130,20 +130,24 @@ def test_empirical_cutoffs_equal_a_search_of_every_value(seed):
     target = [0.9, 0.95, 0.93, 1.0][seed % 4]
     low = max(v for v in cases if (cases >= v).mean() >= target)
     high = min(v for v in controls if (controls <= v).mean() >= target)
-    found = row(tc.cutoffs_empirical(frame, "x", "y", sens_target=target, spec_target=target, direction="higher"))
+    options = {"sens_target": target, "spec_target": target, "estimator": "sample"}
+    found = row(tc.cutoffs_empirical(frame, "x", "y", direction="higher", **options))
     assert (found["c_L"], found["c_H"]) == ((low, high) if low <= high else pytest.approx([(low + high) / 2] * 2))
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_predictive_targets_give_the_largest_zones_that_meet_them(seed):
+@pytest.mark.parametrize("estimator", ["sample", "population"])
+def test_predictive_targets_give_the_largest_zones_that_meet_them(seed, estimator):
     frame = binormal(150, 250, [1.2, 3.0][seed % 2], seed).with_columns(pl.col("x").round(2))
     prevalence = [None, None, 0.2, 0.6][seed % 4]
-    zones = tc.cutoffs_empirical(frame, "x", "y", npv_target=0.93, ppv_target=0.85, prevalence=prevalence)
+    zones = tc.cutoffs_empirical(
+        frame, "x", "y", npv_target=0.93, ppv_target=0.85, prevalence=prevalence, estimator=estimator
+    )
     found = tc.evaluate(zones, prevalence=prevalence).row(0, named=True)
     assert found["c_L"] <= found["c_H"]
     assert found["npv"] >= 0.93 - 1e-9 if np.isfinite(found["c_L"]) else "unreachable" in found["flags"]
     assert found["ppv"] >= 0.85 - 1e-9 if np.isfinite(found["c_H"]) else "unreachable" in found["flags"]
-    if not seed % 2:
+    if not seed % 2 and estimator == "sample":
         x, y = frame["x"].to_numpy(), frame["y"].to_numpy()
         weight = np.ones(400) if prevalence is None else np.where(y, prevalence / 150, (1 - prevalence) / 250)
         met = [v for v in x if (x < v).sum() >= 20 and np.average(1 - y[x < v], weights=weight[x < v]) >= 0.93 - 1e-9]

@@ -57,7 +57,9 @@ def test_the_whole_method(name, column):
 def test_empirical_cutoffs_match(name, column):
     data, roles = real(name, column)
     for expected in EXPECTED[name][column]["cutoffs"]:
-        zones = tc.cutoffs_empirical(data, **roles, sens_target=expected["target"], spec_target=expected["target"])
+        zones = tc.cutoffs_empirical(
+            data, **roles, sens_target=expected["target"], spec_target=expected["target"], estimator="sample"
+        )
         row = tc.cutoffs(zones).row(0, named=True)
         pair = sorted([expected["rule_out"], expected["rule_in"]])
         pair = [sum(pair) / 2] * 2 if expected["crossed"] else pair

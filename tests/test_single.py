@@ -40,7 +40,10 @@ def test_each_goal_is_the_best_point_of_the_weighted_roc_curve(seed):
     expected = [youden(rows["y"], rows["x"], rows["w"]), thresholds[hits >= 0.9][0], thresholds[alarms <= 0.1][-1]]
     for sign in (1, -1):
         turned = rows.with_columns(pl.col("x") * sign)
-        assert [sign * tc.cutoffs_single(turned, "x", "y", weights="w", **goal)["c_L"][0] for goal in GOALS] == expected
+        assert [
+            sign * tc.cutoffs_single(turned, "x", "y", weights="w", estimator="sample", **goal)["c_L"][0]
+            for goal in GOALS
+        ] == expected
 
 
 @pytest.mark.parametrize("goal", GOALS)

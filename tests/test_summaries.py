@@ -145,7 +145,8 @@ def test_a_useless_marker_does_not_score_above_chance_in_subgroups():
 
 
 def test_biomarkers_are_compared_on_the_people_who_have_both(registry):
-    zones = tc.cutoffs_empirical(registry, MARKERS, "amyloid")
+    frozen = tc.cutoffs(tc.cutoffs_empirical(registry, MARKERS, "amyloid"))
+    zones = tc.classify(registry, MARKERS, cutoffs=frozen, outcome="amyloid")
     found = tc.compare_biomarkers(zones)
     both = registry.drop_nulls(["ab_ratio", "gfap", "amyloid"])
     pair = found.filter(biomarker="ab_ratio", versus="gfap")

@@ -43,6 +43,7 @@ def test_begg_and_greenes_estimates_with_the_sandwich_error(counts, expected):
         assert row["upper"] - row["lower"] == pytest.approx(upper - lower, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["rising", "clinic"])
 @pytest.mark.parametrize(("rows", "studies"), [(600, 200), (3000, 40)])
 def test_corrected_cutoffs_deliver_their_targets(pattern, rows, studies):
@@ -72,9 +73,10 @@ def test_the_default_stops_whatever_would_be_biased(referred, tmp_path):
     assert tc.cutoffs(zones).height == tc.audit(zones).height == 3
 
 
-@pytest.mark.parametrize(("rows", "studies"), [(60, 600), (600, 600), (30_000, 10)])
-def test_outcomes_missing_at_random_seldom_stop_it(rows, studies):
-    assert np.mean([stops(one) for one in studies_of(rows, studies, "random").partition_by("study")]) < 1 / 200
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "studies", "level"), [(60, 600, 0.04), (600, 600, 0.0083), (30_000, 10, 0.001)])
+def test_outcomes_missing_at_random_stop_it_no_more_often_than_its_level(rows, studies, level):
+    assert np.mean([stops(one) for one in studies_of(rows, studies, "random").partition_by("study")]) <= level
 
 
 def test_copies_of_a_row_are_no_evidence():

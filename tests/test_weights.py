@@ -48,7 +48,7 @@ def test_metrics_agree_with_rs_survey():
 @pytest.mark.parametrize("marker", ["ptau217", "ab_ratio"])
 def test_whole_numbers_act_as_repeated_rows(weighted, marker, targets):
     rows = weighted.with_columns(p=pl.col("ptau217").clip(0, 1))
-    roles = {"by": "site", "risk": "p", **targets}
+    roles = {"by": "site", "risk": "p", "estimator": "sample", **targets}
     ours = tc.cutoffs_empirical(rows, marker, "amyloid", weights="w", **roles)
     theirs = tc.cutoffs_empirical(repeated(rows), marker, "amyloid", **roles)
     assert_frame_equal(tc.evaluate(ours).drop("n", "n_excluded"), tc.evaluate(theirs).drop("n", "n_excluded"))

@@ -222,7 +222,9 @@ def _forget_marker(frame: Frame, history: History, other: Roles, used: Collectio
     """Drop what was found for the marker before, and undo its stacking. The other roles stay."""
     before = history.roles
     stays_long = other.markers == ("value",) or other.biomarker_name == "biomarker"
-    if stacked_markers(frame, before) and not stays_long:
+    if before.stacked and not stays_long:
+        if gone := {"biomarker", "value"} - set(names_of(frame)):  # each person would count once for each marker
+            raise column_gone(min(gone))
         frame, history = unstack(frame, history, used)
     stale = {"direction", "fit_direction"} & set(history.columns)
     roles = replace(before, markers=other.markers, stacked=other.stacked, biomarker_name=other.biomarker_name)

@@ -200,7 +200,7 @@ def assign(table: Table, sample: Sample, by: Iterable[str], draw: Callable[[Samp
     measured = ~np.isnan(sample.marker)
     if person is not None:
         measured = (np.bincount(person, measured) > 0)[person]
-    marks = rank_marks(table, sample.marker, by) if table.subject is None else None
+    marks = _rank_hashes(table, sample.marker, by) if table.subject is None else None
     sites = table.grouped(by, biomarker=person is None)
     people = Sample(sample.marker, sample.outcome, subject=person)
     assigned = np.zeros(table.height, np.int16)
@@ -221,7 +221,7 @@ def assign(table: Table, sample: Sample, by: Iterable[str], draw: Callable[[Samp
     return assigned
 
 
-def rank_marks(table: Table, marker: Floats, by: Iterable[str]) -> Integers:
+def _rank_hashes(table: Table, marker: Floats, by: Iterable[str]) -> Integers:
     """A hash of each value's rank in its group, counted from the end that is nearer to zero."""
     groups, marks = table.grouped(by), np.zeros(table.height, np.uint64)
     measured = ~np.isnan(marker)

@@ -1,5 +1,6 @@
 """The two sides of a comparison: which of their rows belong together, and the table of their differences."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.call import Call
@@ -15,7 +17,6 @@ from twocutoff_polars._frame.groups import tidy_key
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
 from twocutoff_polars._frame.stacking import source_rows
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._model.fitting import rank_marks
 from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.contrasts import Contrast, Difference
@@ -192,16 +193,23 @@ def _seeds_of_people(compared: Sequence[Compared]) -> list[Integers]:
         for one in compared
     ]
     distinct, person = np.unique(np.concatenate(people), return_inverse=True)
-    marks = [
-        row_hash([rank_marks(one.table, one.table.score, one.table.roles.by), one.table.outcome + 2])
-        for one in compared
-    ]
+    marks = [_row_hashes(one.table) for one in compared]
     seeds = np.zeros(len(distinct), np.uint64)
     np.add.at(seeds, person, np.concatenate(marks))
     order = np.argsort(seeds)
     among_equals = np.empty_like(order)
     among_equals[order] = np.arange(len(order)) - seeds[order].searchsorted(seeds[order])
     return np.split(row_hash([seeds, among_equals])[person], len(compared))
+
+
+def _row_hashes(table: Table) -> Integers:
+    """Of each row's group, rank from the controls' end, zone, outcome and weight. 0 for a row without a value."""
+    groups, measured = table.groups, ~np.isnan(table.score)
+    labels = groups.on_rows(np.array([zlib.crc32(repr(label).encode()) for label in groups.labels]), 0)
+    rising = pl.Series(table.score * table.directions("direction"), nan_to_null=True)
+    ranks = pl.DataFrame({"value": rising, "group": groups.ids}).select(pl.col("value").rank("dense").over("group"))
+    rest = Sample(table.score, table.outcome, weight=table.weight).digest()
+    return row_hash([labels, ranks.to_series().fill_null(0).to_numpy(), table.zone + 1, rest]) * measured
 
 
 def specimens_of_markers(table: Table, visit: str | None) -> Integers:
