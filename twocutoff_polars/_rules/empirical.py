@@ -16,7 +16,7 @@ from twocutoff_polars._stats.quantiles import (
     sample_predictive_cutoff,
 )
 from twocutoff_polars._stats.resampling import one_row_per_subject
-from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
 from twocutoff_polars._stats.variance import Tails, design_effect_at, design_effect_of
 
 _Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share

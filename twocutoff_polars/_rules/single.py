@@ -9,7 +9,7 @@ from twocutoff_polars._errors import OptionError, check_choice, check_proportion
 from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.quantiles import rate_limits, sample_quantile
-from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
 from twocutoff_polars._stats.values import STORED_DIGITS
 from twocutoff_polars._stats.variance import Tails, design_effect_at
 
