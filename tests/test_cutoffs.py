@@ -250,10 +250,10 @@ def test_a_stricter_target_never_narrows_the_gray_zone(enforce):
 
 
 def test_a_skewed_marker_gets_its_loess_unless_the_recipe_is_literal():
-    rows = tc.datasets.registry(10, 1000)
+    rows = tc.datasets.registry(60, 1000)
     for recipe, expected in (("robust", 0), ("original", 1)):
         zones = tc.cutoffs_sensspec(adjust(rows, recipe=recipe), enforce_targets=False)
-        assert tc.cutoffs(zones)["flags"].str.contains("isotonic").mean() == pytest.approx(expected, abs=0.2)
+        assert tc.cutoffs(zones)["flags"].str.contains("isotonic").mean() == pytest.approx(expected, abs=0.1)
 
 
 def test_a_direction_that_the_data_do_not_support_is_flagged():

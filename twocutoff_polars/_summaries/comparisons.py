@@ -41,7 +41,6 @@ from twocutoff_polars._summaries.pairing import (
     SAME_ROWS,
     Compared,
     Comparison,
-    Side,
     derivation_columns,
     difference_columns,
     paired,
@@ -222,11 +221,14 @@ def _rules_table(tables: Sequence[Table], shared: Sequence[str], level: float) -
     for table, order in zip(tables, orders, strict=True):
         _check_same_people(tables[leader], table, order)
 
-    def side(rule: int, group: int) -> Side:
-        return rules[rule].side(group, orders[rule][groups.rows(group)])
+    def pair(group: int, *two: int) -> Comparison:
+        rows = [orders[rule][groups.rows(group)] for rule in two]
+        zoned = np.all([tables[rule].zone[own] >= 0 for rule, own in zip(two, rows, strict=True)], axis=0)
+        first, second = (rules[rule].side(group, own[zoned]) for rule, own in zip(two, rows, strict=True))
+        return Comparison(first, second, group)
 
     compared = [(group, *pair) for group in range(len(groups)) for pair in combinations(range(len(tables)), 2)]
-    pairs = [Comparison(side(a, group), side(b, group), group) for group, a, b in compared]
+    pairs = [pair(*one) for one in compared]
     group, first, second = np.array(compared, np.intp).reshape(-1, 3).repeat(len(METRICS), axis=0).T
 
     def biomarkers(of_frames: Integers) -> pl.Series:
