@@ -3,8 +3,10 @@
 import numpy as np
 import polars as pl
 import pytest
+from designs_laboratory import rounded_results
 from matplotlib.colors import to_hex
 from polars.testing import assert_frame_equal
+from populations import POPULATIONS
 from scipy.special import expit, logit, ndtri
 from support import CONFOUNDERS
 from verification_study import studies_of
@@ -72,7 +74,9 @@ def test_zones_on_risk_agree_with_simulation(registry, model):
     assert_agrees(tc.robustness(zones, cv=0.08, bias=0.05, model=model, by=[]), copies, zone)
 
 
-def test_an_out_of_fold_risk_moves_as_the_prediction_does(registry, model):
+def test_an_out_of_fold_risk_moves_as_the_prediction_does(registry):
+    registry = registry.with_columns(pl.col("ab_ratio") + np.linspace(0, 1e-5, registry.height))  # no longer rounded
+    model = tc.fit(registry, "ab_ratio", "amyloid", CONFOUNDERS, by="site")
     zones = tc.cutoffs_empirical(model.data, "adjusted_risk")
     before, after = (model.predict(registry.with_columns(pl.col("ab_ratio") * own)) for own in (1, 0.9))
     risks = [logit(frame["adjusted_risk"].to_numpy()) for frame in (zones, before, after)]
@@ -229,3 +233,37 @@ def test_a_model_of_other_rows_is_refused(registry):
     model, other = (tc.fit(rows, "ptau217", "amyloid", "age") for rows in (registry, registry.head(300)))
     with pytest.raises(tc.DataError, match="does not give the risk"):
         tc.robustness(tc.cutoffs_empirical(model.data, "adjusted_risk"), model=other)
+
+
+@pytest.mark.parametrize("population", POPULATIONS)
+@pytest.mark.parametrize(("cv", "bias"), [(0, -0.01), (0, 0.01), (0.1, -0.1)])
+def test_rounded_results_agree_with_rounding_again(population, cv, bias):
+    found = rounded_results(population, 1, cv, bias)
+    assert found[::2] == pytest.approx(found[1::2], abs=0.01)
+
+
+@pytest.mark.parametrize("closed", ["both", "left", "right", "none", "positive"])
+@pytest.mark.parametrize("direction", ["higher", "lower"])
+@pytest.mark.parametrize("cutoffs", [(0.2, 0.4), (0.17, 0.43), (0.3, 0.3), (0.1, np.inf)])
+def test_evenly_spread_results_are_rounded_again_exactly(closed, direction, cutoffs):
+    def zones(factor):
+        rows = pl.DataFrame({"x": (np.arange(0.5, 9500) / 10_000 * factor).round(1), "y": np.arange(9500) % 2})
+        return tc.classify(rows, "x", *cutoffs, outcome="y", closed=closed, direction=direction)
+
+    for bias in (-0.2, 0.3):
+        found, expected = tc.robustness(zones(1), cv=0, bias=bias), tc.evaluate(zones(1 + bias))
+        assert found[PROMISED].row(0) == pytest.approx(expected[PROMISED].row(0), abs=0.003)
+
+
+def test_rounded_results_allow_some_bias_on_the_marker_and_on_risk(registry):
+    def rounded(factor):
+        return registry.with_columns((pl.col("ptau217") * factor).round(1).clip(0.1))
+
+    own = tc.fit(rounded(1), "ptau217", "amyloid", "age")
+    for score, cutoffs in (("ptau217", (0.2, 0.4)), ("adjusted_risk", (0.15, 0.6))):
+        zones, moved = (tc.classify(own.predict(rounded(factor)), score, *cutoffs) for factor in (1, 0.95))
+        expected = tc.evaluate(moved)[PROMISED].row(0)
+        found = tc.robustness(zones, cv=0, bias=-0.05, model=own)[PROMISED].row(0)
+        assert found == pytest.approx(expected, abs=0.015)
+        allowed = tc.allowable_bias(zones, min_sensitivity=found[0], model=own)
+        assert allowed["lowest_bias"].item() == pytest.approx(-0.05, abs=1e-4)

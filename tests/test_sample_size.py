@@ -52,7 +52,8 @@ def test_the_derivation_size_follows_the_beta_law(target, floor):
         return beta(n - rank + 1, rank)
 
     n, probability, mean = tc.derivation_size(float(target), floor).row(0)
-    assert (probability, mean) == pytest.approx((delivered(n).sf(floor), delivered(n).mean()))
+    assert probability == pytest.approx(delivered(n).sf(floor))
+    assert mean == pytest.approx(min(float(target), n / (n + 1)))
     assert delivered(n - 1).sf(floor) < 0.95 <= min(delivered(more).sf(floor) for more in range(n, 3 * n))
 
 
@@ -62,9 +63,12 @@ def test_cutoffs_empirical_delivers_what_derivation_size_says():
     ill = np.tile(np.arange(2 * n) < n, studies)
     rows = pl.DataFrame({"x": np.random.default_rng(0).random(len(ill)) + ill / 2, "ill": ill})
     rows = rows.with_columns(study=pl.int_range(pl.len()) // (2 * n))
-    cutoffs = tc.cutoffs(tc.cutoffs_empirical(rows, "x", "ill", by="study", direction="higher"))
-    delivered = 1.5 - cutoffs["c_L"].to_numpy()
-    assert (delivered >= 0.88).mean() == pytest.approx(probability, abs=3 * (0.16 / studies) ** 0.5)
+    delivered, by_sample = (
+        1.5 - tc.cutoffs(tc.cutoffs_empirical(rows, "x", "ill", by="study", direction="higher", estimator=own))["c_L"]
+        for own in ("population", "sample")
+    )
+    assert (by_sample >= 0.88).mean() == pytest.approx(probability, abs=3 * (0.16 / studies) ** 0.5)
+    assert (delivered >= by_sample).all()
     assert delivered.mean() == pytest.approx(mean, abs=3 * delivered.std() / studies**0.5)
 
 

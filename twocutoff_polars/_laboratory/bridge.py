@@ -51,6 +51,8 @@ def bridge(
 ) -> FrameT:
     """How a new lot or platform reads beside the old one, by Passing–Bablok regression, and where the cutoffs go.
 
+    The regression is the equivariant one, so the two may have different units.
+
     Args:
         pairs: A row for each sample. A group needs from 10 to 5,000 that have both results.
         old: The column of results on the lot that the cutoffs are for.
@@ -96,7 +98,7 @@ def transfer(
 
     Returns:
         The table with `c_L` and `c_H` moved, and further `flags`. Its other columns are as they were. Its rows repeat
-        for a key in `by` that it lacks.
+        for a key in `by` that it lacks. The rows of a site without pairs stay as they are.
 
     Examples:
         >>> pairs = pl.DataFrame({"lot_1": range(1, 21), "lot_2": range(3, 43, 2)})
@@ -206,17 +208,17 @@ class _OldCutoffs:
         others = {"biomarker", *self.shared_keys(groups).values()}
         return {name: key for name, key in self.keys.items() if name not in others}
 
+    def grouped(self, groups: Groups) -> Groups:
+        """The table's rows, by the keys that they share with the pairs."""
+        return Groups({name: self.keys[theirs] for name, theirs in self.shared_keys(groups).items()}, self.table.height)
+
     def rows_for(self, groups: Groups) -> list[Integers]:
-        """Each group's rows of the table. Every group and every row must find a partner."""
-        shared = self.shared_keys(groups)
-        own = Groups({name: self.keys[theirs] for name, theirs in shared.items()}, self.table.height)
+        """Each group's rows of the table. Every group must have some."""
+        own = self.grouped(groups)
         places = groups.places_among(own.keys)
         if None in places:
             lacking = groups.name(places.index(None))
             raise DataError(f"The cutoffs table has no row for the pairs at {lacking}. Filter those out.")
-        if places and (unused := set(range(len(own))) - set(places)):
-            lacking = own.name(min(unused))
-            raise DataError(f"There are no pairs for the cutoffs at {lacking}. Filter those out of the table.")
         return [own.row_numbers(place) for place in places if place is not None]
 
 
@@ -285,6 +287,16 @@ def _new_cutoffs(pairs: _Pairs, before: _OldCutoffs) -> pl.DataFrame:
     )
     shared = before.shared_keys(pairs.groups)
     added = [picked(key, group) for name, key in pairs.groups.keys.items() if name not in shared]
+    if len(row) and len(left := np.setdiff1d(np.arange(before.table.height), row)):
+        own = before.grouped(pairs.groups)
+        if added:
+            raise DataError(
+                f"There are no pairs for the cutoffs at {own.name(own.ids[left[0]])}, so they have no "
+                f"{added[0].name!r}. Filter those out of the table, or take that key out of by=."
+            )
+        unmoved = before.table[left].with_columns(flags=flags_column(map(before.flags, left.tolist())))
+        table = pl.concat([table, unmoved], how="vertical_relaxed")
+        return table[np.argsort(own.ids[np.append(row, left)], kind="stable")]
     place = table.columns.index("biomarker") + 1 if "biomarker" in table.columns else 0  # where `cutoffs()` has keys
     return pl.DataFrame([*table.get_columns()[:place], *added, *table.get_columns()[place:]])
 

@@ -20,7 +20,8 @@ from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.origin import has_inputs_of, may_have_scored
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, expit
-from twocutoff_polars._stats.assay_error import EXPECTED, expected_metrics, turning_points, zone_probabilities
+from twocutoff_polars._stats.assay_error import EXPECTED, Rounding, expected_metrics, share_below, turning_points
+from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.proportions import GRAY, NEGATIVE
 from twocutoff_polars._summaries.common import (
     classified,
@@ -39,6 +40,7 @@ _PROMISED = ("rule_out_sensitivity", "rule_in_specificity")
 _ROUNDING = 1e-12  # a metric that equals its limit meets it
 
 _FACTOR_ROUNDING = 1e-14  # the relative rounding error of a cutoff divided by a marker, with room to spare
+_ON_CUTOFF = 1e-6  # in steps of the rounding
 _OWN_MODEL = "Pass the model that gave the risk, and take the zones from its .data or its .predict(rows)."
 
 
@@ -57,7 +59,7 @@ def robustness(
     """The performance to expect of the frame's cutoffs, if an assay adds imprecision and bias to its values.
 
     The error is log-normal and in proportion to the value, so the marker must not be negative. Nothing is simulated.
-    A role that is not given is taken from the earlier steps.
+    Rounded results are rounded again after the error. A role that is not given is taken from the earlier steps.
 
     Args:
         frame: A frame with zones and an outcome.
@@ -255,17 +257,23 @@ class _Factors(NamedTuple):
 
     low: Floats
     high: Floats
+    reach: Floats  # with `tilt`, where the value truly lay; see `share_below`
+    tilt: Floats
     sign: Integers  # the marker's
     closed: str
 
     def probabilities(self, cv: float, bias: Floats) -> Floats:
         """For each zone, each row's probability of it. `bias` has a value for each row."""
+        below, not_above = (share_below(end, self.reach, self.tilt, cv, bias) for end in (self.low, self.high))
+        rising = np.array([below, not_above - below, 1 - not_above])
+        probabilities = np.where(self.sign > 0, rising, rising[::-1])
         if cv > _FACTOR_ROUNDING:
-            return zone_probabilities(self.low, self.high, self.sign, cv, bias)
+            return probabilities
         # 10% more than 0.1 is on a cutoff of 0.11, though not in binary.
         factor, slack = 1 + bias, _FACTOR_ROUNDING * (bias != 0)
         low, high = (np.where(np.abs(end / factor - 1) <= slack, factor, end) for end in (self.low, self.high))
-        return np.eye(3)[:, zone_rule(factor, low, high, self.sign, self.closed)]
+        certain = np.eye(3)[:, zone_rule(factor, low, high, self.sign, self.closed)]
+        return np.where((self.reach > 0) & (bias != 0), probabilities, certain)
 
 
 def _factors_of(table: Table, model: Model | None) -> _Factors:
@@ -277,21 +285,37 @@ def _factors_of(table: Table, model: Model | None) -> _Factors:
             "error in percent has no meaning there. Classify on the scale that the assay reports, not on logs or "
             "z-scores, and set readings below zero to zero."
         )
-    low, high, sign = _through_model(table, model) if model and table.history.on_risk else _on_marker(table)
-    return _Factors(low[zoned], high[zoned], sign[zoned], table.history.boundary)
+    step, tilt = np.zeros((2, table.height))
+    sample = table.sample(table.marker)
+    for group in range(len(table.groups)):
+        rows = table.groups.row_numbers(group, zoned)
+        step[rows], tilt[rows] = Rounding.of(sample.take(rows))
+    # A zero that was rounded stands for the half step above it. Any other stays zero.
+    reach = np.minimum(step / 2, np.where(table.marker == 0, step / 4, np.inf))
+    middle = np.maximum(table.marker, reach)
+    model = model if table.history.on_risk else None
+    low, high, sign = _through_model(table, model, middle, step) if model else _on_marker(table, middle, step)
+    reach = np.nan_to_num(ratio(reach, middle))
+    return _Factors(low[zoned], high[zoned], reach[zoned], tilt[zoned], sign[zoned], table.history.boundary)
 
 
-def _on_marker(table: Table) -> tuple[Floats, Floats, Integers]:
-    sign, zero = table.directions("direction"), table.marker == 0
+def _on_marker(table: Table, middle: Floats, step: Floats) -> tuple[Floats, Floats, Integers]:
+    """A rounded result changes its zone halfway between the two results that lie around the cutoff."""
+    sign, value, closed = table.directions("direction"), table.marker, table.history.boundary
+    side = (table.zone - GRAY) * sign
+    cutoffs, factors = np.array([table.floats("c_L"), table.floats("c_H")]), []
     with np.errstate(all="ignore"):
-        low, high = table.floats("c_L") / table.marker, table.floats("c_H") / table.marker
-    side = (table.zone - GRAY) * sign  # which no factor changes, for a value of zero
-    low = np.where(zero, np.where(side < 0, np.inf, -np.inf), low)
-    high = np.where(zero, np.where(side > 0, -np.inf, np.inf), high)
-    return low, high, sign
+        steps = (cutoffs - value) / step
+        steps = np.where(np.abs(steps - np.rint(steps)) < _ON_CUTOFF, np.rint(steps), steps)
+    for cutoff, nearest, way in zip(cutoffs, np.rint(steps), (-1, 1), strict=True):
+        beyond = np.where(nearest == 0, side, (zone_rule(nearest, steps[0], steps[1], sign, closed) - GRAY) * sign)
+        edge = value + step * (np.nan_to_num(nearest, posinf=0, neginf=0) + np.where(beyond == way, -way, way) / 2)
+        factor = ratio(np.where((step > 0) & np.isfinite(cutoff), edge, cutoff), middle)
+        factors.append(np.where(middle == 0, np.where(side == way, -way, way) * np.inf, factor))
+    return factors[0], factors[1], sign
 
 
-def _through_model(table: Table, model: Model) -> tuple[Floats, Floats, Integers]:
+def _through_model(table: Table, model: Model, middle: Floats, step: Floats) -> tuple[Floats, Floats, Integers]:
     """An out-of-fold risk is not the model's prediction, so it moves by as much as that does, in log odds."""
     assert table.history.scoring is not None
     assert table.history.zoning is not None
@@ -304,14 +328,16 @@ def _through_model(table: Table, model: Model) -> tuple[Floats, Floats, Integers
     sign = as_fitted.groups.on_rows(scores.signs, 0)
 
     def zones(towards_disease: Floats) -> Integers:
-        marker = pl.Series(str(roles.marker), table.marker * np.exp(sign * towards_disease))
+        value = middle * np.exp(sign * towards_disease)
+        rounded = table.marker + step * np.rint(ratio(value - table.marker, step))
+        marker = pl.Series(str(roles.marker), np.where(step > 0, rounded, value))
         moved = model._predictor.scores(Table(table.rows.with_columns(marker), roles)).risk
         change = _log_odds(moved) - _log_odds(scores.risk)
         own = np.where(change == 0, risk, expit(_log_odds(risk) + change))
         return zone_rule(own, table.floats("c_L"), table.floats("c_H"), np.abs(sign), table.history.boundary)
 
     def factor_to_leave(zone: int) -> Floats:
-        before, after = turning_points(lambda step: zones(step) > zone, table.height)
+        before, after = turning_points(lambda towards: zones(towards) > zone, table.height)
         log_factor: Floats = sign * (before + after) / 2
         return np.exp(log_factor)
 

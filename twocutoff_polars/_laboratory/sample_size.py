@@ -65,8 +65,8 @@ def derivation_size(
         prevalence: The share of recruits who have the disease.
 
     Returns:
-        One row: `cases`, their `probability`, and the `mean_delivered` sensitivity. With a prevalence, `people` yield
-        that many cases on average, and `people_for_controls` that many controls.
+        One row: `cases`, the least `probability` that they give, and the `mean_delivered` sensitivity. With a
+        prevalence, `people` yield that many cases on average, and `people_for_controls` that many controls.
 
     Examples:
         >>> tc.derivation_size(0.95, 0.90, prevalence=0.3).select("cases", "people").row(0)

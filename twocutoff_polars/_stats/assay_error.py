@@ -1,8 +1,12 @@
-"""What becomes of the zones when an assay multiplies each value by a log-normal factor with median 1 + bias."""
+"""What becomes of the zones when an assay multiplies each value by a log-normal factor with median 1 + bias.
+
+A rounded result stands for all the values within half a step of it, and is rounded again after the error.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,21 +14,66 @@ from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.proportions import GRAY, METRICS, estimates, tabulate
 from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.values import sums_by
 
 EXPECTED = [*METRICS, "pct_reclassified"]
 _REACH, _HALVINGS = 16.0, 26  # a search covers factors up to e^16 either way, and ends within a millionth
+_FINEST_STEP = 1e-4  # of a value; finer rounding changes nothing that shows
+_ON_GRID = 0.01  # in steps: the most by which a value that was stored with few digits misses its place
 
 
-def zone_probabilities(low: Floats, high: Floats, sign: Integers, cv: float, bias: Floats) -> Floats:
-    """For each zone, each row's probability of it. The factors `low` and `high` put the row on its cutoffs."""
+class Rounding(NamedTuple):
+    """For each row: the step that its value was rounded to, or 0, and how its class's density slopes over that step."""
+
+    step: Floats
+    tilt: Floats  # from -1 to 1: the density at the step's upper end over that at its middle, less 1
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Rounding":
+        """Of one group, whose marker is not negative. Results that are off the others' grid count as exact."""
+        values, none = sample.marker, np.zeros(len(sample))
+        different, counts = np.unique(values, return_counts=True)
+        if len(gaps := np.diff(different[counts > 1])) == 0:
+            return cls(none, none)
+        gaps = np.diff(different) if len(gaps) < 5 else gaps  # so few ties may lie several steps apart
+        _, kind, often = np.unique(np.log(gaps).round(2), return_inverse=True, return_counts=True)
+        step = float(gaps[kind == often.argmax()].mean())
+        places = np.rint(values / step)
+        rounded = (np.abs(values / step - places) < _ON_GRID) & (places < 1 / _FINEST_STEP)
+        if often.max() < 2 or rounded.mean() < 0.5:
+            return cls(none, none)
+        places = np.where(rounded, places, 0).astype(np.intp)
+        cell = 3 * (places + 1) + sample.outcome + 1  # so a class's neighbours are three cells away
+        weight = np.where(sample.outcome >= 0, np.nan_to_num(sample.label_weight_or_ones()), 1)
+        mass = sums_by(cell, weight * rounded * (1 + (places == 0)), cell.max() + 4)  # zero has half a step
+        # The lowest and the highest value may be an assay's limits, beyond which nothing is seen.
+        inner = places > places[rounded].min(), places < places[rounded].max()
+        rise = inner[0] * (mass[cell] - mass[cell - 3]) + inner[1] * (mass[cell + 3] - mass[cell])
+        tilt = np.nan_to_num(ratio(rise, 2 * mass[cell] * np.add(*inner, dtype=float))).clip(-1, 1)
+        return cls(step * rounded, tilt * rounded)
+
+
+def share_below(factor: Floats, reach: Floats, tilt: Floats, cv: float, bias: Floats) -> Floats:
+    """The probability that the error leaves a value under `factor` times what it was said to be.
+
+    It truly lay from 1 - `reach` to 1 + `reach` times that, with a density that is linear, as `Rounding` has it.
+    """
     from scipy.special import ndtr
 
-    spread = math.sqrt(math.log1p(cv**2))
-    with np.errstate(divide="ignore"):  # no factor takes a value down to a cutoff of zero or less
-        to_low, to_high = (np.log(np.maximum(factor, 0)) - np.log1p(bias) for factor in (low, high))
-    below, not_above = ndtr(to_low / spread), ndtr(to_high / spread)
-    probabilities = np.array([below, not_above - below, 1 - not_above])
-    return np.where(sign > 0, probabilities, probabilities[::-1])
+    spread = max(math.sqrt(math.log1p(cv**2)), 1e-15)
+    bound = factor.clip(1e-100, 1e100) / (1 + bias)  # no factor takes a value down to a cutoff of zero or less
+    shares: Floats = ndtr(np.log(bound) / spread)
+    rounded = reach > 0
+    bound, reach, tilt = bound[rounded], reach[rounded], tilt[rounded]
+    ends = 1 + np.outer([-1, 1], reach)
+    z = np.log(bound / ends.clip(1e-200)) / spread
+    # The integrals of Φ(z), and of the true value times that, between the two ends.
+    plain, moment = (
+        np.diff(ends**k * ndtr(z) + (bound * math.exp(k * spread**2 / 2)) ** k * ndtr(-z - k * spread), axis=0)[0] / k
+        for k in (1, 2)
+    )
+    shares[rounded] = ((plain + tilt * (moment - plain) / reach) / (2 * reach)).clip(0, 1)
+    return shares
 
 
 def expected_metrics(sample: Sample, probabilities: Floats, group: Integers, groups: int, everyone: bool) -> Floats:

@@ -1,4 +1,4 @@
-"""Passing–Bablok regression: the line between two measurements that both have error."""
+"""Equivariant Passing–Bablok regression: the line between two measurements that both have error, in any units."""
 
 import math
 from functools import cached_property
@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Floats
-from twocutoff_polars._stats.inference import z_score
+from twocutoff_polars._stats.inference import ratio, z_score
 from twocutoff_polars._stats.values import distinct
 
 _ROUNDING = 1e-9
@@ -20,14 +20,14 @@ class Line:
 
     def __init__(self, old: Floats, new: Floats) -> None:
         self.old, self.new, self._n = old, new, len(old)
-        self._slopes = _pairwise_slopes(old, new)
+        self._slopes, self._kendall = _pairwise_slopes(old, new)
         self._kendall_sd = math.sqrt(self._n * (self._n - 1) * (2 * self._n + 5) / 18)
         self._x, self._y = old, new  # what the line is fitted to
         self.coarse = self.rises() and self._is_stuck() and bool(self._residuals.any())
         if self.coarse:
             del self._slopes
             self._x, self._y = _unrounded(old, new)
-            self._slopes = _pairwise_slopes(self._x, self._y)
+            self._slopes, _ = _pairwise_slopes(self._x, self._y)
 
     @property
     def slope(self) -> float:
@@ -41,7 +41,7 @@ class Line:
         return self.intercept + self.slope * value
 
     def slope_limits(self, level: float) -> tuple[float, float]:
-        reach = round(z_score(level) * self._kendall_sd)
+        reach = z_score(level) * self._joint_error[0]
         return self._slope_at(-reach), self._slope_at(reach)
 
     def intercept_limits(self, level: float) -> tuple[float, float]:
@@ -67,8 +67,7 @@ class Line:
 
     def rises(self) -> bool:
         """Whether the two clearly rise together, by Kendall's test. The method assumes that, and cannot show it."""
-        falling, not_rising, finite = self._slopes.searchsorted([0, math.ulp(0), math.inf])
-        return bool(finite - not_rising - falling > _RISING_Z * self._kendall_sd and 0 < self.slope < math.inf)
+        return self._kendall > _RISING_Z * self._kendall_sd and 0 < self.slope < math.inf
 
     def _is_stuck(self) -> bool:
         """Whether so many slopes are tied at or near the median that they would hold it there under a real bias."""
@@ -85,7 +84,7 @@ class Line:
 
         step = max(_step(self.new), self.slope * _step(self.old))
         size = np.abs(self._residuals)
-        signed_ranks = np.sign(self._residuals) * rankdata(size) * (size > step / 2)
+        signed_ranks = np.sign(self._residuals) * rankdata(size) * (size > step * (0.5 + _ROUNDING))
         outward = (rankdata(self._along) - (self._n + 1) / 2) ** 2
         terms = signed_ranks * (outward - outward.mean())
         return bool(abs(terms.sum()) > _CURVED_Z * math.sqrt((terms**2).sum()))
@@ -93,12 +92,16 @@ class Line:
     @cached_property
     def _along(self) -> Floats:
         """Each sample's position along the line."""
-        return self._y + self.slope * self._x
+        return self._settled(self._y + self.slope * self._x)
 
     @property
     def _residuals(self) -> Floats:
-        residuals = self._y - self.intercept - self.slope * self._x
-        return np.where(np.abs(residuals) > _ROUNDING * np.abs(self._y), residuals, 0)
+        return self._settled(self._y - self.intercept - self.slope * self._x)
+
+    def _settled(self, values: Floats) -> Floats:
+        """Without the arithmetic's own error, which would break ties differently in each unit."""
+        unit = _ROUNDING * float(np.median(np.abs(distinct(self._y))))
+        return np.rint(values / unit) * unit
 
     @cached_property
     def _joint_error(self) -> tuple[float, float]:
@@ -109,11 +112,8 @@ class Line:
         return spread, float(shares @ np.sign(residuals)) / (spread * math.sqrt(self._n))
 
     def _slope_at(self, score: float) -> float:
-        """The slope with `score` more slopes below it than above.
-
-        Those under -1 count as steeper than any other, which treats the two measurements alike.
-        """
-        place = (len(self._slopes) - 1 + score) / 2 + int(self._slopes.searchsorted(-1))
+        """The slope with `score` more slopes below it than above."""
+        place = (len(self._slopes) - 1 + score) / 2
         if not 0 <= place <= len(self._slopes) - 1:
             return math.copysign(math.inf, place)
         return float(self._slopes[math.floor(place)] + self._slopes[math.ceil(place)]) / 2
@@ -133,15 +133,14 @@ def _unrounded(old: Floats, new: Floats) -> tuple[Floats, Floats]:
     return old[order] + _step(old) * shifts[0], new[order] + _step(new) * shifts[1]
 
 
-def _pairwise_slopes(old: Floats, new: Floats) -> Floats:
-    """In order. Two samples that are the same have none, and a slope of -1 is left out."""
-    slopes, count = np.empty(len(old) * (len(old) - 1) // 2), 0
+def _pairwise_slopes(old: Floats, new: Floats) -> tuple[Floats, int]:
+    """Their absolute values in order, and Kendall's score. Two samples that are the same have none."""
+    slopes, count, score = np.empty(len(old) * (len(old) - 1) // 2), 0, 0
     for first in range(len(old) - 1):
         run, rise = old[first + 1 :] - old[first], new[first + 1 :] - new[first]
-        kept = np.abs(run + rise) > _ROUNDING * np.abs(run)
-        own = np.divide(rise, run, out=np.full(len(run), np.inf), where=run != 0)[kept]
+        own = np.abs(ratio(rise, run)[(run != 0) | (rise != 0)])
         slopes[count : count + len(own)] = own
-        count += len(own)
+        count, score = count + len(own), score + int(np.sign(run) @ np.sign(rise))
     slopes = slopes[:count]
     slopes.sort()
-    return slopes
+    return slopes, score
