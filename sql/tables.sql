@@ -51,6 +51,7 @@ CREATE TABLE IF NOT EXISTS tc_stored_calibration (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
     metric VARCHAR, estimate DOUBLE, lower DOUBLE, upper DOUBLE, flags VARCHAR
 );
+ALTER TABLE tc_stored_calibration ADD COLUMN IF NOT EXISTS apparent BOOLEAN;  -- null in runs stored without it
 
 CREATE TABLE IF NOT EXISTS tc_stored_verdict (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,

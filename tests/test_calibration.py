@@ -1,6 +1,7 @@
 """Calibration, the points of the ROC curve, and the decision curve of zones."""
 
 import comparison_study as study
+import duckdb
 import numpy as np
 import polars as pl
 import pytest
@@ -168,3 +169,28 @@ def test_a_frame_with_a_risk_gets_the_zones_strategies_on_request(registry, adju
         tc.dca(adjusted, zones=True)
     with pytest.raises(tc.OptionError, match="needs a risk"):
         tc.dca(registry, outcome="amyloid")
+
+
+def test_the_fitting_rows_are_marked_apparent(registry):
+    model = tc.fit(registry.head(600), "ptau217", "amyloid", "age", validate=True)
+    fitted = tc.adjust(registry.head(600), "ptau217", "amyloid", "age")
+
+    def marks(frame, **roles):
+        return set(tc.calibration(frame, **roles)["apparent"])
+
+    assert set(tc.calibration(model.data)["split", "apparent"].rows()) == {("train", True), ("test", False)}
+    assert marks(fitted) == marks(fitted.lazy().collect()) == {True}
+    assert marks(model.predict(registry.tail(600))) == {False}
+    assert marks(tc.cross_validate(tc.cutoffs_empirical(fitted, "adjusted_risk"), folds=3)) == {False}
+    assert marks(tc.cross_validate(tc.cutoffs_empirical(fitted), folds=3)) == {True}  # which refits no model
+    assert marks(fitted.with_columns(theirs=pl.col("age") / 100), risk="theirs") == {None}
+
+
+def test_a_mirror_without_the_column_gains_it(registry):
+    zones = tc.cutoffs_empirical(tc.adjust(registry.head(600), "ptau217", "amyloid"))
+    with duckdb.connect() as connection:
+        tc.to_duckdb(zones, connection, run="before")
+        connection.execute("ALTER TABLE tc_stored_calibration DROP COLUMN apparent")
+        tc.to_duckdb(zones, connection, run="now")
+        found = connection.sql("SELECT DISTINCT run, apparent FROM tc_calibration ORDER BY 1").fetchall()
+    assert found == [("before", None), ("now", True)]

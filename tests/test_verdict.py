@@ -184,3 +184,15 @@ def test_visits_that_were_held_out_one_by_one_validate_nothing(registry, copies,
 def test_a_small_sd_keeps_its_digits():
     rows = pl.DataFrame({"x": range(40), "y": [0, 1] * 20, "ph": 7.4 + np.repeat([-0.004, 0.004], 20)})
     assert tc.tabulate(tc.cohort(rows, "ph", biomarker="x", outcome="y"))["value"][0] == "7.4000 (0.0041)"
+
+
+def test_zones_from_elsewhere_are_not_validated(registry, tmp_path):
+    rows = registry.select("ptau217", "amyloid", zone=pl.col("ptau217").twocutoff.zone(0.08, 0.9))
+    roles = {"biomarker": "ptau217", "outcome": "amyloid"}
+    assert tc.evaluate(rows, **roles)["apparent"].to_list() == [None]
+    found = tc.verdict(rows, sens_target=0.9, spec_target=0.9, **roles)
+    assert set(found["verdict", "evidence"].rows()) == {("cannot be told", "unknown")}
+    tc.report(rows, tmp_path / "report.html", sens_target=0.9, **roles)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Not known to be validated" in page
+    assert "Validated" not in page

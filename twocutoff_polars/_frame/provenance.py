@@ -61,17 +61,40 @@ class Provenance:
     @cached_property
     def evidence(self) -> Array:
         """What each group's performance rests on. Nothing records which rows fixed cutoffs came from."""
-        reader, history = self._reader, self._history
-        how = history.zoning.cross_validation if history.zoning else None
-        if how and "leave_out" in how:  # with its subject known, a person seen at two sites was left out with either
-            leaks = self._roles.subject != history.roles.subject and self._splits_people("fold")
-            return np.full(len(reader.groups), "apparent" if leaks else "left out")
-        if how:
-            return np.full(len(reader.groups), "apparent" if self._splits_people("fold") else "cross-validated")
+        history, groups = self._history, len(self._reader.groups)
+        if history.zoning is None:
+            return np.full(groups, "unknown")
+        if how := history.zoning.cross_validation:
+            # With its subject known, a person seen at two sites was left out with either.
+            whole = "leave_out" in how and self._roles.subject == history.roles.subject
+            kind = "left out" if "leave_out" in how else "cross-validated"
+            return np.full(groups, kind if whole or not self._splits_people("fold") else "apparent")
         if history.derived_rule or (history.on_risk and history.fit_options):
-            trained = reader.groups.count(reader.train) > 0
-            return np.where(trained | self._splits_people("split"), "apparent", "test rows")
-        return np.full(len(reader.groups), "fixed")
+            return np.where(self._trained, "apparent", "test rows")
+        return np.full(groups, "fixed")
+
+    @property
+    def validated(self) -> Mask:
+        """Which groups' rows can show that a target is met."""
+        return ~np.isin(self.evidence, ("apparent", "unknown"))
+
+    @property
+    def apparent(self) -> pl.Series:
+        """Whether each group's rows set their own zones; null for zones from elsewhere."""
+        return _known(self.evidence == "apparent", self._history.zoning is not None)
+
+    @property
+    def apparent_risk(self) -> pl.Series:
+        """Whether the model of the risk was fitted to each group's rows; null for a risk from elsewhere."""
+        history, risk = self._history, self._roles.risk
+        refitted = history.zoning and history.zoning.cross_validation and history.zoning.uses_risk
+        fitted = (self.evidence == "apparent" if refitted else self._trained) & (history.fit_options is not None)
+        return _known(fitted, history.scoring is not None and risk is not None and self._reader.ours(risk))
+
+    @property
+    def _trained(self) -> Mask:
+        """Which groups hold people of the training rows."""
+        return (self._reader.groups.count(self._reader.train) > 0) | self._splits_people("split")
 
     def _splits_people(self, column: str) -> bool:
         """Whether a person's rows lie in several of the folds, or on both sides of the split, that a step dealt."""
@@ -144,3 +167,7 @@ class Provenance:
         if not pooled or not all(map(reader.has, pooled)):
             return np.full(len(reader.groups), bool(pooled))
         return reader.groups.varies(reader.grouped(pooled, biomarker=False).ids)
+
+
+def _known(answers: Mask, known: bool) -> pl.Series:
+    return pl.Series(answers if known else [None] * len(answers), dtype=pl.Boolean)

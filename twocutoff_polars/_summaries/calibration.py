@@ -46,7 +46,8 @@ def calibration(
         **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
-        A row for each group and `metric`: `estimate`, `lower`, `upper` and `flags`.
+        A row for each group and `metric`: `estimate`, `lower`, `upper`, `flags` and `apparent`. That marks the rows
+        that the model was fitted to, and is null for a risk from outside the package.
 
     Examples:
         >>> rows = pl.DataFrame({"p": [0.25] * 4 + [0.75] * 4, "ill": [0, 0, 0, 1, 0, 1, 1, 1]})
@@ -83,6 +84,7 @@ def calibration_table(table: Table, level: float = 0.95) -> pl.DataFrame:
         "lower": lower,
         "upper": upper,
         "flags": flags_column(flags for _, flags in found for _ in MEASURES),
+        "apparent": table.provenance.apparent_risk.gather(np.arange(len(groups)).repeat(len(MEASURES))),
     }
     return groups.table(columns, each=len(MEASURES))
 

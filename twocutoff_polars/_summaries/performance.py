@@ -56,7 +56,8 @@ def evaluate(
 
     Returns:
         A row for each group: its keys, `method`, `c_L`, `c_H`, `n`, `n_excluded`, the metrics, `apparent` and
-        `flags`. `apparent` marks rows that set their own cutoffs, which do less well on new patients.
+        `flags`. `apparent` marks rows that set their own cutoffs, which do less well on new patients. It is null
+        for zones that were made outside the package.
 
     Examples:
         >>> rows = pl.DataFrame({"x": [1, 2, 3, 4, 5], "ill": [0, 0, 1, 0, 1]})
@@ -85,7 +86,7 @@ def evaluate_table(table: Table, prevalence: float | None = None) -> pl.DataFram
             "n": counts.rows.sum(axis=1),
             "n_excluded": table.groups.sizes - counts.rows.sum(axis=1),
             **dict(zip(METRICS, counts.estimates(prevalence).T, strict=True)),
-            "apparent": table.provenance.evidence == "apparent",
+            "apparent": table.provenance.apparent,
             "flags": flags_column(table.flags()),
         }
     )

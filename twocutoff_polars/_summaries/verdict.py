@@ -92,8 +92,9 @@ def verdict(
 
     Returns:
         A row for each group and `metric`: `target`, `estimate`, `lower`, `upper`, the `verdict` (null without a
-        target), and the `evidence`: "apparent", "test rows", "cross-validated", "left out" or "fixed". `p_value` tests
-        for a shortfall, and `p_adjusted` has Holm's adjustment over all the groups and targets of a biomarker.
+        target), and the `evidence`: "apparent", "test rows", "cross-validated", "left out", "fixed", or "unknown" for
+        zones that were made outside the package. `p_value` tests for a shortfall, and `p_adjusted` has Holm's
+        adjustment over all the groups and targets of a biomarker.
 
     Examples:
         >>> zones = tc.classify(tc.datasets.registry(1, 2000), "ptau217", 0.35, 0.6, outcome="amyloid")
@@ -117,7 +118,7 @@ def verdict_table(table: Table, given: Targets = _AS_PROMISED) -> pl.DataFrame:
 
     p_value = shortfall_p_value(estimate, upper, target, LEVEL)
     missed = (upper < target) & (p_value < ALPHA)  # with a few rows, Wilson's interval alone is too quick to condemn
-    met = (lower >= target) & (evidence != "apparent")[:, None] & _shows_errors(table, list(targets))
+    met = (lower >= target) & table.provenance.validated[:, None] & _shows_errors(table, list(targets))
     verdicts = texts(np.select([missed, met], [MISSED, MET], UNTOLD).ravel().tolist())
     columns = {
         "method": method_column(table, len(targets)),
@@ -147,17 +148,18 @@ def intended_prevalence(table: Table) -> float | None:
 def _shows_errors(table: Table, metrics: Sequence[str]) -> Mask:
     """For each group and metric: whether enough of the zone that holds its errors was verified, to have found them.
 
-    Most of a zone will do. So will a fair number, if the zone was not passed over, or if that is corrected for.
+    All of a tiny zone will do, or most of another. So will a fair number, if the zone was not passed over, or if that
+    is corrected for.
     """
     groups, zoned = table.groups, (table.zone >= 0) & table.counted
     overall = ratio(groups.count(zoned & table.verified), groups.count(zoned))
     shown = []
     for metric in metrics:
         rows = zoned & (table.zone == (NEGATIVE if metric in ("rule_out_sensitivity", "npv") else POSITIVE))
-        verified = groups.count(rows & table.verified)
-        share = ratio(verified, groups.count(rows))
+        verified, size = groups.count(rows & table.verified), groups.count(rows)
+        share = ratio(verified, size)
         fair = (verified >= SMALL_SAMPLE) & (table.corrects | (share >= overall / 4))
-        shown.append((verified >= FEWEST) & ((share >= 0.5) | fair))
+        shown.append((share == 1) | ((verified >= FEWEST) & (share >= 0.5)) | fair)
     return np.column_stack(shown)
 
 

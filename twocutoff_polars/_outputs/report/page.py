@@ -83,6 +83,7 @@ def _of_test(analysis: Analysis, judged: Analysis, request: Request) -> dict[str
         "cohort": tables.cohort(analysis, request.cohort),
         "areas": tables.areas(judged),
         "calibration": tables.calibration(judged),
+        "apparent": judged.table.provenance.apparent_risk.max(),
     }
 
 

@@ -48,6 +48,11 @@ _EVIDENCE = {
         "They were not derived in this analysis, which cannot tell where they came from. For any rows that took part "
         "in making them, the figures are only apparent.",
     ),
+    "unknown": (
+        "Not known to be validated",
+        "The zones were made elsewhere, perhaps from these very rows, so they can show that a target was missed, but "
+        "never that it is met. If the cutoffs came from other people, apply them with classify.",
+    ),
 }
 
 _VERY_MANY = 10**9  # rows, for which a recipe gives its highest learning rate
