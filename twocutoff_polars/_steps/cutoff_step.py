@@ -22,6 +22,9 @@ from twocutoff_polars._rules.base import Cutoffs, Rule
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.covariate_cutoffs import Lookup
 from twocutoff_polars._stats.proportions import GRAY, NEGATIVE, POSITIVE
+from twocutoff_polars._stats.sample import CASE, CONTROL
+
+_TINY_ZONE = 0.02  # of a class; even a useless marker puts 5% of it beyond a 95% cutoff
 
 
 @dataclass(frozen=True)
@@ -141,9 +144,8 @@ class CutoffStep(Generic[FrameT]):
     def _flags(self, table: Table, found: Found, zone: Integers) -> list[list[str]]:
         """`zone` has the zones of the rows that were used."""
         groups = table.groups
-        negative, gray, positive = (groups.count(zone == code) > 0 for code in (NEGATIVE, GRAY, POSITIVE))
         finite = np.isfinite([(c.rule_out, c.rule_in) for c in found.cutoffs]).reshape(-1, 2)
-        empty = ((finite[:, 0] & ~negative) | (finite[:, 1] & ~positive)) & (negative | gray | positive)
+        empty = (finite & _nearly_empty(table, zone)).any(axis=1)
         if self.zoning.borrow:  # the cutoffs are aimed at a population, of which a few rows may miss a zone
             empty &= groups.count(zone >= 0) >= 200
         verdicts: Mapping[str, Array] = {"empty_zone": empty}
@@ -154,6 +156,21 @@ class CutoffStep(Generic[FrameT]):
             [*cutoffs.flags, *_flags.raised(**{flag: own[group] for flag, own in verdicts.items()})]
             for group, cutoffs in enumerate(found.cutoffs)
         ]
+
+
+def _nearly_empty(table: Table, zone: Integers) -> Mask:
+    """For each group's Negative and Positive zones: whether it is tiny beside the class that it is meant for.
+
+    So a zone that is small because its class is rare does not count. Without outcomes, only an empty one does.
+    """
+    groups = table.groups
+    rows = np.column_stack([groups.count(zone == code) for code in (NEGATIVE, GRAY, POSITIVE)])
+    total, ends = rows.sum(axis=1, keepdims=True), rows[:, [NEGATIVE, POSITIVE]]
+    tiny: Mask = ends < _TINY_ZONE * total
+    if (tiny & (ends > 0)).any():
+        classes = np.column_stack([groups.count((zone >= 0) & (table.outcome == of)) for of in (CONTROL, CASE)])
+        tiny &= (ends == 0) | (ends < _TINY_ZONE * classes)
+    return tiny
 
 
 def _or_none(values: Array) -> list[float | None]:

@@ -28,6 +28,7 @@ from twocutoff_polars._stats.verification import levels_of
 from twocutoff_polars._summaries.common import flags_column, texts
 
 _CENSORED = 0.05  # the share of values at a detection limit that could hold a 95% cutoff
+_STRAYS, _STRAY_SHARE = 5, 0.01  # the most values beyond a limit: so many, or this share
 VERIFIED_BY_ZONE = ("verified_negative", "verified_indeterminate", "verified_positive")
 VERIFIED_BY_LEVEL = ("verified_low", "verified_middle", "verified_high")
 
@@ -91,7 +92,7 @@ def audit_table(table: Table) -> pl.DataFrame:
     measured, labelled, complete = ~np.isnan(sample.marker), sample.outcome >= 0, sample.complete()
     used = measured & labelled & (complete | (not complete_only))
     values = groups.count(measured)
-    floor, ceiling = (_tied(groups, sample.marker, extreme) for extreme in (np.fmin, np.fmax))
+    floor, ceiling = (_heaps(groups, way * sample.marker) for way in (1, -1))
     repeats = _repeats(groups, table.subject, measured)
     varying = (name for name in history.vary_with if table.has(name) and name not in table.roles.confounders)
     columns = [*table.confounders, *(read_confounder(table.named(name), table.where, 1) for name in varying)]
@@ -142,11 +143,21 @@ def _verified_shares(table: Table, groups: Groups, measured: Mask) -> dict[str, 
     }
 
 
-def _tied(groups: Groups, marker: Floats, extreme: np.ufunc) -> Integers:
-    """How many rows share each group's extreme value; 0 where only one has it."""
-    ends = np.append(extreme.reduceat(*groups.ordered(marker)), np.nan)
-    count = groups.count(marker == ends[groups.ids])
-    return np.where(count > 1, count, 0)
+def _heaps(groups: Groups, marker: Floats) -> Integers:
+    """How many rows share each group's lowest value, or a heap just above it; 0 where there is no tie.
+
+    A heap dwarfs both the stray values below it and the next value above, which coarse rounding alone does not.
+    """
+    values, starts = groups.ordered(marker)
+    heaps = np.zeros(len(groups), np.int64)
+    for group, (start, size) in enumerate(zip(starts.tolist(), groups.sizes.tolist(), strict=True)):
+        own = values[start : start + size]
+        counts = np.append(np.unique(own[~np.isnan(own)], return_counts=True)[1], 0)
+        below = counts.cumsum() - counts
+        stands_out = (below <= max(_STRAYS, _STRAY_SHARE * counts.sum())) & (counts >= 5 * below)
+        stands_out[1:-1] &= counts[1:-1] >= 3 * counts[2:]
+        heaps[group] = counts[stands_out].max()
+    return np.where(heaps > 1, heaps, 0)
 
 
 def _repeats(groups: Groups, subject: Integers | None, measured: Mask) -> Floats:
