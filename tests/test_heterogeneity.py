@@ -4,8 +4,10 @@ import duckdb
 import numpy as np
 import polars as pl
 import pytest
+from designs_intervals import huge_sites
 from networks import Network
 from polars.testing import assert_frame_equal
+from populations import NORMAL
 from scipy.integrate import quad
 from scipy.optimize import minimize
 from scipy.special import expit, logit
@@ -142,3 +144,8 @@ def test_apparent_figures_are_refused_under_another_name_for_the_sites():
     with pytest.raises(tc.OptionError, match="cross_validate"):
         tc.heterogeneity(own, by="region")
     assert tc.heterogeneity(tc.cutoffs_empirical(SITES, "ptau217", "amyloid", by="sex"), by="site")["sites"][0] == 8
+
+
+@pytest.mark.slow
+def test_a_huge_site_does_not_narrow_the_prediction():
+    assert min(huge_sites(NORMAL, 1, studies=60)) >= 0.92

@@ -2,7 +2,9 @@ import numpy as np
 import polars as pl
 import pytest
 from coverage_study import closed_form_coverage
+from designs_intervals import clustered, large_clusters
 from polars.testing import assert_frame_equal
+from populations import NORMAL
 from scipy.stats import binom, binomtest
 from support import adjust, binormal, published
 
@@ -139,3 +141,36 @@ def test_a_key_cannot_be_left_out(zones):
         tc.cross_validate(zones, leave_out="site")
     pooled = tc.cross_validate(tc.cutoffs_percentile(zones, by=[]), leave_out="site")
     assert tc.evaluate(pooled, by="site")["c_L"].n_unique() == 3
+
+
+def test_large_clusters_that_mean_nothing_hardly_widen_an_interval():
+    rows = clustered(NORMAL, 30, 200, 0, 1)
+
+    def widths(subject):
+        zones = tc.cutoffs_empirical(rows, "x", "ill", subject=subject)
+        table = pl.DataFrame({"biomarker": ["x", "y"], "c_L": 6.4, "c_H": 7.6})
+        both = tc.classify(rows, ["x", "y"], cutoffs=table, outcome="ill", subject=subject)
+        summaries = tc.intervals(zones), tc.auc(zones), tc.compare_biomarkers(both)
+        return pl.concat([own["upper"] - own["lower"] for own in summaries])
+
+    assert (widths("unit") / widths(None)).max() < 1.6
+
+
+@pytest.mark.slow
+def test_intervals_cover_with_large_clusters():
+    for _, (coverage, width) in large_clusters(NORMAL, 30, 0.1, size=100):
+        assert coverage >= 0.92
+        assert width < 1.5
+
+
+@pytest.mark.parametrize("subject", [None, "id"])
+def test_rows_without_weight_hide_no_small_sample(subject):
+    rows = clustered(NORMAL, 1, 600, 0, 1).with_row_index("id").with_columns(w=pl.col("id").lt(40).cast(float))
+    roles = {"outcome": "ill", "weights": "w", "subject": subject}
+    table = pl.DataFrame({"biomarker": ["x", "y"], "c_L": 6.4, "c_H": 7.6})
+    zones = tc.classify(rows, ["x", "y"], cutoffs=table, **roles)
+    risks = tc.calibration(rows.with_columns(p=pl.col("x") / 20), risk="p", **roles)
+    for summary in (tc.intervals(zones).drop_nulls("lower"), tc.auc(zones), risks):
+        assert summary["flags"].str.contains("small_sample").all()
+    with pytest.warns(tc.TwoCutoffWarning, match="small_sample"):
+        tc.compare_biomarkers(zones)

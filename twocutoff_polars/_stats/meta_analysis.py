@@ -8,8 +8,10 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, expit
 from twocutoff_polars._stats.inference import wilson
+from twocutoff_polars._stats.variance import effective_size
 
 FEWEST_SITES = 3  # a prediction interval has two degrees of freedom fewer than there are sites
+_SHOW_A_SPREAD = 8  # sites
 _NODES = 25  # of the adaptive Gauss–Hermite quadrature
 _WIDEST = 10  # a tau beyond this means only that sites are at 0 or at 1
 
@@ -43,9 +45,11 @@ def pool(shares: Floats, sizes: Floats, level: float, own_cutoffs: float = 0) ->
         return Pooled(sites, round(overall), *map(float, wilson(round(overall), sizes.sum(), level)))
     mean, tau, variance = _fit(shares * sizes, sizes, overall)
     # Small sites often hide a real spread, so the limits allow for as much more as they could have hidden.
-    # That serves the coverage in `benchmarks/sites_study.py heterogeneity`.
-    hidden = 1 / math.sqrt(((sizes * overall * (1 - overall)) ** 2).sum())
-    variance += hidden / sites
+    # A few huge sites show that spread no better than a few large ones, since it takes many sites to show it at all.
+    # That serves the coverage in `benchmarks/sites_study.py heterogeneity` and benchmarks/designs_intervals.py.
+    capped = np.minimum(sizes, np.sort(sizes)[-min(_SHOW_A_SPREAD, (sites + 1) // 2)])
+    hidden = 1 / math.sqrt(((capped * overall * (1 - overall)) ** 2).sum())
+    variance += hidden / effective_size(sizes)
     tau = math.sqrt(tau**2 + own_cutoffs * np.mean(1 / (sizes * overall * (1 - overall) + 0.5)))
     reach = stdtrit(sites - 1, 0.5 + level / 2) * math.sqrt(variance)
     new = stdtrit(sites - 2, 0.5 + level / 2) * math.sqrt(tau**2 + hidden + variance)

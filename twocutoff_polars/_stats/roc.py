@@ -90,9 +90,11 @@ def auc_of(sample: Sample) -> Auc:
         variance = float(np.square(of_cases).sum() + np.square(of_controls).sum())
     else:
         value, influence = auc_influence(sample)
-        variance = Subjects.of(sample.subject).variance(influence)
-        m /= design_effect_of(sample, sample.outcome == CASE, _placements(sample.marker, controls))
-        n /= design_effect_of(sample, sample.outcome == CONTROL, _placements(sample.marker, cases))
+        subjects = Subjects.of(sample.subject)
+        # What shifts all of a cluster's values cancels between its cases and its controls, so the classes share this.
+        variance, observed = subjects.variance(influence), subjects.inflation(influence)
+        m /= design_effect_of(sample, sample.outcome == CASE, _placements(sample.marker, controls), observed)
+        n /= design_effect_of(sample, sample.outcome == CONTROL, _placements(sample.marker, cases), observed)
     return Auc(value, variance, m, n, fewest, unseen_variance(sample))
 
 

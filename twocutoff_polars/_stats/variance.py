@@ -60,17 +60,16 @@ def design_effect(observed: Floats, worst: Floats, events: Floats) -> Floats:
     return effect
 
 
-def design_effect_of(sample: Sample, rows: Mask, shares: Floats | Mask) -> float:
-    """That of the weighted mean, over these rows, of something between 0 and 1."""
+def design_effect_of(sample: Sample, rows: Mask, shares: Floats | Mask, observed: float | None = None) -> float:
+    """That of the weighted mean, over these rows, of something between 0 and 1. `observed` replaces that mean's own."""
     if sample.subject is None or not (rows := rows & (sample.label_weight_or_ones() > 0)).any():
         return 1
     subjects, weights, shares = Subjects.of(sample.subject[rows]), sample.label_weight_or_ones()[rows], shares[rows]
     mean = np.average(shares, weights=weights)
-    observed, worst = (
-        ratio(subjects.variance(own), np.square(own).sum()) for own in (weights * (shares - mean), weights)
-    )
+    own, worst = subjects.inflation(weights * (shares - mean)), subjects.inflation(weights)
     events = effective_size(subjects.sums(weights * (shares if mean < 0.5 else 1 - shares)))
-    return round(float(design_effect(observed, worst, np.array(events * (subjects.count(weights > 0) > 1)))), 9)
+    events *= subjects.count(weights > 0) > 1
+    return round(float(design_effect(*np.array([own if observed is None else observed, worst, events]))), 9)
 
 
 def design_effect_at(sample: Sample, label: int, share: float) -> float:
@@ -109,6 +108,10 @@ class Subjects:
     def variance(self, influence: Floats) -> float:
         """The sandwich variance of an estimate on which the rows have these influences."""
         return float(np.square(self.sums(influence)).sum())
+
+    def inflation(self, influence: Floats) -> float:
+        """That variance, over the one of independent rows."""
+        return float(ratio(self.variance(influence), np.square(influence).sum()))
 
     def degrees_of_freedom(self, influence: Floats) -> float:
         """Satterthwaite's, for that variance: the effective number of the subjects who contribute to it."""
