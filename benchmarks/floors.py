@@ -18,7 +18,7 @@ from twocutoff_polars._runtime.workers import InlineExecutor
 
 STAGES = {
     "XGBoost": [(boosting, "_matrix"), *((xgboost.Booster, name) for name in ("__init__", "boost", "predict"))],
-    "Logistic start": [(recipes.Robust, "base_margin"), (recipes.LogisticMargin, "margins")],
+    "Base margin": [(recipes.Robust, "base_margin"), (recipes.LogisticMargin, "margins")],
     "Mixture": [(stages, "fit_mixtures"), (stages, "posterior")],
 }
 WORK = [("plasma", 1, 1000, 100), ("plasma", 200, 250, 2), ("nonlinear", 1, 200_000, 2), ("plasma", 1, 2_000_000, 1)]

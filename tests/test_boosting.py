@@ -1,4 +1,4 @@
-"""Stage 2: the logistic start, the trees, and when they stop."""
+"""Stage 2: the base margin, the trees, and when they stop."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -14,7 +14,7 @@ from twocutoff_polars._runtime.arrays import Array
 from twocutoff_polars._stats.values import distinct
 
 MOST_LEVELS = 1000
-MOST_CONFOUNDERS = 300  # the logistic start's time grows with the cube of their number
+MOST_CONFOUNDERS = 300  # the base margin's time grows with the cube of their number
 _MOST_NUMERIC_LEVELS = 10  # text with more numbers than this among its values is a numeric column with errors
 _NUMBER = r"^[<>≤≥]?=?\s*[-+−]?[\d.,]*\d"
 _INSTEAD_OF_DATE = "Use a number derived from it, such as the age at the visit or the year."
