@@ -181,7 +181,7 @@ def bootstrap(seeds=8):
     print(pl.concat(hits).group_by("metric").agg(pl.col("value").is_between("lower", "upper").mean()).rows())
 
 
-def varying(seeds=100):
+def varying(seeds=40):
     """One site of 4,000 rows, judged on 200,000 fresh ones."""
     print("vary_with | sensitivity, specificity at eGFR under 50 | overall | gray zone | share within 0.02")
     network = Network("calibration", 1, 4000, FIRST_SEED)

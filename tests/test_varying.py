@@ -2,12 +2,14 @@
 
 import io
 
+import designs_sites
 import duckdb
 import numpy as np
 import polars as pl
 import pytest
 from networks import Network
 from polars.testing import assert_frame_equal
+from populations import NORMAL
 from support import DATA, ROOT, needs_data
 
 import twocutoff_polars as tc
@@ -48,6 +50,21 @@ def test_a_floor_does_not_cost_any_band_its_targets(share):
     )
     found = np.mean([tc.evaluate(zones, by="poor")[PROMISES].to_numpy() for zones in runs], axis=0)
     assert found.min() > 0.93
+
+
+def test_a_band_whose_few_cases_are_milder_is_widened_and_a_small_study_flagged():
+    in_band, overall, _, flagged = designs_sites.thin_band(NORMAL, "a category", 200, 200)
+    assert (in_band > 0.91, overall > 0.94, flagged) == (True, True, 1)
+    in_band, overall, _, flagged = designs_sites.thin_band(NORMAL, "a category", 1000, 60)
+    assert (in_band > 0.93, overall > 0.945, flagged) == (True, True, 0)
+
+
+def test_the_sample_estimator_gives_narrower_bands_that_hold_in_the_rows():
+    data = tc.datasets.registry(1, 700).drop_nulls("egfr")
+    population, sample = (zones_of(data, "egfr", estimator=way) for way in ("population", "sample"))
+    assert ((population["c_L"] <= sample["c_L"]) & (population["c_H"] >= sample["c_H"])).all()
+    assert not population["c_L", "c_H"].equals(sample["c_L", "c_H"])
+    assert min(tc.evaluate(sample)[PROMISES].row(0)) >= 0.95
 
 
 def test_codes_for_missing_in_a_column_are_flagged(registry):

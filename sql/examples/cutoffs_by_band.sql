@@ -1,7 +1,7 @@
 -- Apply cutoffs that vary with eGFR. A patient without one gets the row that has no band.
 SELECT c.run, c.group_label, c.method, new.value, new.egfr,
        tc_zone(new.value, c.c_L, c.c_H, direction := c.direction, closed := c.closed) AS zone
-FROM (VALUES (0.45, 35), (0.45, 90), (0.45, NULL)) AS new (value, egfr)
+FROM (VALUES (0.35, 35), (0.35, 90), (0.35, NULL)) AS new (value, egfr)
 JOIN tc_cutoffs AS c ON CASE
     WHEN new.egfr IS NULL OR c.bands IS NULL THEN coalesce(c.bands->>'egfr_from', c.bands->>'egfr_below') IS NULL
     ELSE coalesce(c.bands->>'egfr_from', c.bands->>'egfr_below') IS NOT NULL

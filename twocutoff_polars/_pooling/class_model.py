@@ -1,10 +1,12 @@
 """Partial pooling of each site's cases and controls. Any rule can read cutoffs from the result.
 
 A class takes its mean and spread from `shrink`, and its shape from the residuals of all sites. The site's own rows are
-mixed in as far as sites differ in shape, so a large site limits at its own cutoffs. Variances of a shape are those of
-the share of the class below a cutoff, over p(1 - p), so a site's own n rows have 1/n.
+mixed in as far as sites differ in shape, so a large site limits at its own cutoffs. A few rows cannot show that a
+site's cases are as severe as the others', so the pooled classes never lie further apart than the site's own suggest.
+Variances of a shape are those of the share of the class below a cutoff, over p(1 - p), so a site's own n rows have 1/n.
 
 The constants serve benchmarks/sites_study.py: `borrowing` and `shapes` for the shape, `designs` for weights and visits.
+benchmarks/designs_sites.py has the sites with milder cases.
 """
 
 import math
@@ -41,7 +43,6 @@ _HALF_NORMAL_CHI_SQUARED = 5  # Jarque–Bera's 8% point, at which a normal shap
 _TAILS = (0.05, 0.15)  # at which the sites are compared: where the usual targets put a cutoff
 _LEAST_BETWEEN = 1 / 10_000  # so the other sites count for at most that many rows, and a huge site outweighs them
 _FEWEST_FOR_A_SHAPE = 10  # the effective size from which a site with another test keeps its own shape
-_OWN_TAIL_DEVIANCE = 8  # about the 0.5% point of chi-squared, from which a site's tail is taken to be its own
 
 
 class PooledClasses:
@@ -58,7 +59,8 @@ class PooledClasses:
         for _ in range(_IMPUTATIONS if np.isfinite(self._detection_limits).any() else 0):
             scaled = _impute_censored(scaled, values, cells, self._detection_limits, self._shrunk)
             self._shrunk = shrink(scaled, cells)
-        self._values, self._cells = values, cells
+        self._values, self._cells, self._weights = values, cells, _evened_in_ties(values, cells)
+        self._unshrunk = cells.mean(cells.winsorised(scaled)).reshape(-1, 2) - self._shrunk.mean
         self._shapes = [_Shape(scaled, cells, self._shrunk, label) for label in (CONTROL, CASE)]
         self._prevalence = _shrunk_prevalence(totals, cells.size.reshape(-1, 2).sum(axis=1))
         ascending = np.sort(values)
@@ -73,11 +75,22 @@ class PooledClasses:
     def classes(self, site: int) -> tuple[Ranked, Ranked]:
         """The cases and the controls."""
         prevalence = self._prevalence[site]
-        return self._class(site, CASE, prevalence), self._class(site, CONTROL, 1 - prevalence)
+        return self._cautious(site, CASE, prevalence), self._cautious(site, CONTROL, 1 - prevalence)
 
     def effective_size(self, label: int, target: float) -> Floats:
-        """For each site, how many rows of its own would fix the cutoff that keeps `target` of a class as precisely."""
-        return 1 / self._shapes[label].variance_at(_share_below(label, target))
+        """For each site, how many rows of its own would fix the cutoff that keeps `target` of a class as precisely.
+
+        The site may be one with milder cases. So the cutoff has the error of its own rows as far as it rests on them,
+        and how far they moved it counts as a bias.
+        """
+        shape, share = self._shapes[label], _share_below(label, target)
+        moved = np.zeros(len(shape.size))
+        for site in range(len(moved)):
+            cutoff, pooled = _at(self._cautious(site, label, 1), share), self._pooled(site, label)
+            moved[site] = np.ptp(pooled.below(np.array([cutoff, _at(pooled, share)])))
+        own = _trust(shape.size, share)
+        variance = (1 - own) * shape.variance_at(share) + own / shape.size + moved**2 / (share * (1 - share))
+        return np.maximum(1 / variance, shape.size)
 
     def own_effective_size(self, label: int) -> Floats:
         """For each site, the effective sample size of its own rows."""
@@ -86,49 +99,80 @@ class PooledClasses:
     def limits(self, label: int, target: float, level: float) -> Floats:
         """For each site, the limits of the cutoff that keeps `target` of a class.
 
-        They reach as far as the site's class, or the common shape, says that the uncertain share does.
+        They reach as far as the site's class, or the common shape, says that the uncertain share does: inward from the
+        pooled cutoff, and outward from the cautious one.
         """
-        share, normal, sites = _share_below(label, target), NormalDist(), len(self.p_unlike)
+        shape, share, normal = self._shapes[label], _share_below(label, target), NormalDist()
         # Few sites leave it uncertain how much they differ, as few rows leave a variance.
-        reach = z_score(level) * (1 + 1 / sites) * np.sqrt(share * (1 - share) / self.effective_size(label, target))
-        score, limits = normal.inv_cdf(share), np.empty((sites, 2))
-        for site, own_reach in enumerate(reach.tolist()):
-            own = self._class(site, label, 1)
-            shares = (normal.cdf(score + side * own_reach / normal.pdf(score)) for side in (-1, 0, 1))
-            low, middle, high = (own.values[min(own.count_within(part), len(own) - 1)] for part in shares)
-            width = own_reach / self._shapes[label].density(share) * self._shrunk.sd[site, label]
-            straight = self._scale.back(self._scale.forth(middle) + np.array([-width, width]))
-            limits[site] = min(low, straight[0]), max(high, straight[1])
+        of_one_row = z_score(level) * (1 + 1 / len(shape.size)) * math.sqrt(share * (1 - share))
+        inward, outward = np.sqrt([shape.variance_at(share), 1 / self.effective_size(label, target)]) * of_one_row
+        score, sign, limits = normal.inv_cdf(share), 1 if label == CASE else -1, np.empty((len(inward), 2))
+        for site, sd in enumerate(self._shrunk.sd[:, label].tolist()):
+            pooled, cautious, ends = self._pooled(site, label), self._cautious(site, label, 1), []
+            for own, reach in ((pooled, sign * inward[site]), (cautious, -sign * outward[site])):
+                straight = self._scale.forth(np.array(_at(own, share))) + reach / shape.density(share) * sd
+                ends += [_at(own, normal.cdf(score + reach / normal.pdf(score))), float(self._scale.back(straight))]
+            limits[site] = min(ends), max(ends)
         return limits
 
-    def _class(self, site: int, label: int, total: float) -> Ranked:
-        shrunk, shape, cells = self._shrunk, self._shapes[label], self._cells
-        covariance, own_share = shrunk.covariance[site, label], shape.own_share[site]
-        # The predictive SD, for a new patient, adds the uncertainty of the mean and the SD.
-        sd = shrunk.sd[site, label] * math.sqrt(1 + covariance[0, 0] + 2 * covariance[1, 1])
-        shared = self._as_recorded(self._scale.back(shrunk.mean[site, label] + sd * shape.residuals), site)
-        cell = 2 * site + label
-        rows = slice(cells.starts[cell], cells.starts[cell] + cells.rows[cell])
-        values = np.concatenate([shared, self._values[rows]])
-        weights = np.concatenate(
-            [(1 - own_share) * _WIDTHS, own_share / max(cells.size[cell], 1e-9) * cells.weight[rows]]
-        )
+    def _cautious(self, site: int, label: int, total: float) -> Ranked:
+        """The pooled class, with each quantile moved towards the other class if the site's own lies nearer to that.
+
+        Where too few of the site's rows lie beyond a quantile to show it, their mean says how far it moves.
+        """
+        pooled, size = self._pooled(site, label), self._shapes[label].size[site]
+        values, weights = pooled.values, np.diff(pooled.mass(np.arange(len(pooled) + 1)))
+        if self._cells.rows[2 * site + label]:
+            shares = np.cumsum(weights) - weights / 2
+            by_mean = self._scale.forth(values) + self._unshrunk[site, label] * size / (size + 1)
+            by_rank, trust = self._own(site, label, shares), _trust(size, shares)
+            own = self._as_recorded(trust * by_rank + (1 - trust) * by_mean, site)
+            values = np.minimum(values, own) if label == CASE else np.maximum(values, own)
         order = values.argsort(kind="stable")
         return Ranked(values[order], total * weights[order])
 
-    def _as_recorded(self, values: Floats, site: int) -> Floats:
-        """Within the assay's limits, and on a value that several rows have, if that is the nearest."""
-        recorded, values = self._recorded, values.clip(*self._detection_limits[site])
+    def _pooled(self, site: int, label: int) -> Ranked:
+        shrunk, shape = self._shrunk, self._shapes[label]
+        covariance, own_share = shrunk.covariance[site, label], shape.own_share[site]
+        # The predictive SD adds the uncertainty of the mean and the SD. Where there are rows, `_cautious` covers that.
+        unsure = 0 if own_share else covariance[0, 0] + 2 * covariance[1, 1]
+        sd = shrunk.sd[site, label] * math.sqrt(1 + unsure)
+        values, weights = shrunk.mean[site, label] + sd * shape.residuals, (1 - own_share) * _WIDTHS
+        if own_share:
+            values = np.append(values, self._own(site, label, _MIDDLES))
+            weights = np.append(weights, own_share * _WIDTHS)
+        order = values.argsort(kind="stable")
+        return Ranked(self._as_recorded(values[order], site), weights[order])
+
+    def _own(self, site: int, label: int, shares: Floats) -> Floats:
+        """The type 6 quantiles of the site's own rows, on the common scale. There must be a row."""
+        cells, cell = self._cells, 2 * site + label
+        rows = slice(cells.starts[cell], cells.starts[cell] + cells.rows[cell])
+        weights = self._weights[rows]
+        ranks = np.cumsum(weights) - weights / 2 + 0.5
+        quantiles: Floats = np.interp(shares * (cells.size[cell] + 1), ranks, self._scale.forth(self._values[rows]))
+        return quantiles
+
+    def _as_recorded(self, scaled: Floats, site: int) -> Floats:
+        """As markers: within the assay's limits, and on a value that several rows have, if that is the nearest."""
+        recorded, values = self._recorded, self._scale.back(scaled).clip(*self._detection_limits[site])
         above = recorded.searchsorted(values).clip(1, len(recorded) - 1)
         nearest: Integers = above - (values - recorded[above - 1] < recorded[above] - values)
         return np.where(self._tied[nearest], recorded[nearest], values)
 
 
 def pools_among(samples: Sequence[Sample], families: Sequence[Hashable]) -> dict[Hashable, list[int]]:
-    """For each family but None that has enough to borrow from: the places of its samples that have an outcome."""
-    members = defaultdict(list)
+    """For each family but None that has enough to borrow from: the places of its samples that have an outcome.
+
+    A site with one value stays out, unless another site's values end there too: that is the assay's limit.
+    """
+    members, ends = defaultdict(list), set()
+    for sample, family in zip(samples, families, strict=True):
+        if len(sample) and (low := sample.marker.min()) < (high := sample.marker.max()):
+            ends |= {(family, low), (family, high)}
     for place, (sample, family) in enumerate(zip(samples, families, strict=True)):
-        if family is not None and sample.trained.any() and not _is_constant(sample):
+        usable = family is not None and sample.trained.any()
+        if usable and (not _is_constant(sample) or (family, sample.marker[0]) in ends):
             members[family].append(place)
     return {family: own for family, own in members.items() if _can_lend([samples[place] for place in own])}
 
@@ -140,7 +184,7 @@ def rests_on_others(site: Sample) -> bool:
 
 
 def _is_constant(site: Sample) -> bool:
-    """Whether a site has one value in too many rows for that to be a coincidence, or a detection limit."""
+    """Whether a site has one value in too many rows for that to be a coincidence."""
     if len(site) < _FEWEST_PER_CLASS or site.marker[0] != site.marker[-1] or np.ptp(site.marker):
         return False
     return len(site) >= 4 * _FEWEST_PER_CLASS or site.people(CASE) > 1
@@ -181,13 +225,11 @@ class _Shape:
         of_fit, shared = np.array([self._errors(share) for share in shares]).transpose(1, 0, 2)
         noise = np.maximum(1 / self.size + of_fit - 2 * shared, 0.3 / self.size)
         self._between_variance = _between_variance(below, shares[:, None], noise)
-        # A site's own rows count as far as is optimal for all sites, or as its tail or its test is clearly another.
+        # A site's own rows count as far as is optimal for all sites, or as its test is clearly another.
         optimal = (self._between_variance + (of_fit - shared).mean(axis=0)) / (
             self._between_variance + noise.mean(axis=0)
         )
-        deviance = (self.size * _deviance(below, shares[:, None])).max(axis=0)
-        outlying = 1 - _OWN_TAIL_DEVIANCE / deviance.clip(1e-9)
-        self.own_share = np.max([optimal, outlying, apart], axis=0).clip(1e-9, 1 - 1e-9) * (cells.rows[label::2] > 0)
+        self.own_share = np.maximum(optimal, apart).clip(1e-9, 1 - 1e-9) * (cells.rows[label::2] > 0)
 
     def density(self, share: float) -> float:
         """At the quantile with this share below it, by a central difference."""
@@ -218,6 +260,24 @@ class _Shape:
 
 def _share_below(label: int, target: float) -> float:
     return min(max(1 - target if label == CASE else target, 1e-4), 1 - 1e-4)
+
+
+def _trust(size: Floats | float, share: Floats | float) -> Floats:
+    """How far so many rows show a quantile by themselves: by half, where one of them is expected beyond it."""
+    beyond = size * np.minimum(share, 1 - share)
+    trust: Floats = beyond**2 / (beyond**2 + 1)
+    return trust
+
+
+def _at(own: Ranked, share: float) -> float:
+    return float(own.values[min(own.count_within(share), len(own) - 1)])
+
+
+def _evened_in_ties(values: Floats, cells: Cells) -> Floats:
+    """The rows' weights. Tied rows of a cell share theirs, so that their order cannot matter."""
+    tie = np.append(0, np.cumsum((np.diff(values) != 0) | (np.diff(cells.cell) != 0)))
+    weights: Floats = (np.bincount(tie, cells.weight) / np.bincount(tie))[tie]
+    return weights
 
 
 def _labelled_rows(samples: Sequence[Sample]) -> tuple[Floats, Cells, Integers | None, Floats]:
@@ -286,9 +346,3 @@ def _between_variance(below: Floats, shares: Floats, noise: Floats) -> float:
     excess = (np.minimum((below - shares) ** 2 / (shares * (1 - shares)), 25 * noise) - noise).mean(axis=0)
     noise = noise.mean(axis=0)
     return max(float(np.average(excess, weights=(noise + np.median(noise[noise < 1e3])) ** -2)), _LEAST_BETWEEN)
-
-
-def _deviance(below: Floats, shares: Floats) -> Floats:
-    """The binomial deviance of the sites' shares from the expected ones, for one row."""
-    below = below.clip(1e-9, 1 - 1e-9)
-    return 2 * (below * np.log(below / shares) + (1 - below) * np.log((1 - below) / (1 - shares)))

@@ -1,11 +1,10 @@
 """Each site's mean and spread in both classes, shrunk towards the other sites' by empirical Bayes.
 
 A site has four traits: the controls' mean, the cases' distance from it, the controls' log SD, and the cases' excess
-over that. They vary independently between sites. Their prior is a mixture of four kinds of site, so an outlying site
+over that. They vary independently between sites. Their prior is a mixture of three kinds of site, so an outlying site
 neither widens the others' spread nor is drawn to them. What each kind adds:
 
 - Usual sites. With these alone, the miss in the "platforms" design is up to 6% larger, and there is no `p_unlike`.
-- Sites twice as far out. Without them, rule-out cutoffs at sites with milder cases deliver 0.883 in place of 0.890.
 - Sites in other units. Without them, such a site is taken to run another test, and its miss doubles.
 - Sites with another test. Without them, a site that reports logarithms is given the others' shape.
 
@@ -22,12 +21,12 @@ from twocutoff_polars._stats.scale import Cells, weighted_median
 
 # From the traits to what is observed: the controls' and the cases' mean, then their log SDs.
 _OBSERVED: Floats = np.kron(np.eye(2), [[1.0, 0.0], [1.0, 1.0]])
-_USUAL, _FURTHER, _OTHER_UNITS, _OTHER_TEST = range(4)
+_USUAL, _OTHER_UNITS, _OTHER_TEST = range(3)
 # Weak priors, each with the number of sites or rows that it counts for. The data soon outweigh them.
-_PRIOR_SHARES, _PRIOR_SITES_FOR_SHARES = np.array([0.9, 0.06, 0.02, 0.02]), 20  # of the kinds
+_PRIOR_SHARES, _PRIOR_SITES_FOR_SHARES = np.array([0.96, 0.02, 0.02]), 20  # of the kinds
 _PRIOR_VARIANCE, _PRIOR_SITES = np.array([0.2, 0.1, 0.05, 0.05]) ** 2, 0.7  # of the traits between usual sites
 _PRIOR_ROWS = 20  # of a normal distribution, for a class's skewness and kurtosis
-_FURTHER_VARIANCE = 4  # times that of usual sites, which is twice the SD
+_OTHER_UNITS_VARIANCE = 4  # times that of usual sites: other units often mean another platform
 _WIDE_VARIANCE = np.array([5.0, 1.0, 1.0, 0.3]) ** 2  # of the traits of another test: nearly flat
 _UNKNOWN = 1e6  # the variance of a moment that a site does not show
 # These two bound the time, which benchmarks/sites_speed.py measures.
@@ -141,14 +140,13 @@ def _fit_prior(sites: _Moments) -> tuple[Floats, Floats, Floats, Floats]:
     sd, shares = _initial_sd(sites), _PRIOR_SHARES
     for _ in range(_ROUNDS):
         posterior = _Posterior(sites, sd, centre, variance, shares)
-        alike, score, information = (
-            own[:_OTHER_UNITS] for own in (posterior.probability, posterior.score, posterior.information)
+        usual, score, information = (
+            own[_USUAL] for own in (posterior.probability, posterior.score, posterior.information)
         )
-        centre_covariance = np.linalg.inv(np.einsum("ks,ksij->ij", alike, information) + 0.01 * np.eye(4))
-        centre = centre + centre_covariance @ np.einsum("ks,ksi->i", alike, score)
-        alike = alike * np.array([[1], [_FURTHER_VARIANCE]])
-        squares = variance**2 * np.einsum("ks,ksi->i", alike, score**2)
-        determined = variance * np.einsum("ks,ksii->i", alike, information) * (1 - 1 / len(sd))
+        information = np.einsum("s,sij->ij", usual, information)
+        centre_covariance = np.linalg.inv(information + 0.01 * np.eye(4))
+        centre = centre + centre_covariance @ (usual @ score)
+        squares, determined = variance**2 * (usual @ score**2), variance * information.diagonal() * (1 - 1 / len(sd))
         variance = mackay_variance(squares, determined, _PRIOR_VARIANCE, _PRIOR_SITES)
         shares = (posterior.probability.sum(axis=1) + _PRIOR_SITES_FOR_SHARES * _PRIOR_SHARES) / (
             len(sd) + _PRIOR_SITES_FOR_SHARES
@@ -160,15 +158,14 @@ def _fit_prior(sites: _Moments) -> tuple[Floats, Floats, Floats, Floats]:
 def _priors(sites: _Moments, centre: Floats, variance: Floats) -> tuple[Floats, Floats]:
     """The traits' means and variances for each kind and site. The last two kinds take level and unit from the site."""
     count = len(sites.observed)
-    mean, spread = np.tile(centre, (4, count, 1)), np.tile(variance, (4, count, 1))
-    spread[_FURTHER] = _FURTHER_VARIANCE * variance + _PRIOR_VARIANCE
+    mean, spread = np.tile(centre, (3, count, 1)), np.tile(variance, (3, count, 1))
     degrees = sites.size * sites.has_sd
     log_unit = (degrees * (sites.observed[:, 2:] - _OBSERVED[2:] @ centre)).sum(axis=1) / (degrees.sum(axis=1) + 1e-9)
     for kind, unit in ((_OTHER_UNITS, np.ones(count)), (_OTHER_TEST, np.exp(log_unit))):
         mean[kind, :, 1] *= unit
         mean[kind, :, 2] += np.log(unit)
         mean[kind, :, 0] = np.where(sites.size[:, 0] > 0, sites.observed[:, 0], sites.observed[:, 1] - mean[kind, :, 1])
-    spread[_OTHER_UNITS] = spread[_FURTHER]
+    spread[_OTHER_UNITS] = _OTHER_UNITS_VARIANCE * variance + _PRIOR_VARIANCE
     spread[_OTHER_UNITS, :, 0] += _WIDE_VARIANCE[0]
     spread[_OTHER_TEST] += _WIDE_VARIANCE
     spread[_OTHER_TEST, :, :2] *= np.exp(2 * log_unit)[:, None]

@@ -13,11 +13,12 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, thinned
 from twocutoff_polars._stats.empirical_bayes import mackay_variance
-from twocutoff_polars._stats.quantiles import population_quantile
 from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
 from twocutoff_polars._stats.scale import Cells, LogOdds, Scale, choose_scale, detection_limits, sorted_into
 from twocutoff_polars._stats.values import sums_by
 from twocutoff_polars._stats.variance import worst_design_effect
+
+Quantile = Callable[[Ranked, float], float]  # the value with this share of a class at or above it
 
 # The bands. These keep the table short enough for a laboratory to print.
 _MOST_BANDS = {1: 14, 2: 10, 3: 8}  # of a numeric column, by the number of columns
@@ -32,7 +33,7 @@ _FLAT = 1e6  # the penalty that leaves no effect, since censoring hides how the 
 _CENSORED_SDS = 3  # censoring shrinks the SD, so values are then winsorised at this many times the distance
 
 _FEWEST = 10  # complete rows of each class: the usual ten events for a variable
-_MISSED_Z = 3.3  # p = 0.0005: by this z score a band must miss its target, to get a cutoff from its own rows
+_WILD = 5  # spreads, or about four SDs, at which a residual is winsorised
 _EM_ROUNDS, _EM_TOLERANCE = 100, 0.0005  # in SDs, which is well within the rounding of the cutoffs
 _MOST_ROWS, _BLOCK = 20_000, 1 << 16  # that place knots and edges, and that are multiplied at once; for speed
 
@@ -72,8 +73,15 @@ class Lookup:
         return np.vstack([self.pairs.reshape(-1, 2), self.plain]).take(cells, axis=0)
 
 
+def too_few_for_bands(sample: Sample) -> bool:
+    """Whether a band with a tenth of the patients could lie well off the fit, with too few of a class to show it."""
+    complete = sample.take(sample.trained & sample.complete())
+    sizes = Cells.of(complete.outcome.astype(np.intp), 2, complete.label_weight).size
+    return min(*sizes, complete.people(CASE), complete.people(CONTROL)) / 10 < _FEWEST
+
+
 def varying_cutoffs(
-    sample: Sample, axes: Sequence[Axis], targets: tuple[float, float], plain: Floats, is_risk: bool
+    sample: Sample, axes: Sequence[Axis], targets: tuple[float, float], quantile: Quantile, plain: Floats, is_risk: bool
 ) -> Lookup | None:
     """The sample's confounders are the columns, and `axes` have the categories. None if there are too few rows."""
     rows = np.flatnonzero(sample.trained & sample.complete())
@@ -91,9 +99,9 @@ def varying_cutoffs(
     scaled = fit.values
     bands = [axis.band_of(column) for axis, column in zip(fit.axes, sample.confounders, strict=True)]
     mean, spread = fit.in_bands(bands)
-    rule_out = _side(replace(sample, marker=scaled), bands, mean[CASE], spread[CASE], targets[0], fit.weight)
+    rule_out = _side(replace(sample, marker=scaled), bands, mean[CASE], spread[CASE], targets[0], quantile, fit.weight)
     mirrored = replace(sample, marker=-scaled, outcome=1 - sample.outcome)
-    rule_in = -_side(mirrored, bands, -mean[CONTROL], spread[CONTROL], targets[1], fit.weight)
+    rule_in = -_side(mirrored, bands, -mean[CONTROL], spread[CONTROL], targets[1], quantile, fit.weight)
     pairs = _printable(np.stack([rule_out, rule_in], axis=-1), scale, fit.sd).clip(floor, ceiling)
     for place, (axis, own) in enumerate(zip(fit.axes, bands, strict=True)):  # a category that this group lacks
         np.moveaxis(pairs, place, 0)[np.bincount(own, minlength=len(axis)) == 0] = plain
@@ -258,7 +266,7 @@ def _round_edges(values: Floats, effect: Callable[[Floats], Floats], most: int) 
     while len(edges) > 1:
         joint_low, joint_high = np.minimum(low[:, :-1], low[:, 1:]), np.maximum(high[:, :-1], high[:, 1:])
         moves = (joint_high - joint_low).max(axis=0)
-        place = int(moves.argmin())
+        place = int(moves.round(6).argmin())  # so that the last bit of rounding breaks no tie
         if moves[place] > _STEADY and len(edges) < most:
             break
         low[:, place + 1], high[:, place + 1] = joint_low[:, place], joint_high[:, place]
@@ -283,21 +291,26 @@ def _candidates(ascending: Floats) -> list[float]:
 
 
 def _side(
-    sample: Sample, bands: Sequence[Integers], mean: Floats, spread: Floats, target: float, weight: Floats
+    sample: Sample,
+    bands: Sequence[Integers],
+    mean: Floats,
+    spread: Floats,
+    target: float,
+    quantile: Quantile,
+    weight: Floats,
 ) -> Floats:
-    """Each cell's rule-out cutoff. Where the fit fails a band, the band is lowered."""
+    """Each cell's rule-out cutoff. The fit shrinks what few cases show, so a band goes down to its own cases' mean."""
     cell, is_case = tuple(bands), sample.outcome == CASE
     residuals = (sample.marker - mean[cell]) / spread[cell]
-    place: Floats = np.full(mean.shape, population_quantile(replace(sample, marker=residuals).classes[0], target))
+    own, weight = residuals[is_case].clip(-_WILD, _WILD), weight[is_case]
+    own -= np.average(own, weights=weight)
+    lowered = np.zeros(mean.shape)
     for axis, band in enumerate(bands):
-        size, lost = (np.bincount(band, weight * rows) for rows in (is_case, is_case & (residuals < place[cell])))
-        # The square root of a count has a steady variance.
-        excess = np.sqrt(lost + 0.25) - np.sqrt((1 - target) * size + 0.5)
-        for failed in np.flatnonzero(2 * excess > _MISSED_Z * np.sqrt(target)).tolist():
-            own = Ranked.of(residuals, sample.label_weight, is_case & (band == failed))
-            cells = np.moveaxis(place, axis, 0)[failed : failed + 1]
-            np.minimum(cells, population_quantile(own, target), out=cells)
-    return mean + spread * place
+        size, total = (np.bincount(band[is_case], part, mean.shape[axis]) for part in (weight, weight * own))
+        shift = total / np.maximum(size, 1e-9)
+        lowered = np.minimum(lowered, np.expand_dims(shift, [other for other in range(mean.ndim) if other != axis]))
+    cases = Ranked.of(residuals - lowered[cell], sample.label_weight, is_case)
+    return mean + spread * (lowered + quantile(cases, target))
 
 
 def _printable(scaled: Floats, scale: Scale, sd: float) -> Floats:

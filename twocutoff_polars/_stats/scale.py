@@ -128,10 +128,11 @@ def detection_limits(values: Floats, cells: Cells) -> Floats:
     """Each site's floor and ceiling: its lowest and highest value, where rows are censored there. Else infinite."""
     site, sites = cells.cell // 2, cells.count // 2
     limits = np.empty((sites, 2))
-    for side, (extreme, far) in enumerate(((np.minimum, -np.inf), (np.maximum, np.inf))):
-        end = extreme.reduceat(values, cells.starts[::2])
+    low, high = (extreme.reduceat(values, cells.starts[::2]) for extreme in (np.minimum, np.maximum))
+    for side, (end, far) in enumerate(((low, -np.inf), (high, np.inf))):
         tied = np.bincount(site, values == end[site], sites)
         censored = tied >= np.maximum(_LEAST_CENSORED_ROWS, _LEAST_CENSORED_SHARE * np.bincount(site))
+        censored &= low < high  # one value cannot say which of the two limits it is
         limits[:, side] = np.where(np.isin(end, end[censored]), end, far)  # a small site may share another's
     return limits
 

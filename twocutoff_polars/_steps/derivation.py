@@ -13,7 +13,7 @@ from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.direction import Evidence, asked_signs, barred_rows, doubtful, signs_for_cutoffs
-from twocutoff_polars._frame.history import Zoning
+from twocutoff_polars._frame.history import Zoning, history_of
 from twocutoff_polars._frame.lazy import FrameT
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.roles import Names
@@ -21,10 +21,10 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates, holds_categories
 from twocutoff_polars._model.fitting import nothing_usable
 from twocutoff_polars._pooling.class_model import PooledClasses, pools_among, rests_on_others
-from twocutoff_polars._rules.base import Cutoffs, Rule
+from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule
 from twocutoff_polars._runtime.arrays import Array, Mask
 from twocutoff_polars._runtime.threads import serial_blas
-from twocutoff_polars._stats.covariate_cutoffs import varying_cutoffs
+from twocutoff_polars._stats.covariate_cutoffs import too_few_for_bands, varying_cutoffs
 from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, zoning_of
 from twocutoff_polars._steps.requirements import check_risk_suits, check_roles_suit
@@ -74,12 +74,14 @@ class Solver:
             return plain
         targets = self._zoning.rule.targets
         rates = cast(tuple[float, float], (targets["sens_target"], targets["spec_target"]))
+        quantile = ESTIMATORS[vars(self._zoning.rule)["estimator"]].quantile
         pair = np.array([plain.rule_out, plain.rule_in])
         with serial_blas():
-            lookup = varying_cutoffs(sample, self.covariates.axes, rates, pair, self._zoning.on_risk)
+            lookup = varying_cutoffs(sample, self.covariates.axes, rates, quantile, pair, self._zoning.on_risk)
         if lookup is None:
             return plain.flagged("not_varied")
-        return replace(plain, lookup=lookup, flags=tuple(flag for flag in plain.flags if flag != "single_cutoff"))
+        flags = {*plain.flags, *_flags.raised(small_sample=too_few_for_bands(sample))} - {"single_cutoff"}
+        return replace(plain, lookup=lookup, flags=tuple(sorted(flags)))
 
 
 def lending(table: Table, opposed: Mask) -> Mask:
@@ -107,7 +109,7 @@ def derive_cutoffs(
     names = () if vary_with is None else find_columns("vary_with", vary_with, call.frame)
     zoning = replace(zoning_of(call, rule), borrow=_borrows(call, rule, borrow), vary_with=names)
     check_roles_suit(zoning, call.roles, call.history)
-    if (risk := call.overrides.risk) and not zoning.uses_risk:
+    if (risk := call.overrides.risk) and not zoning.uses_risk and history_of(call.frame).roles.risk:
         raise OptionError(
             f"These cutoffs are on the marker, so risk= would change nothing. For cutoffs on the risk, call "
             f"cutoffs_{rule.name}(frame, {risk!r}, risk={risk!r})."

@@ -35,13 +35,13 @@ def borrowing(frame: FrameT | ArrowStream) -> FrameT:
 
     Returns:
         A row for each group. `cases` and `controls` count its own rows, and `worth_cases` and `worth_controls` are
-        effective sample sizes: how many it would need for cutoffs as precise. `borrowed_rule_out` and
-        `borrowed_rule_in` are the shares of that precision that came from the others. `p_unlike` is the probability
-        that it has other units or another test.
+        effective sample sizes: how many it would need for cutoffs as precise, even if its cases are milder than the
+        others'. `borrowed_rule_out` and `borrowed_rule_in` are the shares of that precision that came from the others.
+        `p_unlike` is the probability that it has other units or another test.
 
     Examples:
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(12, 100), "ptau217", "amyloid", by="site", borrow=True)
-        >>> tc.borrowing(zones)["borrowed_rule_out"].min() > 0.5
+        >>> tc.borrowing(zones)["borrowed_rule_out"].mean() > 0.25
         True
     """
     call = classified(frame, Overrides())
@@ -106,8 +106,14 @@ def own_part_of_cutoffs(table: Table) -> float:
 
 
 def _unchanged(again: Rederivation) -> Mask:
-    """A borrowed cutoff depends on every site's rows, so only deriving it again shows that they are all there."""
+    """A borrowed cutoff depends on every site's rows, so only deriving it again shows that they are all there.
+
+    Frames before format 3 were pooled in another way, so there only each site's own rows can be counted.
+    """
     table = again.table
+    if table.history.stored_format < 3 and getattr(again.zoning.rule, "estimator", None) == "sample":
+        counted = table.groups.count(again.usable & ~np.isnan(table.score)) == table.common("cutoff_rows")
+        return np.full(len(counted), (counted | np.isnan(table.common("c_L"))).all())
     found = cutoff_values(again.zoning.rule, again.as_derived(), again.signs)
     same = [np.isclose(found[name], table.common(name), rtol=1e-7, atol=0) for name in ("c_L", "c_H")]
     return (same[0] & same[1]) | np.isnan(table.common("c_L"))

@@ -254,7 +254,8 @@ def _derivation(zoning: Zoning, roles: Roles) -> Iterator[str]:
     if zoning.borrow:
         yield (
             f"The cutoffs for each value of {_quoted(roles.by)} were read from its distributions with and without the "
-            "disease, as estimated by empirical Bayes from all sites. So a site's own rows need not meet the targets. "
+            "disease, as estimated by empirical Bayes from all sites, and moved outward where its own rows called for "
+            "that. A site's own rows need not meet the targets. "
             "A site that could not borrow had the rule applied to its own rows."
         )
     elif roles.by:
