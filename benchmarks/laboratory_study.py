@@ -1,6 +1,6 @@
 """How often the intervals of `bridge` cover the truth, and how often it says that a relation is not straight.
 
-    python benchmarks/laboratory_study.py [pairs ...]
+    python benchmarks/laboratory_study.py [studies [pairs ...]]
 
 Each study is one group of a grouped call. The new lot reads 1 + 0.9 × the old.
 """
@@ -52,8 +52,9 @@ def flagged(terms):
 
 
 if __name__ == "__main__":
+    studies, *sizes = map(int, sys.argv[1:] or [1000])
     for scatter in SCATTERS:
-        for pairs in map(int, sys.argv[1:] or (20, 40, 100)):
-            straight, bent = bridged(scatter, pairs, 1000), bridged(scatter, pairs, 200, bent=True)
+        for pairs in sizes or (20, 40, 100):
+            straight, bent = bridged(scatter, pairs, studies), bridged(scatter, pairs, studies // 4, bent=True)
             shares = coverage(straight, scatter) | {"not_linear": flagged(straight), "if bent": flagged(bent)}
             print(scatter, pairs, *(f"{name} {share:.3f}" for name, share in shares.items()), sep=" | ", flush=True)

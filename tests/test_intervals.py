@@ -94,10 +94,10 @@ def test_the_bootstrap_refits_the_model_with_copies_in_one_fold(zones, monkeypat
 
 
 def test_intervals_survive_50_rows_with_3_cases():
-    frame = binormal(3, 47).with_row_index("id")
+    frame, options = binormal(3, 47).with_row_index("id"), {"npv_target": 0.98, "estimator": "sample"}
     for subject in (None, "id"):
         with pytest.warns(tc.TwoCutoffWarning, match="small_sample"):
-            table = tc.intervals(tc.cutoffs_empirical(frame, "x", "y", npv_target=0.98, subject=subject))
+            table = tc.intervals(tc.cutoffs_empirical(frame, "x", "y", subject=subject, **options))
         assert table.filter(metric="npv")["flags"].item() == "small_sample"
         assert table["lower"].null_count() == 0
 
@@ -170,7 +170,6 @@ def test_rows_without_weight_hide_no_small_sample(subject):
     table = pl.DataFrame({"biomarker": ["x", "y"], "c_L": 6.4, "c_H": 7.6})
     zones = tc.classify(rows, ["x", "y"], cutoffs=table, **roles)
     risks = tc.calibration(rows.with_columns(p=pl.col("x") / 20), risk="p", **roles)
-    for summary in (tc.intervals(zones).drop_nulls("lower"), tc.auc(zones), risks):
+    halves = tc.compare_groups(zones.with_columns(half=pl.col("id") % 2), "half")
+    for summary in (tc.intervals(zones).drop_nulls("lower"), tc.auc(zones), halves, risks):
         assert summary["flags"].str.contains("small_sample").all()
-    with pytest.warns(tc.TwoCutoffWarning, match="small_sample"):
-        tc.compare_biomarkers(zones)

@@ -101,7 +101,8 @@ class Line:
     def _settled(self, values: Floats) -> Floats:
         """Without the arithmetic's own error, which would break ties differently in each unit."""
         unit = _ROUNDING * float(np.median(np.abs(distinct(self._y))))
-        return np.rint(values / unit) * unit
+        settled: Floats = np.rint(values / unit) * unit
+        return settled
 
     @cached_property
     def _joint_error(self) -> tuple[float, float]:

@@ -135,7 +135,7 @@ class Counts:
     @cached_property
     def _squares(self) -> Floats:
         weight = self._sample.label_weight
-        return self.rows if weight is None else self._summed(weight * weight)
+        return self.weighted if weight is None else self._summed(weight * weight)
 
     def _effective(self, hits: Floats, trials: Floats) -> tuple[Floats, Floats]:
         """The proportions, and their effective sample sizes."""
@@ -147,7 +147,7 @@ class Counts:
 
     def _typical_weight(self, share: Floats, hits: Floats, trials: Floats) -> Floats:
         """Σw²/Σw, which turns a total weight into Kish's size. The rarer of hits and misses counts most."""
-        pseudo = pseudo_weights(self.rows, self.weighted, self._squares)
+        pseudo = pseudo_weights(self.rows.astype(float), self.weighted, self._squares)
         totals, squares = with_pseudo_observation(self.weighted, self._squares, pseudo)
         usual = ratio(squares @ trials, totals @ trials)
         of_hits, of_misses = (ratio(squares @ cells, totals @ cells) for cells in (hits, trials - hits))

@@ -145,7 +145,7 @@ class CutoffStep(Generic[FrameT]):
         """`zone` has the zones of the rows that were used."""
         groups = table.groups
         finite = np.isfinite([(c.rule_out, c.rule_in) for c in found.cutoffs]).reshape(-1, 2)
-        empty = (finite & _nearly_empty(table, zone)).any(axis=1)
+        empty = np.asarray((finite & _nearly_empty(table, zone)).any(axis=1))
         if self.zoning.borrow:  # the cutoffs are aimed at a population, of which a few rows may miss a zone
             empty &= groups.count(zone >= 0) >= 200
         verdicts: Mapping[str, Array] = {"empty_zone": empty}
