@@ -115,7 +115,9 @@ def rate_limits(tails: Tails, target: float, level: float, effect: float = 1) ->
     lost = _typical_weights(totals, squares, expected)[:, 1]
     kept = _per(squares[-1, 1] - squares[:, 1], totals[-1, 1] - totals[:, 1])
     variance = cases.total * target * (1 - target) * (target * lost + (1 - target) * kept)
-    return _not_rejected(cutoffs, totals[:, 1] - (1 - target) * cases.total, effect * variance, effect * lost / 2, level)
+    return _not_rejected(
+        cutoffs, totals[:, 1] - (1 - target) * cases.total, effect * variance, effect * lost / 2, level
+    )
 
 
 def predictive_limits(
@@ -127,7 +129,9 @@ def predictive_limits(
     right, wrong = (_typical_weights(totals, squares, expected) * [1, factor]).T
     size = totals[:, 0] + factor * totals[:, 1]
     variance = size * target * (1 - target) * (target * wrong + (1 - target) * right)
-    return _not_rejected(cutoffs, factor * totals[:, 1] - (1 - target) * size, effect * variance, effect * wrong / 2, level)
+    return _not_rejected(
+        cutoffs, factor * totals[:, 1] - (1 - target) * size, effect * variance, effect * wrong / 2, level
+    )
 
 
 def _cases_lost(cases: Ranked, share: float) -> int:
