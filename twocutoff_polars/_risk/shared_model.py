@@ -17,11 +17,11 @@ from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._stats.design import SCALES
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.scale import weighted_median
-from twocutoff_polars._stats.variance import effective_size
+from twocutoff_polars._stats.variance import Subjects, effective_size
 
 # A site that the shared model does not suit gets its own. Where a confounder acts at one site alone, that cuts the
 # site's error against the true risk from 0.22 to 0.07. Among sites that are alike it changes nothing.
-_FEWEST_TO_STAND_ALONE = 300  # rows: 25 for each bin
+_FEWEST_TO_STAND_ALONE = 300  # people: 25 for each bin
 _BINS = 12
 _LACK_OF_FIT = 31  # the 0.2% point of chi-squared on that many bins
 
@@ -128,11 +128,12 @@ def _as_newcomer(site: Sample, member: GroupFit) -> GroupFit:
 
 
 def _lacks_fit(site: Sample, risk: Floats | None) -> bool:
-    """A Hosmer–Lemeshow test of the risks, in bins of the marker and of each confounder."""
-    if risk is None or len(rows := np.flatnonzero(site.trained)) < _FEWEST_TO_STAND_ALONE:
+    """A Hosmer–Lemeshow test of the risks, in bins of the marker and of each confounder. It counts people, not visits."""
+    rows, people = np.flatnonzero(site.trained), Subjects.of(site.subject).count(site.trained)
+    if risk is None or people < _FEWEST_TO_STAND_ALONE:
         return False
     risk, weight = risk[rows], 1 if site.weight is None else site.weight[rows] / site.weight[rows].mean()
-    residual, variance = weight * (site.outcome[rows] - risk), weight**2 * risk * (1 - risk)
+    residual, variance = weight * (site.outcome[rows] - risk), weight**2 * risk * (1 - risk) * len(rows) / people
     for column in (site.marker, *site.confounders):
         values = column[rows]
         bins = np.sort(values)[:: -(-len(rows) // _BINS)].searchsorted(values, "right")

@@ -132,10 +132,10 @@ class Rule(ABC):
         if sample.borrowed or targets["confidence"]:
             return False
         sides = (
-            (targets["sens_target"], cutoffs.rule_out, cases, controls),
-            (targets["spec_target"], -cutoffs.rule_in, controls.mirrored(), cases.mirrored()),
+            (targets["sens_target"], cutoffs.rule_out, cases),
+            (targets["spec_target"], -cutoffs.rule_in, controls.mirrored()),
         )
-        return any(too_few_for(share, cutoff, own, other) for share, cutoff, own, other in sides if share and share < 1)
+        return any(too_few_for(share, cutoff, own) for share, cutoff, own in sides if share and share < 1)
 
     def _set(self, name: str, checked: object) -> None:
         """For `__post_init__`, to keep an option in its plain form."""

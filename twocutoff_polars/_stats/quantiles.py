@@ -19,6 +19,7 @@ from twocutoff_polars._stats.variance import Tails, with_pseudo_observation
 _SMALLEST_ZONE = 20  # rows: the fewest in which one error still meets a target of 95%
 _FEWEST_ROWS = 5  # in a zone that also counts an unseen error; benchmarks/defaults_study.py has what that delivers
 _SHORTFALL = 0.005  # of a target, which is lost in rounding it to a percentage
+_MISSED = 1 / 3  # of a thinly sampled case; it serves the clinic of benchmarks/verification_study.py
 _MOST_CUTOFFS = 4000  # that are tried in each class, for speed
 _ROUNDING = 1e-12
 
@@ -45,29 +46,41 @@ def population_quantile(cases: Ranked, share: float) -> float:
     """The value that has `share` of the population at or above it, on average. It is never above `sample_quantile`.
 
     This is Hyndman and Fan's type 6: the k-th of n values has k/(n + 1) of the population below it. Under weights, k is
-    the weight up to and with that value, and the 1 is a mean weight.
+    the weight up to and with that value, and the 1 is a mean weight. Where the other class shows that rows further out
+    were sampled more thinly than that value, a case among them may have been missed, and room is left for part of one.
     """
-    place = _cases_lost(cases, share)
-    value = float(cases.values[place])
+    value, step = _type_6(cases, share)
+    thinner = _weight_of_one(value, cases) - step
+    return _type_6(cases, min(share + _MISSED * thinner / cases.total, 1))[0] if thinner > 0 else value
+
+
+def _type_6(cases: Ranked, share: float) -> tuple[float, float]:
+    """The quantile, and the weight of the case at it or just above it."""
+    value = sample_quantile(cases, share)
     first, end = (int(cases.values.searchsorted(value, side)) for side in ("left", "right"))
-    if first == 0:
-        return value
     below, through = cases.mass(np.array([first, end])).tolist()
     step = (through - below) / (end - first)  # tied values share their weight, so that their order cannot matter
     part = ((1 - share) * cases.total * (1 + 1 / len(cases)) - below) / step
+    if first == 0 or part > 1 - _ROUNDING:
+        return value, step
     previous = float(cases.values[first - 1])
-    return value if part > 1 - _ROUNDING else previous + max(part, 0) * (value - previous)
+    return previous + max(part, 0) * (value - previous), step
 
 
-def too_few_for(share: float, cutoff: float, cases: Ranked, controls: Ranked) -> bool:
+def _weight_of_one(cutoff: float, cases: Ranked) -> float:
+    """What a case up to the cutoff is expected to weigh, judging by both classes. 0 if weights are even."""
+    if cases.other_class is None:
+        return 0
+    return float(Tails.of(cases, cases.other_class).below(np.array([np.nextafter(cutoff, np.inf)]))[2][0, 1])
+
+
+def too_few_for(share: float, cutoff: float, cases: Ranked) -> bool:
     """Whether even the lowest case would, on average, have less than `share` of the population above it.
 
     Under weights, the cases count by what one weighs up to the cutoff. Controls show that too, if none was drawn.
     """
-    size = float(len(cases))
-    if not (cases.is_even and controls.is_even):
-        one = Tails.of(cases, controls).below(np.array([np.nextafter(cutoff, np.inf)]))[2][0, 1]
-        size = min(size, cases.total / one) if one else size
+    one = _weight_of_one(cutoff, cases)
+    size = min(len(cases), cases.total / one) if one else len(cases)
     return size / (size + 1) < share - _SHORTFALL
 
 

@@ -21,6 +21,7 @@ class Ranked:
 
     values: Floats  # ascending
     weights: Floats | None = None  # positive; None means that each counts once
+    other_class: "Ranked | None" = None  # under uneven weights, where it shows how thinly each range was sampled
 
     @classmethod
     def of(cls, values: Floats, weights: Floats | None, members: Mask) -> "Ranked":
@@ -39,7 +40,8 @@ class Ranked:
 
     def mirrored(self) -> "Ranked":
         """The negated values. This turns the rule-in side into the rule-out side."""
-        return Ranked(-self.values[::-1], None if self.weights is None else self.weights[::-1])
+        weights = None if self.weights is None else self.weights[::-1]
+        return Ranked(-self.values[::-1], weights, None if self.other_class is None else self.other_class.mirrored())
 
     @cached_property
     def _cumulative(self) -> Floats:
@@ -156,7 +158,9 @@ class Sample:
             return self.borrowed
         outcome = self.outcome if self.train is None else np.where(self.train, self.outcome, np.int8(UNLABELLED))
         cases, controls = (Ranked.of(self.marker, self.label_weight, outcome == label) for label in (CASE, CONTROL))
-        return cases, controls
+        if cases.is_even and controls.is_even:
+            return cases, controls
+        return replace(cases, other_class=controls), replace(controls, other_class=cases)
 
     def without_even_weights(self) -> Self:
         """Weights that are all the same are no weights."""
