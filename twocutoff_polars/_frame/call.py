@@ -222,8 +222,10 @@ def _forget_marker(frame: Frame, history: History, other: Roles, used: Collectio
     """Drop what was found for the marker before, and undo its stacking. The other roles stay."""
     before = history.roles
     stays_long = other.markers == ("value",) or other.biomarker_name == "biomarker"
-    if before.stacked and not stays_long:
-        if gone := {"biomarker", "value"} - set(names_of(frame)):  # each person would count once for each marker
+    names = set(names_of(frame))
+    renamed = "biomarker" in names and "value" not in names and other.marker in before.markers  # by hand, to one marker
+    if before.stacked and not (stays_long or renamed):
+        if gone := {"biomarker", "value"} - names:  # each person would count once for each marker
             raise column_gone(min(gone))
         frame, history = unstack(frame, history, used)
     stale = {"direction", "fit_direction"} & set(history.columns)

@@ -128,7 +128,7 @@ def _as_newcomer(site: Sample, member: GroupFit) -> GroupFit:
 
 
 def _lacks_fit(site: Sample, risk: Floats | None) -> bool:
-    """A Hosmer–Lemeshow test of the risks, in bins of the marker and of each confounder. It counts people, not visits."""
+    """A Hosmer–Lemeshow test of the risks, in bins of the marker and of each confounder. It counts people."""
     rows, people = np.flatnonzero(site.trained), Subjects.of(site.subject).count(site.trained)
     if risk is None or people < _FEWEST_TO_STAND_ALONE:
         return False

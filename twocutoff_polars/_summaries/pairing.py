@@ -204,7 +204,8 @@ def _seeds_of_people(compared: Sequence[Compared]) -> list[Integers]:
 
 def _row_hashes(table: Table) -> Integers:
     """Of each row's group, rank from the controls' end, zone, outcome and weight. 0 for a row without a value."""
-    groups, measured = table.groups, ~np.isnan(table.score)
+    keys = dict.fromkeys([*table.groups.keys, *filter(table.has, table.history.roles.by)])
+    groups, measured = table.grouped(list(keys)[1:]), ~np.isnan(table.score)
     labels = groups.on_rows(np.array([zlib.crc32(repr(label).encode()) for label in groups.labels]), 0)
     rising = pl.Series(table.score * table.directions("direction"), nan_to_null=True)
     ranks = pl.DataFrame({"value": rising, "group": groups.ids}).select(pl.col("value").rank("dense").over("group"))
