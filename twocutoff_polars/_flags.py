@@ -112,6 +112,26 @@ FLAGS = {
         "No cutoffs were supplied for this group, so its rows are not classified.",
         "Check the group's spelling and type (a reader may take F for false), or use pooled cutoffs.",
     ),
+    "pooled_cutoffs": Flag(
+        "The table has no cutoffs of this site's own, so it was given those of all sites together.",
+        "Check the site's spelling, and that its assay and units are those of the others.",
+        "rows",
+    ),
+    "far_from_study": Flag(
+        "Most values here lie far outside those of the study, as they would in another unit.",
+        "Check the unit and the assay before you use these results.",
+        "rows",
+    ),
+    "marker_shift": Flag(
+        "The biomarker reads clearly higher or lower than in the study, and more or fewer ill people do not explain it.",
+        "Check the reagent lot, the calibration, and who is being tested; bridge() measures a change of lot.",
+        "rows",
+    ),
+    "poor_fit": Flag(
+        "No shift of the biomarker and no share of ill people explains these values, so the estimates are unreliable.",
+        "Check the assay's imprecision, and whether the patients differ from the study's.",
+        "rows",
+    ),
     "missing_codes": Flag(
         "Some values look like codes for 'missing', such as -1 or 999. They were used as real values.",
         "audit() lists them; if they are codes, remove them with pl.col(...).twocutoff.parse(missing=[...]).",
