@@ -17,6 +17,8 @@ CREATE TABLE IF NOT EXISTS tc_stored_cutoffs (
     bands JSON
 );
 ALTER TABLE tc_stored_cutoffs ADD COLUMN IF NOT EXISTS risk_from VARCHAR;  -- a file of format 2 may lack it
+ALTER TABLE tc_stored_cutoffs ADD COLUMN IF NOT EXISTS study_low DOUBLE;
+ALTER TABLE tc_stored_cutoffs ADD COLUMN IF NOT EXISTS study_high DOUBLE;
 
 CREATE TABLE IF NOT EXISTS tc_stored_performance (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
