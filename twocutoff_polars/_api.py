@@ -37,6 +37,7 @@ from twocutoff_polars._summaries.heterogeneity import heterogeneity
 from twocutoff_polars._summaries.intervals import intervals
 from twocutoff_polars._summaries.performance import compare, confusion, evaluate
 from twocutoff_polars._summaries.verdict import verdict
+from twocutoff_polars._summaries.zone_counts import count_zones
 
 __all__ = [
     "DataError",
@@ -62,6 +63,7 @@ __all__ = [
     "compare_groups",
     "compare_rules",
     "confusion",
+    "count_zones",
     "cross_validate",
     "cutoffs",
     "cutoffs_empirical",

@@ -112,6 +112,11 @@ class Counts:
         share, n = self._effective(_CASES_IN_ZONE, _ZONE)
         return np.array([share, *wilson(share, n, level)])
 
+    def zone_shares(self, level: float) -> Floats:
+        """Each zone's share of the table, and its limits."""
+        share, n = self._effective(_ZONE, np.ones_like(_ZONE))
+        return np.array([share, *wilson(share, n, level)])
+
     def likelihood_ratios(self, level: float) -> Floats:
         """For each zone, the estimate and Koopman's limits."""
         share, n = self._effective(_CELL, _CLASS)
