@@ -115,7 +115,6 @@ FLAGS = {
     "pooled_cutoffs": Flag(
         "The table has no cutoffs of this site's own, so it was given those of all sites together.",
         "Check the site's spelling, and that its assay and units are those of the others.",
-        "rows",
     ),
     "far_from_study": Flag(
         "Most values here lie far outside those of the study, as they would in another unit.",
@@ -123,7 +122,7 @@ FLAGS = {
         "rows",
     ),
     "marker_shift": Flag(
-        "The biomarker reads clearly higher or lower than in the study, and more or fewer ill people do not explain it.",
+        "The biomarker reads clearly higher or lower than in the study, and no share of ill people explains it.",
         "Check the reagent lot, the calibration, and who is being tested; bridge() measures a change of lot.",
         "rows",
     ),

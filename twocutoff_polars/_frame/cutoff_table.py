@@ -2,6 +2,7 @@
 
 Cutoffs that vary have a row for each cell, and one with no band for patients who lack a value. A numeric column `egfr`
 has its bands in `egfr_from` and `egfr_below`, which are null at an open end. A categorical `sex` has them in `sex_is`.
+A pooled row has every key but the biomarker null, and serves the sites that have no cutoffs of their own.
 """
 
 import json
@@ -9,7 +10,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeAlias
 
@@ -25,6 +26,7 @@ from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import ROLES_COLUMN, RULE_COLUMNS
 from twocutoff_polars._frame.labels import key_text, same_names, tidy_text
 from twocutoff_polars._frame.numbers import numbers
+from twocutoff_polars._frame.study_range import StudyRange
 from twocutoff_polars._frame.zones import check_cutoffs
 from twocutoff_polars._rules.base import TARGETS
 from twocutoff_polars._rules.fixed import Fixed
@@ -34,15 +36,17 @@ from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 Band: TypeAlias = dict[str, Any]  # its values in the columns above
 
 ORIGIN_COLUMN = "risk_from"
+RANGE_COLUMNS = ("study_low", "study_high")
 _OF_THE_RULE = (
     *("method", "direction", "c_L", "c_H", *RULE_COLUMNS),
-    *("closed", "applies_to", *TARGETS, "flags", ORIGIN_COLUMN),
+    *("closed", "applies_to", *TARGETS, "flags", ORIGIN_COLUMN, *RANGE_COLUMNS),
 )
 # The headings that R, pandas, Polars and DuckDB give to a column of row numbers.
 _ROW_NUMBERS = re.compile(
     r"(?i)|unnamed: \d+|_duplicated_\d+|\.\.\.\d+|x|v1|index|row_?(nr|names?|id|number)?|column0+"
 )
 _MOST_CELLS = 100_000  # a limit on memory: hand-typed bands whose edges all differ multiply
+_UNLIKE_OTHERS = ("opposite_direction", "constant")  # a site that has no cutoffs for such a reason takes none
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,11 @@ class Entry:
     sign: int = 0  # 0 if the table gives no direction
     flags: tuple[str, ...] = ("no_cutoffs",)
     lookup: Lookup | None = None  # if a group has bands; `low` and `high` then serve patients who lack a value
+    study: StudyRange = StudyRange()  # noqa: RUF009 (it is a tuple)
+
+    @property
+    def has_cutoffs(self) -> bool:
+        return self.lookup is not None or not math.isnan(self.low)
 
 
 @dataclass(frozen=True)
@@ -64,9 +73,16 @@ class GroupCutoffs:
     entries: Sequence[Entry]
     vary_with: tuple[str, ...] = ()
     axes: tuple[Axis, ...] = ()  # those of any one of the groups
+    pooled: "GroupCutoffs | None" = None  # for any other site. Its only key, if any, is the biomarker
+
+    @property
+    def every_entry(self) -> list[Entry]:
+        return [*self.entries, *(self.pooled.entries if self.pooled else ())]
 
     def of(self, groups: Groups) -> list[Entry]:
-        return [Entry() if place is None else self.entries[place] for place in groups.places_among(self.keys)]
+        places = groups.places_among(self.keys)
+        spare = self.pooled.of(groups) if self.pooled and None in places else [Entry()] * len(places)
+        return [other if place is None else self.entries[place] for place, other in zip(places, spare, strict=True)]
 
 
 class CutoffTable:
@@ -155,18 +171,23 @@ class CutoffTable:
         """The cutoffs of each group of these keys. A group's bands become one look-up table."""
         if "group_label" in self._unused(keys):
             raise OptionError("Select group_keys from tc_cutoffs too. It says which rows each pair of cutoffs is for.")
-        if not self.vary_with:
-            self.check_one_row_each(keys)
-            return GroupCutoffs(keys, self.entries)
-        members = self._members(keys)
-        pairs = np.array([(entry.low, entry.high) for entry in self.entries])
-        lookups = [self._bands.lookup(rows, pairs) for rows in members]
-        entries = [
-            _with_lookup([self.entries[row] for row in rows], own) for rows, own in zip(members, lookups, strict=True)
-        ]
-        first_rows = [rows[0] for rows in members]
-        keys = {name: key.gather(first_rows) for name, key in keys.items()}
-        return GroupCutoffs(keys, entries, self.vary_with, lookups[0].axes)
+        entries, axes = self._entries_of_groups(keys)
+        is_pooled, biomarker = self._is_pooled(keys), {name: key for name, key in keys.items() if name == "biomarker"}
+        names = key_text(keys["biomarker"]) if biomarker else [None] * self._height
+        pooled = {names[row]: row for row in entries if is_pooled[row] and entries[row].has_cutoffs}
+        for row in pooled.values():
+            entries[row] = replace(entries[row], flags=(*entries[row].flags, "pooled_cutoffs"))
+        unlike = self._flagged(*_UNLIKE_OTHERS)
+        for row, entry in entries.items():
+            if not entry.has_cutoffs and not unlike[row] and names[row] in pooled:
+                entries[row] = entries[pooled[names[row]]]
+
+        def of_rows(keys: Mapping[str, pl.Series], rows: Sequence[int]) -> GroupCutoffs:
+            keys = {name: key.gather(rows) for name, key in keys.items()}
+            return GroupCutoffs(keys, [entries[row] for row in rows], self.vary_with, axes)
+
+        sites = of_rows(keys, [row for row in entries if not is_pooled[row]] or list(entries))
+        return replace(sites, pooled=of_rows(biomarker, list(pooled.values()))) if pooled else sites
 
     def check_one_row_each(self, keys: Mapping[str, pl.Series]) -> None:
         if len(self._members(keys)) < self._height:
@@ -176,9 +197,35 @@ class CutoffTable:
                 f"The cutoffs table has more than one row for a group. Filter it to one run and method.{hint}"
             )
 
+    def _entries_of_groups(self, keys: Mapping[str, pl.Series]) -> tuple[dict[int, Entry], tuple[Axis, ...]]:
+        """Each group's entry, by its first row, and the axes of one of them."""
+        if not self.vary_with:
+            self.check_one_row_each(keys)
+            return dict(enumerate(self.entries)), ()
+        members = self._members(keys)
+        pairs = np.array([(entry.low, entry.high) for entry in self.entries])
+        lookups = [self._bands.lookup(rows, pairs) for rows in members]
+        entries = {
+            rows[0]: _with_lookup([self.entries[row] for row in rows], own)
+            for rows, own in zip(members, lookups, strict=True)
+        }
+        return entries, lookups[0].axes
+
+    def _is_pooled(self, keys: Mapping[str, pl.Series]) -> list[bool]:
+        """Which rows are for all sites. The keys are also null for patients who had no site, or lack a confounder."""
+        sites = [key_text(key) for name, key in keys.items() if name != "biomarker"]
+        if not sites or self.is_personal:
+            return [False] * self._height
+        rows = zip(self._flagged("no_site"), *sites, strict=True)
+        return [not no_site and all(label is None for label in labels) for no_site, *labels in rows]
+
+    def _flagged(self, *flags: str) -> list[bool]:
+        """Which rows have one of these flags."""
+        return [bool(own) and not set(flags).isdisjoint(_flags.split(own)) for own in self._words("flags")]
+
     def _members(self, keys: Mapping[str, pl.Series]) -> list[list[int]]:
         """Each group's rows."""
-        labels = [key_text(key) for key in keys.values()]
+        labels = [*map(key_text, keys.values()), self._is_pooled(keys)]
         members = defaultdict(list)
         for row in range(self._height):
             members[tuple(own[row] for own in labels)].append(row)
@@ -217,7 +264,15 @@ class CutoffTable:
                 "The cutoffs table has no cutoffs. Cross-validated or pooled zones have no single pair, so take the "
                 "table from the frame that the cutoff step returned."
             )
-        return list(map(_entry, lows, highs, self._words("direction"), self._words("flags")))
+        return list(map(_entry, lows, highs, self._words("direction"), self._words("flags"), self._read_ranges()))
+
+    def _read_ranges(self) -> list[StudyRange]:
+        if not all(name in self.columns for name in RANGE_COLUMNS):
+            return [StudyRange()] * self._height
+        ends = list(zip(*(numbers(self.columns[name]).to_numpy().tolist() for name in RANGE_COLUMNS), strict=True))
+        if any(low > high for low, high in ends):
+            raise DataError("In the cutoffs table, study_low must not be above study_high. Correct or drop them.")
+        return [StudyRange(low, high) if low <= high else StudyRange() for low, high in ends]
 
 
 def check_not_patients(table: pl.DataFrame) -> None:
@@ -321,22 +376,25 @@ def _spelt_alike(labels: Sequence[str | None]) -> list[str | None]:
     return [label and spelling[label] for label in labels]
 
 
-def _entry(low: float, high: float, direction: str | None, flags: str | None) -> Entry:
+def _entry(low: float, high: float, direction: str | None, flags: str | None, study: StudyRange) -> Entry:
     if direction is not None:
         check_choice("The direction in the cutoffs table", direction, ("higher", "lower"))
     sign = SIGNS[direction or "auto"]
     if math.isnan(low) or math.isnan(high):
         return Entry(sign=sign)
     carried = _flags.about(_flags.split(flags), "result")
-    return Entry(*check_cutoffs(low, high), sign, tuple(carried))
+    return Entry(*check_cutoffs(low, high), sign, tuple(carried), study=study)
 
 
 def _with_lookup(of_bands: Sequence[Entry], lookup: Lookup) -> Entry:
     if len({entry.sign for entry in of_bands}) > 1:
         raise DataError("The bands of one group have different directions in the cutoffs table.")
+    if not any(entry.has_cutoffs for entry in of_bands):
+        return of_bands[0]
     flags = set.intersection(*(set(entry.flags) for entry in of_bands))
     low, high = lookup.plain.tolist()
-    return Entry(low, high, of_bands[0].sign, tuple(flags), lookup)
+    study = next(entry.study for entry in of_bands if entry.has_cutoffs)
+    return Entry(low, high, of_bands[0].sign, tuple(flags), lookup, study)
 
 
 def _bands_from_json(bands: pl.Series) -> dict[str, pl.Series]:

@@ -11,7 +11,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_keywords, check_proportion, listing
 from twocutoff_polars._frame.columns import check_plain, find_column, find_columns
-from twocutoff_polars._frame.cutoff_table import CutoffTable, Entry, check_not_patients
+from twocutoff_polars._frame.cutoff_table import RANGE_COLUMNS, CutoffTable, Entry, check_not_patients
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import (
@@ -26,6 +26,7 @@ from twocutoff_polars._frame.lazy import (
 )
 from twocutoff_polars._frame.numbers import check_numeric_type, measurements, numbers, picked
 from twocutoff_polars._frame.roles import Names
+from twocutoff_polars._frame.study_range import StudyRange
 from twocutoff_polars._frame.zones import check_cutoffs, zone_rule
 from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._stats.inference import wilson
@@ -285,6 +286,9 @@ def _new_cutoffs(pairs: _Pairs, before: _OldCutoffs) -> pl.DataFrame:
         c_H=pl.Series(high, nan_to_null=True),
         flags=flags_column([*before.flags(one.row), *one.flags, "transferred"] for one in transfers),
     )
+    ranges = np.array([_moved_range(before.entries[one.row].study, one) for one in transfers]).reshape(-1, 2)
+    ends = zip(same_names(RANGE_COLUMNS, table.columns), ranges.T, strict=True)
+    table = table.with_columns(pl.Series(name, own, nan_to_null=True) for name, own in ends if name in table.columns)
     shared = before.shared_keys(pairs.groups)
     added = [picked(key, group) for name, key in pairs.groups.keys.items() if name not in shared]
     if len(row) and len(left := np.setdiff1d(np.arange(before.table.height), row)):
@@ -299,6 +303,10 @@ def _new_cutoffs(pairs: _Pairs, before: _OldCutoffs) -> pl.DataFrame:
         return table[np.argsort(own.ids[np.append(row, left)], kind="stable")]
     place = table.columns.index("biomarker") + 1 if "biomarker" in table.columns else 0  # where `cutoffs()` has keys
     return pl.DataFrame([*table.get_columns()[:place], *added, *table.get_columns()[place:]])
+
+
+def _moved_range(study: StudyRange, one: _Transfer) -> StudyRange:
+    return StudyRange(*(one.terms["intercept"].estimate + one.terms["slope"].estimate * end for end in study)).rounded()
 
 
 def _transfers(pairs: _Pairs, before: _OldCutoffs, level: float) -> list[_Transfer]:

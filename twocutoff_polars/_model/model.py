@@ -111,6 +111,8 @@ class Model:
     def predict(self, frame: FrameT | ArrowStream) -> FrameT:
         """Score new rows. A group that the model never saw gets nulls, and a warning.
 
+        A group whose marker lies far outside the study's range, as in another unit, is scored and gets a warning.
+
         Args:
             frame: Rows with the model's biomarkers, confounders and keys. They need no outcome.
 

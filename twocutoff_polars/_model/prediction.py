@@ -13,6 +13,7 @@ from twocutoff_polars._frame.confounders import Confounder, as_categories, as_nu
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.quality import data_flags
+from twocutoff_polars._frame.study_range import StudyRange, far_from_study
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.file import Stored
 from twocutoff_polars._model.fitting import Scores, with_confounders
@@ -22,6 +23,7 @@ from twocutoff_polars._risk.scorer import Scorer
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._runtime.threads import cores, map_on_threads, serial_blas
+from twocutoff_polars._stats.base_margin import LogisticMargin
 from twocutoff_polars._stats.sample import Sample
 
 
@@ -46,12 +48,14 @@ class Predictor:
         self._threads = max(1, cores() // len(stored.scorers))  # for each group; the other cores go to other groups
         self._forests: dict[tuple[bytes, ...], Forest] = {}
         self._newcomers = {stored.summary["biomarker"][place]: place for place in stored.newcomers}
+        self._ranges: dict[tuple[int | None, str | None], StudyRange] = {}
 
     def scores(self, table: Table) -> Scores:
         confounders = self._confounders(table)
         sample, flags = _without_outcome(table, confounders), self._flags(table, confounders)
-        for own, of_rows in zip(flags, data_flags(table, table.groups, confounders), strict=True):
-            own += of_rows
+        far = far_from_study(table, list(map(self._study_range, self._places(table), self._names(table))))
+        for own, of_rows, is_far in zip(flags, data_flags(table, table.groups, confounders), far, strict=True):
+            own += of_rows + _flags.raised(far_from_study=is_far)
         p_disease, risk = np.full((2, table.height), np.nan)
 
         def score(job: _Job) -> None:
@@ -117,6 +121,18 @@ class Predictor:
                     flags[group].append("unseen_level")
         return flags
 
+    def _study_range(self, place: int | None, biomarker: str | None) -> StudyRange:
+        """That of the scorer for this group."""
+        if (place, biomarker) not in self._ranges:
+            found = StudyRange()
+            if scorer := self.scorer(place, biomarker):
+                summary = self._stored.summary
+                own = summary[place] if place is not None and not scorer.alignment else None
+                own = summary.filter(summary["biomarker"] == biomarker) if own is None else own
+                found = StudyRange.spanning(SIGNS[own["direction"][0]] * _landmarks(scorer), int(own["n"].sum()))
+            self._ranges[place, biomarker] = found
+        return self._ranges[place, biomarker]
+
     def _jobs(self, table: Table, wanted: Mask | None) -> Iterator[_Job]:
         """One for each of the table's groups that has a model."""
         groups = zip(self._places(table), self._names(table), self.signs(table).tolist(), strict=True)
@@ -141,6 +157,15 @@ class Predictor:
         if (trees := self._stored.trees[place]) not in self._forests:
             self._forests[trees] = Forest.load(trees, scorer.forest.rounds, self._threads)
         return replace(scorer, forest=self._forests[trees])
+
+
+def _landmarks(scorer: Scorer) -> Floats:
+    """The marker's quantiles that a scorer keeps, and its mixture's centres, one of which may be a rare class's."""
+    margin, mixture = scorer.base_margin, scorer.mixture
+    quantiles = [*scorer.marginals[:1], *([margin.design.knots] if isinstance(margin, LogisticMargin) else [])]
+    quantiles = quantiles or [mixture.means + reach * mixture.sds for reach in (-2, 2)]  # format 1 may have none
+    values = np.concatenate([*quantiles, mixture.means])
+    return scorer.alignment.back(values) if scorer.alignment else values
 
 
 def _without_outcome(table: Table, confounders: Sequence[Confounder]) -> Sample:

@@ -21,7 +21,7 @@ from twocutoff_polars._frame.zones import ZONES, zone_rule
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.prediction import Predictor
 from twocutoff_polars._runtime.arrays import Floats, Integers, thinned
-from twocutoff_polars._sql.triage import Triage, has_cutoffs, read_triage
+from twocutoff_polars._sql.triage import Triage, read_triage
 from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 
 _TRIES = 2000  # the most marker values among which to look for risks beside a cutoff
@@ -77,8 +77,11 @@ def _invent_profiles(triage: Triage) -> pl.DataFrame:
     for site, entry in zip(sites.to_dicts() or [{}], triage.entries_for(sites), strict=True):
         own = [typical | band | site for band in _in_each_band(bands, entry.lookup)]
         profiles += own
-        with_cutoffs += own if has_cutoffs(entry) else []
+        with_cutoffs += own if entry.has_cutoffs else []
     first = (with_cutoffs or profiles)[0]
+    if pooled := triage.cutoffs.pooled:
+        new = {name: (*_unseen(sites.get_column(name)), None)[0] for name in triage.cutoffs.keys}
+        profiles += [first | band | new for band in _in_each_band(bands, pooled.entries[0].lookup)]
     # With a weak marker, only a patient who is unusual in every way reaches a cutoff on risk.
     for place in (1, 2):
         profiles.append(first | {name: values[place % len(values)] for name, values in choices.items()})

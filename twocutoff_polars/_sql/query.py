@@ -71,12 +71,14 @@ def _comment(database: Dialect, triage: Triage) -> Sql:
     roles = triage.model.roles if triage.model else None
     names = [triage.marker, *triage.cutoffs.keys, *triage.cutoffs.vary_with]
     names += [*filter(None, [triage.name_column]), *roles.by, *roles.confounders] if roles else []
+    sites = "A row without a marker, or of a site that has no cutoffs, gets no zone."
+    if triage.cutoffs.pooled:
+        sites = "A row without a marker gets no zone. A new or misspelt site gets the pooled cutoffs, with no warning."
     paragraphs = [
         f"Triage on {json.dumps(triage.biomarker)}, written by twocutoff_polars. It needs {database.needs}",
         f"It reads {', '.join(map(json.dumps, dict.fromkeys(names)))}, in the study's units and with its labels.",
-        "A row without a marker, or of a site that has no cutoffs, gets no zone. A category that the study did not "
-        "have counts as missing, with no warning. Letter case counts in a label, whatever the collation. Text that is "
-        "no number, such as >90, stops the query.",
+        f"{sites} A category that the study did not have counts as missing, with no warning. Letter case counts in a "
+        "label, whatever the collation. Text that is no number, such as >90, stops the query.",
         "Before use, and after any change to the query or the database, check it on the study's acceptance cases.",
     ]
     return "".join(f"-- {line}\n" for text in paragraphs for line in textwrap.wrap(text, 117, break_on_hyphens=False))
@@ -94,10 +96,9 @@ def _zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
 
     rounds = max([_ROUNDS, *(scorer.forest.rounds for scorer in triage.scorers.values())])
     rounding = _ROUNDING * (rounds / _ROUNDS) ** 0.5 if triage.on_risk else 0
-    zones = [_ZoneSql(dialect, entry, triage.closed, rounding).zone(bands) for entry in frozen.entries]
-    zone = (
-        case(zip(inputs.in_each_group(dialect, keys, frozen.keys.values()), zones, strict=True)) if keys else zones[0]
-    )
+    zones = [_ZoneSql(dialect, entry, triage.closed, rounding).zone(bands) for entry in frozen.every_entry]
+    sites = zip(inputs.in_each_group(dialect, keys, frozen.keys.values()), zones, strict=False)
+    zone = case(sites, zones[-1] if frozen.pooled or not keys else NULL)
     return [
         Step("tc_values", "What is classified, and what chooses its cutoffs", read),
         inputs.measurements(dialect, ["measured", *numeric]),

@@ -1,6 +1,5 @@
 """What a laboratory applies: one biomarker's cutoffs, and perhaps its model."""
 
-import math
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -71,28 +70,31 @@ def read_triage(cutoffs: FrameLike, model: Model | None) -> Triage:
     on_risk = _applies_to_risk(table, stored)
     frozen = table.grouped(_keys(table))
     biomarker = _biomarker(table, stored)
-    if on_risk:
-        frozen = replace(frozen, entries=[replace(entry, sign=1) for entry in frozen.entries])
-    elif any(entry.sign == 0 and has_cutoffs(entry) for entry in frozen.entries):
+    if not on_risk and any(entry.sign == 0 and entry.has_cutoffs for entry in frozen.every_entry):
         raise DataError('The cutoffs table must give each pair a \'direction\': "higher" or "lower".')
-    sites = {name: key for name, key in frozen.keys.items() if name != "biomarker"}
-    triage = Triage(biomarker, replace(frozen, keys=sites), table.rule().closed, on_risk, stored)
+    triage = Triage(biomarker, _of_one_biomarker(frozen, on_risk), table.rule().closed, on_risk, stored)
     if stored and not triage.scorers:
         raise DataError(f"The model has no fitted group for {biomarker!r}. See the flags in model.summary().")
     if model and on_risk:
         _check_origins(table, model, triage)
-    flags = [set(entry.flags) for entry in frozen.entries]
+    flags = [set(entry.flags) for entry in frozen.every_entry]
     if stored and any("transferred" in own for own in flags):
         raise OptionError(
             "These cutoffs were transferred to a new lot, but the model reads the old lot's scale. Leave model= out, "
             "or convert the new results to the old scale and use the old cutoffs."
         )
-    _flags.announce(flags, lambda group: f"group {group + 1} of the cutoffs")
+    _flags.announce(flags, lambda group: f"group {group + 1} of the cutoffs", skip=["pooled_cutoffs"])
     return triage
 
 
-def has_cutoffs(entry: Entry) -> bool:
-    return entry.lookup is not None or not math.isnan(entry.low)
+def _of_one_biomarker(frozen: GroupCutoffs, on_risk: bool) -> GroupCutoffs:
+    """Without the biomarker as a key. A risk always rises with disease."""
+    return replace(
+        frozen,
+        keys={name: key for name, key in frozen.keys.items() if name != "biomarker"},
+        entries=[replace(entry, sign=1) if on_risk else entry for entry in frozen.entries],
+        pooled=frozen.pooled and _of_one_biomarker(frozen.pooled, on_risk),
+    )
 
 
 def check_model(model: object) -> None:

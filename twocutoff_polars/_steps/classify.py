@@ -16,6 +16,7 @@ from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, collected, names_of
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.roles import Names, Overrides, Roles, RolesWithDirection
+from twocutoff_polars._frame.study_range import far_from_study
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates
 from twocutoff_polars._frame.zones import check_cutoffs
@@ -48,7 +49,8 @@ def classify(
         biomarker: The marker's column, or a list of them. "adjusted_risk" classifies on risk.
         c_L: The lower cutoff.
         c_H: The upper cutoff.
-        cutoffs: In their place, a table from `cutoffs()` or `tc_cutoffs`. A group that it lacks gets no zones.
+        cutoffs: In their place, a table from `cutoffs()` or `tc_cutoffs`. A site that it lacks takes its pooled
+            row, whose keys are null, or else gets no zones. A group far outside its study's range is flagged.
         closed: Which ends belong to the gray zone, as in `is_between`. By default the table's, or "both".
             With "positive", a value on a cutoff goes toward Positive.
         outcome: The column that says who has the disease.
@@ -89,7 +91,7 @@ def classify(
         _check_one_assay(biomarker)
     sites = [key for key in frozen.keys if key != "biomarker"]
     call = replace(call, roles=replace(call.roles, by=tuple(dict.fromkeys((*call.roles.by, *sites)))))
-    step = CutoffStep(call, zoning, own_direction=any(entry.sign for entry in frozen.entries))
+    step = CutoffStep(call, zoning, own_direction=any(entry.sign for entry in frozen.every_entry))
 
     def find(table: Table) -> Found:
         if one_assay:
@@ -155,9 +157,10 @@ def _look_up(table: Table, frozen: GroupCutoffs, values: Floats, on_risk: bool, 
         opposed = Evidence(table.samples(table.sample(values))).opposed(signs)
     covariates = Covariates.like(table, frozen.vary_with, frozen.axes) if frozen.vary_with else None
     cutoffs, of_data = [], data_flags(table, groups, covariates.columns if covariates else ())
-    for entry, sign, own, against in zip(entries, signs.tolist(), of_data, opposed, strict=True):
+    far = far_from_study(table, [entry.study for entry in entries])
+    for entry, sign, own, against, is_far in zip(entries, signs.tolist(), of_data, opposed, far, strict=True):
         own = [flag for flag in own if not (personal and flag in ("no_site", "similar_names"))]
-        flags = (*entry.flags, *own, *_flags.raised(opposite_direction=against))
+        flags = (*entry.flags, *own, *_flags.raised(opposite_direction=against, far_from_study=is_far))
         pair = (entry.low, entry.high) if sign > 0 else (-entry.high, -entry.low)
         cutoffs.append(Cutoffs(*pair, flags, lookup=entry.lookup and entry.lookup.oriented(sign)))
     return Found(cutoffs, signs, ~np.isnan(values), np.zeros(table.height, bool), covariates)

@@ -6,11 +6,12 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import check_keywords
-from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, band_schema, rows_of
+from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, RANGE_COLUMNS, band_schema, rows_of
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.history import RULE_COLUMNS, TABLE_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
+from twocutoff_polars._frame.study_range import StudyRange
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import stored_lookups
 from twocutoff_polars._model.origin import origins
@@ -42,9 +43,9 @@ def cutoffs(
 
     Returns:
         A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H`, the boundary rule
-        `closed`, what the cutoffs `applies_to`, the rule's targets, `flags`, and `risk_from`, by which `to_sql` knows
-        the model of a risk. Cutoffs that vary with the patient have a row for each band, and one with no band for
-        patients who lack a value.
+        `closed`, what the cutoffs `applies_to`, the rule's targets, `flags`, `risk_from`, by which `to_sql` knows the
+        model of a risk, and `study_low` and `study_high`, by which `classify` knows a wrong unit. Cutoffs that vary
+        with the patient have a row for each band, and one with no band for patients who lack a value.
 
     Examples:
         >>> zones = tc.classify(pl.DataFrame({"ptau217": [0.1, 0.5]}), "ptau217", 0.223, 0.378)
@@ -73,8 +74,10 @@ def cutoffs_table(table: Table) -> pl.DataFrame:
 
 
 def rule_table(table: Table) -> pl.DataFrame:
-    """`cutoffs_table`, with the origin of its risk, and a row for each band where the cutoffs vary with the patient."""
-    summary = cutoffs_table(table).hstack([texts(origins(table)).alias(ORIGIN_COLUMN)])
+    """`cutoffs_table`, with the origin of its risk, the study's range, and a row for each band of varying cutoffs."""
+    ends = zip(RANGE_COLUMNS, np.array(_study_ranges(table), float).reshape(-1, 2).T, strict=True)
+    ranges = [pl.Series(name, own, nan_to_null=True) for name, own in ends]
+    summary = cutoffs_table(table).hstack([texts(origins(table)).alias(ORIGIN_COLUMN), *ranges])
     if table.history.zoning is None or not table.ours(TABLE_COLUMN):
         return summary
     names = table.history.vary_with
@@ -90,6 +93,19 @@ def rule_table(table: Table) -> pl.DataFrame:
     summary = summary[groups].with_columns(c_L=low, c_H=high) if groups else summary
     place = summary.columns.index("c_L")
     return pl.DataFrame([*summary[:, :place], *pl.DataFrame(bands, schema), *summary[:, place:]])
+
+
+def _study_ranges(table: Table) -> list[StudyRange]:
+    """A group's is known if its cutoffs are on the marker, and it still has all the rows that they came from."""
+    zoning = table.history.zoning
+    if zoning is None or not zoning.in_sample or zoning.on_risk or not table.has("cutoff_rows"):
+        return [StudyRange()] * len(table.groups)
+    used = ~np.isnan(table.floats("c_L")) & (table.train if table.has("split") else True)
+    samples = table.samples(table.plain_sample(table.marker), used)
+    return [
+        StudyRange.of(sample) if len(sample) >= rows else StudyRange()
+        for sample, rows in zip(samples, table.common("cutoff_rows").tolist(), strict=True)
+    ]
 
 
 def printable_cutoffs(table: Table) -> Floats:
