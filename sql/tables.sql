@@ -1,5 +1,5 @@
--- Format 2. These tables are storage; query the views in views.sql.
-CREATE TABLE IF NOT EXISTS tc_format AS SELECT 2 AS version;
+-- Format 3. These tables are storage; query the views in views.sql.
+CREATE TABLE IF NOT EXISTS tc_format AS SELECT 3 AS version;
 
 CREATE TABLE IF NOT EXISTS tc_stored_runs (
     run VARCHAR, run_id INTEGER, options JSON, version VARCHAR, created_at TIMESTAMP
@@ -64,6 +64,17 @@ CREATE TABLE IF NOT EXISTS tc_stored_verdict (
 CREATE TABLE IF NOT EXISTS tc_stored_heterogeneity (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, method VARCHAR, metric VARCHAR, sites BIGINT,
     estimate DOUBLE, lower DOUBLE, upper DOUBLE, tau DOUBLE, prediction_lower DOUBLE, prediction_upper DOUBLE
+);
+
+CREATE TABLE IF NOT EXISTS tc_stored_zone_counts (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, method VARCHAR,
+    zone VARCHAR, n BIGINT, share DOUBLE, lower DOUBLE, upper DOUBLE
+);
+
+-- For a run that was written with a baseline.
+CREATE TABLE IF NOT EXISTS tc_stored_monitor (
+    run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, method VARCHAR,
+    metric VARCHAR, n BIGINT, estimate DOUBLE, lower DOUBLE, upper DOUBLE, flags VARCHAR
 );
 
 -- For a run that was written with a model. Each query classifies a table named tc_samples.

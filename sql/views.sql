@@ -9,6 +9,8 @@ CREATE OR REPLACE VIEW tc_auc AS SELECT * FROM tc_stored_auc;
 CREATE OR REPLACE VIEW tc_calibration AS SELECT * FROM tc_stored_calibration;
 CREATE OR REPLACE VIEW tc_verdict AS SELECT * FROM tc_stored_verdict;
 CREATE OR REPLACE VIEW tc_heterogeneity AS SELECT * FROM tc_stored_heterogeneity;
+CREATE OR REPLACE VIEW tc_zone_counts AS SELECT * FROM tc_stored_zone_counts;
+CREATE OR REPLACE VIEW tc_monitor AS SELECT * FROM tc_stored_monitor;
 CREATE OR REPLACE VIEW tc_queries AS SELECT * FROM tc_stored_queries;
 
 CREATE OR REPLACE VIEW tc_comparison AS

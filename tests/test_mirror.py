@@ -21,6 +21,8 @@ VIEWS = [
     "comparison",
     "subjects",
     "gray_zone",
+    "zone_counts",
+    "monitor",
 ]
 
 
@@ -112,7 +114,11 @@ def test_an_attached_mirror_works(path):
         ]
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "sql" / "examples").glob("*.sql")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "example",  # those that need dates and repeat visits are in test_mirror_comments.py
+    sorted(file for file in (ROOT / "sql" / "examples").glob("*.sql") if not file.match("zone*")),
+    ids=lambda file: file.stem,
+)
 def test_example_queries(path, example):
     assert query(path, example.read_text()).height > 0
 

@@ -34,7 +34,7 @@ def test_a_frame_with_roles_and_a_mirror(stored, tmp_path):
     with duckdb.connect(path) as connection:
         performance = connection.sql("SELECT *, group_label AS site FROM tc_performance WHERE run = 'default'").pl()
         zones = connection.sql("SELECT zone FROM tc_subjects WHERE run = 'default' ORDER BY id, biomarker DESC").pl()
-        assert connection.sql("SELECT version FROM tc_format").fetchall() == [(2,)]
+        assert connection.sql("SELECT version FROM tc_format").fetchall() == [(3,)]
         frozen = connection.sql("FROM tc_cutoffs WHERE run = 'default'").pl()
     assert frozen.select("closed", "applies_to", "sens_target").unique().rows() == [("both", "biomarker", 0.8)]
     assert tc.classify(stored, ["ptau217", "ab_ratio"], cutoffs=frozen)["zone"].equals(stored["zone"])

@@ -27,6 +27,7 @@ from twocutoff_polars._summaries.heterogeneity import can_be_pooled, heterogenei
 from twocutoff_polars._summaries.intervals import intervals_table
 from twocutoff_polars._summaries.performance import confusion_table, evaluate_table
 from twocutoff_polars._summaries.verdict import has_one_promise, intended_prevalence, verdict_table
+from twocutoff_polars._summaries.zone_counts import count_zones_table
 
 
 class Summary(NamedTuple):
@@ -58,6 +59,7 @@ def _borrowed(table: Table) -> bool:
 SUMMARIES = {
     "cutoffs": Summary(cutoffs_table, apart=False, mirrored=False),
     "rule": Summary(rule_table, apart=False),
+    "zone_counts": Summary(count_zones_table, apart=False),
     "performance": Summary(evaluate_table, ("outcome",)),
     "confusion": Summary(confusion_table, ("outcome",)),
     "intervals": Summary(intervals_table, ("outcome",)),

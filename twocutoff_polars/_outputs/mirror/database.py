@@ -6,9 +6,10 @@ The mirror's objects are made, told from the user's own, and migrated here. Ever
 import json
 import os
 import re
+import tomllib
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import chain
@@ -39,8 +40,11 @@ _NO_QUERY = (
     "A run has rows there if to_duckdb was given model=."
 )
 
-_FORMAT = 2
-_MARK = "Made by twocutoff_polars"  # the comment on our views and macros, which replacing one removes
+_FORMAT = 3
+_MARK = "Made by twocutoff_polars"  # ends the comment on our views and macros, which replacing one removes
+_IN_FORMAT_1 = re.compile(  # which marked none of them
+    "tc_(runs|cutoffs|performance|confusion|decision_curve|intervals|comparison|subjects|gray_zone|zone)"
+)
 _WHOLE_NUMBERS = re.compile(r"U?(TINYINT|SMALLINT|INTEGER|BIGINT)")
 _OBJECTS = """
     SELECT lower(name), kind, comment, definition FROM (
@@ -93,8 +97,10 @@ def prepare_schema(connection: Connection) -> None:
     objects, defined = connection.execute(_OBJECTS).fetchall(), _defined()
     version = _version(connection, [name for name, kind, *_ in objects if kind == "TABLE"])
     for name, kind, comment, definition in objects:
-        unmarked_but_ours = version == 1 and re.search("tc_stored_|tc_subjects|tc_zone: ", definition or "")
-        ours = version and kind == defined.get(name) and (kind == "TABLE" or comment == _MARK or unmarked_but_ours)
+        of_format_1 = version == 1 and _IN_FORMAT_1.fullmatch(name)
+        unmarked_but_ours = of_format_1 and re.search("tc_stored_|tc_subjects|tc_zone: ", definition or "")
+        marked = (comment or "").endswith(_MARK)
+        ours = version and kind == defined.get(name) and (kind == "TABLE" or marked or unmarked_but_ours)
         if name in defined and not ours:
             raise OptionError(
                 f"The database has a {kind.split()[0].lower()} of its own named {name}, which the mirror would "
@@ -103,18 +109,22 @@ def prepare_schema(connection: Connection) -> None:
     if version == 1:
         _from_format_1(connection)
     connection.execute(_sql("tables"))
+    if version in (1, 2):
+        define_views(connection)
+        connection.execute(_sql("zone_counts_of_old_runs"))
+        connection.execute("UPDATE tc_format SET version = ?", [_FORMAT])
 
 
 def define_views(connection: Connection) -> None:
     found = connection.execute("SELECT DISTINCT method FROM tc_stored_performance ORDER BY 1").fetchall()
-    methods = ", ".join(map(_literal, dict.fromkeys(chain(RULES, *found))))
+    methods = list(dict.fromkeys(chain(RULES, *found)))
     views = Template(_sql("views")).substitute(
-        rows=_all_rows(connection), methods=methods, queries=_query_choice(connection)
+        rows=_all_rows(connection), methods=", ".join(map(_literal, methods)), queries=_query_choice(connection)
     )
     double = "(CASE WHEN typeof({0}) = 'DOUBLE' THEN {0}::DOUBLE ELSE {0}::VARCHAR::DOUBLE END)".format
     macros = Template(_sql("macros")).substitute(x=double("value"), low=double("c_L"), high=double("c_H"))
-    marks = (f"COMMENT ON {kind} {name} IS '{_MARK}';" for name, kind in _defined().items() if kind != "TABLE")
-    connection.execute(views + macros + "".join(marks))
+    connection.execute(views + macros)
+    connection.execute("".join(_comments(connection, methods)))
 
 
 @contextmanager
@@ -215,10 +225,10 @@ def _rebuild(path: Path) -> None:
 
 
 @cache
-def _sql(name: str) -> str:
+def _sql(name: str, suffix: str = "sql") -> str:
     package = Path(__file__).parents[2]
     folder = package / "sql" if (package / "sql").is_dir() else package.parent / "sql"  # a wheel, or a checkout
-    return (folder / f"{name}.sql").read_text(encoding="utf-8")
+    return (folder / f"{name}.{suffix}").read_text(encoding="utf-8")
 
 
 def _defined() -> dict[str, str]:
@@ -228,11 +238,32 @@ def _defined() -> dict[str, str]:
     return {name: "MACRO TABLE" if gives_rows else kind for kind, name, gives_rows in found}
 
 
+def _comments(connection: Connection, methods: Sequence[str]) -> Iterator[str]:
+    """The statements that attach sql/comments.toml. Replacing a view drops its comments, so each write repeats them."""
+    sections = tomllib.loads(_sql("comments", "toml"))
+    for name, kind in _defined().items():
+        if kind == "TABLE":
+            continue
+        own = sections[name]
+        yield f"COMMENT ON {kind} {name} IS {_literal(own['about'] + ' ' + _MARK)};"
+        if kind != "VIEW":
+            continue
+        texts = sections["shared"] | sections.get(own.get("like"), {}) | own
+        if name == "tc_comparison":
+            texts |= {f"{m}_{column}": f"For the method {m}. {text}" for m in methods for column, text in texts.items()}
+        columns = list(column_types(connection, name))
+        if "tc_subjects" in (name, own.get("like")):  # the kept columns follow those of tc_stored_rows
+            *_, last = column_types(connection, "tc_stored_rows")
+            texts |= dict.fromkeys(columns[columns.index(last) + 1 :], sections["kept"]["about"])
+        for column in filter(texts.__contains__, columns):
+            yield f"COMMENT ON COLUMN {name}.{quoted(column)} IS {_literal(texts[column])};"
+
+
 def _version(connection: Connection, tables: Collection[str]) -> int | None:
     if "tc_format" not in tables or connection.table("tc_format").columns != ["version"]:
         return None
     [(version,)] = connection.execute("SELECT max(version) FROM tc_format").fetchall()
-    if version not in (1, _FORMAT):
+    if version not in range(1, _FORMAT + 1):
         raise FormatError(
             f"This mirror has format {version}, and this release writes format {_FORMAT}. Upgrade twocutoff_polars."
         )
@@ -258,7 +289,6 @@ def _from_format_1(connection: Connection) -> None:
                     connection.execute(apparent, [run, method])
     connection.execute("ALTER TABLE tc_stored_cutoffs ADD COLUMN bands JSON")
     connection.execute("ALTER TABLE tc_stored_confusion ADD COLUMN flags VARCHAR DEFAULT ''")
-    connection.execute("UPDATE tc_format SET version = 2")
 
 
 def _all_rows(connection: Connection) -> str:

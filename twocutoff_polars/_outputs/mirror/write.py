@@ -179,7 +179,7 @@ def _queries_for(analyses: Sequence[Analysis], model: Model) -> list[Query]:
 def _clear(connection: Connection, run: str) -> tuple[int, bool | None]:
     """Remove the run. Gives the number for its new rows and, if it was there, whether it may have held identifiers."""
     runs = dict(connection.execute("SELECT run, run_id FROM tc_stored_runs").fetchall())
-    for name in (*_TABLES.values(), "groups", "queries", "runs"):
+    for name in (*_TABLES.values(), "monitor", "groups", "queries", "runs"):
         connection.execute(f"DELETE FROM tc_stored_{name} WHERE run = ?", [run])
     if run not in runs:
         return int(max(runs.values(), default=0) + 1), None
