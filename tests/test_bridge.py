@@ -114,7 +114,8 @@ def test_agreement_is_that_of_classify(closed):
 
 def test_each_site_gets_its_own_line_and_the_rest_of_the_rule_stays(pairs, table):
     moved = tc.transfer(pairs, "old", "new", cutoffs=table.reverse(), by="site")
-    assert_frame_equal(moved.drop("c_L", "c_H", "flags"), table.drop("c_L", "c_H", "flags"))
+    changed = ["c_L", "c_H", "flags", "study_low", "study_high"]
+    assert_frame_equal(moved.drop(changed), table.drop(changed))
     for site, low in table["site", "c_L"].rows():
         intercept, slope = tc.bridge(pairs.filter(site=site), "old", "new")["estimate"]
         assert moved.filter(site=site)["c_L"].item() == pytest.approx(intercept + slope * low)

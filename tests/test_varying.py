@@ -109,7 +109,8 @@ def test_the_table_gives_the_same_zones_from_csv_the_mirror_and_a_plan(varied):
     for copy in (table, shuffled, connection.sql("FROM tc_cutoffs").pl()):
         again = tc.classify(data.lazy(), marker, cutoffs=copy)
         assert_frame_equal(again.select("c_L", "c_H", "zone").collect(), zones.select("c_L", "c_H", "zone"))
-        assert_frame_equal(tc.cutoffs(again).drop("method").collect(), table.drop("method"), check_row_order=False)
+        found = tc.cutoffs(again).drop("method", "^study_.*$").collect()
+        assert_frame_equal(found, table.drop("method", "^study_.*$"), check_row_order=False)
 
 
 def test_the_whole_table_survives_a_filter_and_files(varied, tmp_path):
@@ -117,7 +118,7 @@ def test_the_whole_table_survives_a_filter_and_files(varied, tmp_path):
     zones.write_parquet(tmp_path / "zones.parquet")
     one_each = zones.group_by("site").head(1)
     for copy in (one_each, pl.read_parquet(tmp_path / "zones.parquet"), pl.read_csv(io.StringIO(one_each.write_csv()))):
-        assert_frame_equal(tc.cutoffs(copy), tc.cutoffs(zones))
+        assert_frame_equal(tc.cutoffs(copy).drop("^study_.*$"), tc.cutoffs(zones).drop("^study_.*$"))
 
 
 def test_the_shipped_query_agrees_with_classify():

@@ -269,10 +269,10 @@ class CutoffTable:
     def _read_ranges(self) -> list[StudyRange]:
         if not all(name in self.columns for name in RANGE_COLUMNS):
             return [StudyRange()] * self._height
-        ends = list(zip(*(numbers(self.columns[name]).to_numpy().tolist() for name in RANGE_COLUMNS), strict=True))
-        if any(low > high for low, high in ends):
+        lows, highs = (numbers(self.columns[name]).to_numpy() for name in RANGE_COLUMNS)
+        if (lows > highs).any():
             raise DataError("In the cutoffs table, study_low must not be above study_high. Correct or drop them.")
-        return [StudyRange(low, high) if low <= high else StudyRange() for low, high in ends]
+        return list(map(StudyRange, lows.tolist(), highs.tolist()))
 
 
 def check_not_patients(table: pl.DataFrame) -> None:

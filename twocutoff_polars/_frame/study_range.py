@@ -4,7 +4,7 @@ Zeros count on neither side: a zero is the same in every unit, and often stands 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
 _TAIL = 0.025  # the share of each class that may lie beyond either end
 _FEWEST = 5  # values in a class, for a range
 _STUDY_MARGIN = 5  # an end that rests on n values is moved outward by the factor 1 + this / n
-_GROUP_MARGIN = 30  # and by 1 + this / n for a group of n new patients
+_GROUP_MARGIN = 300  # and by 1 + this / n² for a group of n new patients
+_WIDEST_MARGIN = 30  # but by no more than this factor
 _HANDFUL = 10  # so few patients may all be below zero by chance, where the study only came near it
 
 
@@ -25,6 +26,16 @@ class StudyRange(NamedTuple):
 
     low: float = math.nan
     high: float = math.nan
+
+    @property
+    def known(self) -> bool:
+        return self.low <= self.high
+
+    @classmethod
+    def typical(cls, ranges: Iterable["StudyRange"]) -> "StudyRange":
+        """The median of each end."""
+        known = [own for own in ranges if own.known]
+        return cls(*np.median(known, axis=0).tolist()) if known else cls()
 
     @classmethod
     def spanning(cls, values: Floats, rows: int) -> "StudyRange":
@@ -39,9 +50,10 @@ class StudyRange(NamedTuple):
     def of(cls, sample: Sample) -> "StudyRange":
         """It spans the middle 95% of each class, so that prevalence, weights and case-control sampling hardly count."""
         classes = [sample.marker[sample.outcome == own] for own in (CONTROL, CASE)]
-        classes = classes if any(map(len, classes)) else [sample.marker]
-        if min(map(len, classes)) < _FEWEST:
+        if any(map(len, classes)) and min(map(len, classes)) < _FEWEST:
             return cls()
+        if sum(map(len, classes)) < len(sample):  # those with an outcome may have been chosen by their values
+            classes.append(sample.marker)
         ordered = [own for values in classes if len(own := np.sort(values[values != 0])) >= _FEWEST]
         ends = [end for own in ordered for end in cls.spanning(_outer_quantiles(own), len(own))]
         return cls(min(ends), max(ends)).rounded() if ends else cls()
@@ -54,11 +66,11 @@ class StudyRange(NamedTuple):
 def far_from_study(table: Table, ranges: Sequence[StudyRange]) -> list[bool]:
     """Whether most of each group's values lie beyond one end of its range, by a margin that few patients widen."""
     far = [False] * len(ranges)
-    if all(math.isnan(own.low) for own in ranges):
-        return far
     for group, own in enumerate(ranges):
+        if not own.known:
+            continue
         values = table.marker[rows := table.groups.rows(group)]
-        if math.isnan(own.low) or 2 * np.count_nonzero((own.low <= values) & (values <= own.high)) >= len(values):
+        if 2 * np.count_nonzero((own.low <= values) & (values <= own.high)) >= len(values):
             continue
         measured = ~np.isnan(values)
         people = int(np.count_nonzero(measured))
@@ -72,7 +84,7 @@ def _mostly_outside(values: Floats, study: StudyRange, people: int) -> bool:
     low, high = study
     if -low > high:  # a marker that is mostly negative is the mirror image of a positive one
         values, low, high = -values, -high, -low
-    factor = 1 + _GROUP_MARGIN / people
+    factor = min(1 + _GROUP_MARGIN / people**2, _WIDEST_MARGIN)
     above, below = values > high * factor, values < low - high * (factor - 1)
     if low > 0:
         below |= (values < low / factor) & ((values > 0) | (people > _HANDFUL))

@@ -100,6 +100,9 @@ class Table(Reader):
             found = [own | more for own, more in zip(found, self.flags_in(name), strict=True)]
         if scoring and not {*scoring.roles.by} <= {*self.roles.by}:
             found = [own - {"rests_on_others"} for own in found]  # true of a site, and not of several together
+        if any("no_site" in own for own in found):  # nor is this, by which a table of cutoffs knows a pooled row
+            labels = zip(found, self.groups.labels, strict=True)
+            found = [own if None in label[1:] else own - {"no_site"} for own, label in labels]
         return found
 
     def checksum_for(self, after: History, signs: Integers, train: Mask, risk: Floats | None = None) -> pl.Series:

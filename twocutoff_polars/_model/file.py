@@ -18,9 +18,10 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import FormatError
 from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.confounders import in_own_order
-from twocutoff_polars._frame.direction import WORDS
+from twocutoff_polars._frame.direction import SIGNS, WORDS
 from twocutoff_polars._frame.history import decode_roles
 from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._frame.study_range import StudyRange
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._pooling.alignment import Alignment
 from twocutoff_polars._risk.boosting import Forest
@@ -29,7 +30,7 @@ from twocutoff_polars._risk.mixture import Mixture
 from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.scorer import Scorer
 from twocutoff_polars._risk.stages import GroupFit
-from twocutoff_polars._runtime.arrays import Array, Mask
+from twocutoff_polars._runtime.arrays import Array, Floats, Mask
 from twocutoff_polars._stats.base_margin import BaseMargin, ConstantMargin, LogisticMargin
 from twocutoff_polars._stats.design import Bend, Design, Dummy, Line, Product
 from twocutoff_polars._stats.roc import area
@@ -39,7 +40,7 @@ from twocutoff_polars._version import __version__
 
 @dataclass(frozen=True)
 class Stored:
-    """`summary`, `scorers` and `trees` have one entry per group."""
+    """`summary`, `scorers`, `trees` and `study_ranges` have one entry per group."""
 
     roles: Roles
     options: FitOptions
@@ -49,6 +50,7 @@ class Stored:
     scorers: tuple[Scorer | None, ...]
     trees: tuple[tuple[bytes, ...], ...]
     newcomers: Mapping[int, Scorer]  # for unseen sites of a biomarker, by the first group that shares its model
+    study_ranges: tuple[StudyRange, ...]
 
     @property
     def keys(self) -> list[pl.Series]:
@@ -65,7 +67,30 @@ class Stored:
         }
         newcomers = {group: scorer for group in first.values() if (scorer := fits[group].newcomer)}
         summary = _summary(fitting, scores, fits)
-        return cls(table.roles, fitting.options, levels, shown, summary, scorers, trees, newcomers)
+        train = fitting.training.train
+        samples = table.samples(table.plain_sample(table.marker), True if train is None else train)
+        ranges = _completed(list(map(StudyRange.of, samples)), scorers, summary)
+        return cls(table.roles, fitting.options, levels, shown, summary, scorers, trees, newcomers, ranges)
+
+
+def _completed(
+    ranges: Sequence[StudyRange], scorers: Sequence[Scorer | None], summary: pl.DataFrame
+) -> tuple[StudyRange, ...]:
+    """An older file has no ranges, nor has a site that rests on others. Their scorers' quantiles stand in."""
+    groups = zip(ranges, scorers, summary["direction"], summary["n"], strict=True)
+    return tuple(
+        StudyRange.spanning(SIGNS[way] * _landmarks(scorer), max(n, 1)).rounded() if scorer and not own.known else own
+        for own, scorer, way, n in groups
+    )
+
+
+def _landmarks(scorer: Scorer) -> Floats:
+    """The marker's quantiles, and the far end of the disease component, which those miss if the disease is rare."""
+    margin, mixture = scorer.base_margin, scorer.mixture
+    quantiles = [*scorer.marginals[:1], *([margin.design.knots] if isinstance(margin, LogisticMargin) else [])]
+    quantiles = quantiles or [mixture.means - 2 * mixture.sds]  # format 1 may have none
+    values = np.append(np.concatenate(quantiles), mixture.means[-1] + 2 * mixture.sds[-1])
+    return scorer.alignment.back(values) if scorer.alignment else values
 
 
 def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.DataFrame:
@@ -119,6 +144,7 @@ def write_model(model: Stored, path: str | os.PathLike[str]) -> None:
         "shown_levels": model.shown_levels,
         "groups": groups,
         "newcomers": [_encode_site(scorer, group) for group, scorer in model.newcomers.items()],
+        "study_ranges": [own if own.known else () for own in model.study_ranges],
     }
     summary = io.BytesIO()
     model.summary.write_parquet(summary)
@@ -146,15 +172,18 @@ def read_model(path: str | os.PathLike[str]) -> Stored:
             if manifest["format"] < 3:
                 groups = [group and {**group, "link": Link()._asdict()} for group in groups]
             scorers, trees = _decode_groups(groups, archive)
+            summary = pl.read_parquet(io.BytesIO(archive.read("summary.parquet")))
+            ranges = [StudyRange(*map(float, own)) for own in manifest.get("study_ranges", [()] * len(groups))]
             return Stored(
                 decode_roles(manifest["roles"]),
                 FitOptions(**manifest["roles"]["options"]),
                 _decode_levels(manifest["levels"]),
                 _decode_levels(manifest.get("shown_levels", manifest["levels"])),
-                pl.read_parquet(io.BytesIO(archive.read("summary.parquet"))),
+                summary,
                 tuple(scorers),
                 tuple(trees),
                 {own["shares"]: _decode_site(own, scorers) for own in manifest.get("newcomers", [])},
+                _completed(ranges, scorers, summary),
             )
     except FormatError:
         raise

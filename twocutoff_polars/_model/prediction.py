@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,6 @@ from twocutoff_polars._risk.scorer import Scorer
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._runtime.threads import cores, map_on_threads, serial_blas
-from twocutoff_polars._stats.base_margin import LogisticMargin
 from twocutoff_polars._stats.sample import Sample
 
 
@@ -48,12 +48,11 @@ class Predictor:
         self._threads = max(1, cores() // len(stored.scorers))  # for each group; the other cores go to other groups
         self._forests: dict[tuple[bytes, ...], Forest] = {}
         self._newcomers = {stored.summary["biomarker"][place]: place for place in stored.newcomers}
-        self._ranges: dict[tuple[int | None, str | None], StudyRange] = {}
 
     def scores(self, table: Table) -> Scores:
         confounders = self._confounders(table)
         sample, flags = _without_outcome(table, confounders), self._flags(table, confounders)
-        far = far_from_study(table, list(map(self._study_range, self._places(table), self._names(table))))
+        far = far_from_study(table, self._study_ranges(table))
         for own, of_rows, is_far in zip(flags, data_flags(table, table.groups, confounders), far, strict=True):
             own += of_rows + _flags.raised(far_from_study=is_far)
         p_disease, risk = np.full((2, table.height), np.nan)
@@ -121,17 +120,14 @@ class Predictor:
                     flags[group].append("unseen_level")
         return flags
 
-    def _study_range(self, place: int | None, biomarker: str | None) -> StudyRange:
-        """That of the scorer for this group."""
-        if (place, biomarker) not in self._ranges:
-            found = StudyRange()
-            if scorer := self.scorer(place, biomarker):
-                summary = self._stored.summary
-                own = summary[place] if place is not None and not scorer.alignment else None
-                own = summary.filter(summary["biomarker"] == biomarker) if own is None else own
-                found = StudyRange.spanning(SIGNS[own["direction"][0]] * _landmarks(scorer), int(own["n"].sum()))
-            self._ranges[place, biomarker] = found
-        return self._ranges[place, biomarker]
+    def _study_ranges(self, table: Table) -> list[StudyRange]:
+        """An unseen site that gets a risk has the range of a typical site."""
+        ranges, names = self._stored.study_ranges, self._stored.summary["biomarker"]
+        typical = {name: StudyRange.typical(compress(ranges, names == name)) for name in self._newcomers}
+        return [
+            typical.get(name, StudyRange()) if place is None else ranges[place]
+            for place, name in zip(self._places(table), self._names(table), strict=True)
+        ]
 
     def _jobs(self, table: Table, wanted: Mask | None) -> Iterator[_Job]:
         """One for each of the table's groups that has a model."""
@@ -157,15 +153,6 @@ class Predictor:
         if (trees := self._stored.trees[place]) not in self._forests:
             self._forests[trees] = Forest.load(trees, scorer.forest.rounds, self._threads)
         return replace(scorer, forest=self._forests[trees])
-
-
-def _landmarks(scorer: Scorer) -> Floats:
-    """The marker's quantiles that a scorer keeps, and its mixture's centres, one of which may be a rare class's."""
-    margin, mixture = scorer.base_margin, scorer.mixture
-    quantiles = [*scorer.marginals[:1], *([margin.design.knots] if isinstance(margin, LogisticMargin) else [])]
-    quantiles = quantiles or [mixture.means + reach * mixture.sds for reach in (-2, 2)]  # format 1 may have none
-    values = np.concatenate([*quantiles, mixture.means])
-    return scorer.alignment.back(values) if scorer.alignment else values
 
 
 def _without_outcome(table: Table, confounders: Sequence[Confounder]) -> Sample:
