@@ -88,6 +88,11 @@ class Analysis:
         summary = SUMMARIES[name]
         return all(getattr(self.table.roles, role) for role in summary.needs) and summary.suits(self.table)
 
+    @property
+    def has_outcomes(self) -> bool:
+        """Whether any row has both a marker and an outcome. An outcome column that is all null counts as none."""
+        return bool((self.table.outcome[~np.isnan(self.table.marker)] >= 0).any())
+
     def summary(self, name: str) -> pl.DataFrame:
         if name not in self._made:
             summary = SUMMARIES[name]

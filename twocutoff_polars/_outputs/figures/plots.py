@@ -38,15 +38,16 @@ def plot(
 ) -> "Figure":
     """Jittered values by outcome, coloured by zone, with dashed cutoffs.
 
+    Where no row has an outcome, the values are drawn by zone, with the count of each.
     A role that is not given is taken from the earlier steps.
 
     Args:
-        frame: A frame with zones and an outcome.
+        frame: A frame with zones.
         *others: Further frames with zones, to draw beside it.
         panel_title: One title for each frame, or for each panel.
         negative_label: What to call those without the disease.
         positive_label: What to call those with it.
-        add_table: Put the confusion table under each panel. By default only a single panel gets it.
+        add_table: Put the confusion table under each panel. By default only a single panel with outcomes does.
         label: What the axis calls the marker, with its units; or a mapping from biomarker to that.
         colors: A list in the legend's order, or a mapping from its entries.
         biomarker: The marker's column, or a list of them.
@@ -68,7 +69,7 @@ def plot(
         check_switch("add_table", add_table)
     titles = [panel_title] if isinstance(panel_title, str) else panel_title
     overrides = Overrides(biomarker, outcome, by, **roles)
-    found = analyses([frame, *others], overrides, "marker", "outcome")
+    found = analyses([frame, *others], overrides, "marker")
     return draw_zones(found, titles, (negative_label, positive_label), add_table, Look(label, colors))
 
 

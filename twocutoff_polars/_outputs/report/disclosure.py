@@ -28,6 +28,13 @@ def evaluated(analysis: Analysis) -> Analysis:
     return _without(analysis, _in_small_groups(table, measured(table) & (table.outcome >= 0)))
 
 
+def counted(analysis: Analysis) -> Analysis:
+    """As `described`, and also without the groups in which too few have a zone."""
+    analysis = described(analysis)
+    table = analysis.table
+    return _without(analysis, _in_small_groups(table, (table.zone >= 0) & table.counted))
+
+
 def people(table: Table, rows: Mask | Integers, cell: Integers, cells: int) -> Integers:
     """How many people are in each of so many cells, given some rows and the cell of each."""
     if table.subject is not None:

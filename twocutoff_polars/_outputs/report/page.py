@@ -23,7 +23,7 @@ from twocutoff_polars._outputs.figures.sites import draw_forest, draw_lookups, d
 from twocutoff_polars._outputs.figures.zones import draw_zones
 from twocutoff_polars._outputs.printing import method_name
 from twocutoff_polars._outputs.report import tables
-from twocutoff_polars._outputs.report.disclosure import described, evaluated
+from twocutoff_polars._outputs.report.disclosure import counted, described, evaluated
 from twocutoff_polars._outputs.report.tables import Subgroups, row_names
 from twocutoff_polars._outputs.report.text import Verdicts, methods, sentences
 from twocutoff_polars._rules.base import percent
@@ -55,19 +55,21 @@ def render(title: str, analyses: Sequence[Analysis], intervals: FrameLike | None
     environment.filters["percent"] = percent
     sections, origins = [], []
     parts = [described(whole) for whole in analyses]
-    performances = [evaluated(part) for part in parts]
-    if not all(len(part.table.groups) for part in performances):
+    if not all(len(part.table.groups) for part in parts):
         raise DataError(
-            f"The report describes no group of fewer than {FEWEST_PEOPLE} people, and every group is that small, or "
-            "has that few with a diagnosis. Pool groups with by=[], or use evaluate() instead."
+            f"The report describes no group of fewer than {FEWEST_PEOPLE} people, and every group is that small. "
+            "Pool groups with by=[], or use count_zones() or evaluate() instead."
         )
     share_intervals(parts, intervals)
-    for whole, analysis, judged in zip(analyses, parts, performances, strict=True):
+    for whole, analysis in zip(analyses, parts, strict=True):
+        judged = _judged(analysis)
         table, section = analysis.table, _of_cutoffs(whole, analysis, judged, request)
         # Analyses of the same rows and model share their account of who was included, and of the test itself.
         test = _of_test(analysis, judged, request)
         origin = (test, table.roles.weights, table.roles.verification, table.history.scoring)
-        sections.append(section | {"test": None if origin in origins else test | {"curves": _curves(judged)}})
+        sections.append(
+            section | {"test": None if origin in origins else test | {"curves": judged and _curves(judged)}}
+        )
         origins.append(origin)
     versions = {"twocutoff_polars": __version__} | {
         name: import_module(name).__version__ for name in ("polars", "numpy", "xgboost")
@@ -76,67 +78,87 @@ def render(title: str, analyses: Sequence[Analysis], intervals: FrameLike | None
     return page.render(title=title, sections=sections, versions=versions, today=date.today())
 
 
-def _of_test(analysis: Analysis, judged: Analysis, request: Request) -> dict[str, Any]:
+def _judged(analysis: Analysis) -> Analysis | None:
+    """The groups whose performance may be described, if any of them has outcomes."""
+    judged = evaluated(analysis)
+    return judged if judged.has_outcomes else None
+
+
+def _of_test(analysis: Analysis, judged: Analysis | None, request: Request) -> dict[str, Any]:
     """The tables that do not depend on the cutoffs."""
-    return {
-        "included": tables.included(analysis),
-        "cohort": tables.cohort(analysis, request.cohort),
+    people = {"included": tables.included(analysis), "cohort": tables.cohort(analysis, request.cohort)}
+    if judged is None:
+        return people
+    return people | {
         "areas": tables.areas(judged),
         "calibration": tables.calibration(judged),
         "apparent": judged.table.provenance.apparent_risk.max(),
     }
 
 
-def _of_cutoffs(whole: Analysis, analysis: Analysis, judged: Analysis, request: Request) -> dict[str, Any]:
+def _of_cutoffs(whole: Analysis, analysis: Analysis, judged: Analysis | None, request: Request) -> dict[str, Any]:
     """`analysis` has the groups that may be described, and `judged` those whose performance may be."""
     table, zoning = analysis.table, analysis.table.history.zoning
-    sites = judged if analysis.by_site is analysis else evaluated(analysis.by_site)
-    sites = sites if len(sites.table.groups) else judged
     # Each left-out site has cutoffs of its own.
-    rule = described(analysis.by_site) if zoning and zoning.cross_validation and sites is not judged else analysis
-    pooled = judged.offers("heterogeneity") and not table.roles.by  # it would take its sites from the earlier steps
-    across = evaluated(judged.grouped_by(table.history.sites)) if pooled else judged
-    (lookups, hidden_bands), heterogeneity = tables.lookups(analysis), tables.heterogeneity(across)
+    rule = described(analysis.by_site) if zoning and zoning.cross_validation else analysis
+    rule = rule if len(rule.table.groups) else analysis
+    (lookups, hidden_bands), zoned = tables.lookups(analysis), counted(analysis)
     compares_cutoffs = table.roles.by and not lookups and analysis.summary("cutoffs")["c_L", "c_H"].n_unique() > 1
-    verdicts = Verdicts.of(sites, request.targets)
-    promises_shown = sites is judged and verdicts.grid.columns.keys() >= {*tables.PROMISES.values()}
-    return {
+    drawn, labels = (judged, ("No disease", "Disease")) if judged else (zoned, None)
+    section = {
         "name": method_name(analysis.method),
         "roles": table.roles,
         "history": table.history,
-        "verdicts": verdicts,
-        "hidden_groups": any(part.table.height < whole.table.height for part in (judged, sites, across)),
+        "has_outcomes": whole.has_outcomes,
+        "verdicts": None,
+        "hidden_groups": zoned.table.height < whole.table.height,
         "hidden_bands": hidden_bands,
-        "subgroups": [Subgroups.of(analysis, column) for column in request.subgroups],
+        "subgroups": [Subgroups.of(analysis, column, judged is not None) for column in request.subgroups],
         "sentences": sentences(rule),
         "flags": _flag_notes(analysis, judged),
         "codes": listing(dict.fromkeys(code for code in analysis.summary("audit")["missing_codes"] if code), 10),
         "cutoffs": None if lookups else tables.cutoffs(rule),
         "lookups": lookups,
         "borrowing": tables.borrowing(whole, table.together.groups),
-        "verified": tables.verified(analysis),
+        "verified": tables.verified(analysis) if judged else None,
+        "zone_counts": tables.zone_counts(zoned),
+        "methods": methods(judged or analysis, judged is not None),
+        "zones": _image(lambda: draw_zones([drawn], None, labels, add_table=False)),
+        "sites": _image(lambda: draw_sites(analysis)) if compares_cutoffs else None,
+        "steps": _image(lambda: draw_lookups(table.together)) if lookups and not hidden_bands else None,
+    }
+    return section | _of_performance(whole, analysis, judged, request) if judged else section
+
+
+def _of_performance(whole: Analysis, analysis: Analysis, judged: Analysis, request: Request) -> dict[str, Any]:
+    table = analysis.table
+    sites = judged if analysis.by_site is analysis else evaluated(analysis.by_site)
+    sites = sites if len(sites.table.groups) else judged
+    pooled = judged.offers("heterogeneity") and not table.roles.by  # it would take its sites from the earlier steps
+    across = evaluated(judged.grouped_by(table.history.sites)) if pooled else judged
+    heterogeneity, verdicts = tables.heterogeneity(across), Verdicts.of(sites, request.targets)
+    promises_shown = sites is judged and verdicts.grid.columns.keys() >= {*tables.PROMISES.values()}
+    shown = (counted(analysis), judged, sites, across)
+    return {
+        "verdicts": verdicts,
+        "hidden_groups": any(part.table.height < whole.table.height for part in shown),
         "confusion": tables.confusion(judged),
         "promises": None if promises_shown else tables.metrics(judged, tables.PROMISES),
         "metrics": tables.metrics(judged, tables.DECIDED),
         "prevalence": intended_prevalence(table),
         "at_prevalence": tables.at_prevalence(sites),
         "heterogeneity": heterogeneity,
-        "methods": methods(judged),
-        "zones": _image(lambda: draw_zones([judged], None, ("No disease", "Disease"), add_table=False)),
-        "sites": _image(lambda: draw_sites(analysis)) if compares_cutoffs else None,
-        "steps": _image(lambda: draw_lookups(table.together)) if lookups and not hidden_bands else None,
         "forests": [_image(partial(draw_forest, across.table, metric)) for metric in _FORESTS] if heterogeneity else [],
     }
 
 
-def _flag_notes(analysis: Analysis, judged: Analysis) -> list[tuple[str, str, bool]]:
+def _flag_notes(analysis: Analysis, judged: Analysis | None) -> list[tuple[str, str, bool]]:
     """Each flag's meaning, the groups that have it, and whether it is serious."""
     table, flagged = analysis.table, defaultdict(list)
     for summary, groups in (
         (analysis.summary("cutoffs"), table.together.groups),
         (analysis.summary("audit"), audit_groups(table.together)),
-        (judged.summary("intervals"), judged.table.groups),
-        (judged.summary("auc"), judged.table.groups),
+        *([(judged.summary(name), judged.table.groups) for name in ("intervals", "auc")] if judged else []),
     ):
         for group, text in zip(row_names(summary, groups), summary["flags"], strict=True):
             for flag in _flags.split(text):

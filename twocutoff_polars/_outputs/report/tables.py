@@ -22,7 +22,7 @@ from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._outputs.figures.canvas import site_name
 from twocutoff_polars._outputs.manuscript import Style, tabulate
 from twocutoff_polars._outputs.printing import in_full
-from twocutoff_polars._outputs.report.disclosure import evaluated, measured, people
+from twocutoff_polars._outputs.report.disclosure import counted, evaluated, measured, people
 from twocutoff_polars._stats.covariate_cutoffs import Axis
 from twocutoff_polars._summaries.analysis import Analysis, labels_in
 from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
@@ -91,9 +91,13 @@ class Subgroups:
     hidden: bool  # whether a level is left out
 
     @classmethod
-    def of(cls, analysis: Analysis, column: str) -> "Subgroups":
+    def of(cls, analysis: Analysis, column: str, judged: bool) -> "Subgroups":
+        """The levels' performance if the analysis is `judged`, and otherwise their zones."""
         _check_column(analysis.table, column)
         whole = analysis.grouped_by([*(key for key in analysis.table.roles.by if key != column), column])
+        if not judged:
+            apart = counted(whole)
+            return cls(column, None, zone_counts(apart), None, hidden=apart is not whole)
         apart = evaluated(whole)
         levels = metrics(apart, PROMISES) if len(apart.table.groups) else None
         if apart is not whole and apart.table.groups.keys[column].drop_nulls().n_unique() < 2:
@@ -134,7 +138,8 @@ def cutoff_text(value: float) -> str:
 
 def included(analysis: Analysis) -> Grid:
     audit = analysis.summary("audit")
-    shown = [name for name in _COUNTS if name in ("n_rows", "n_used") or audit[name].sum()]
+    always = ("n_rows", "n_used") if analysis.has_outcomes else ("n_rows",)
+    shown = [name for name in _COUNTS if name in always or audit[name].sum()]
     columns = {_COUNTS[name]: _counts(audit[name].fill_null(0)) for name in shown}
     return Grid(group_names(audit_groups(analysis.table.together)), columns)
 
@@ -148,6 +153,18 @@ def verified(analysis: Analysis) -> Grid | None:
         f"{zone}, %": _percentages(audit[name]) for zone, name in zip(ZONES.words, VERIFIED_BY_ZONE, strict=True)
     }
     return Grid(group_names(audit_groups(analysis.table.together)), columns)
+
+
+def zone_counts(analysis: Analysis) -> Grid | None:
+    groups = analysis.table.together.groups
+    if not len(groups):
+        return None
+    summary = tabulate(analysis.summary("zone_counts"))
+    columns = {}
+    for zone in ZONES.words:
+        rows = summary.filter(zone=zone)
+        columns |= {zone: _counts(rows["n"]), f"{zone}, %": rows["share"].to_list()}
+    return Grid(group_names(groups), columns)
 
 
 def cohort(analysis: Analysis, asked: Sequence[str] | None) -> Grid | None:
@@ -164,7 +181,8 @@ def cohort(analysis: Analysis, asked: Sequence[str] | None) -> Grid | None:
     items = [
         f"{name}, mean (SD)" if level is None else f"{name}: {level}" for name, level in lines["column", "level"].rows()
     ]
-    columns = {_CLASSES[name]: rows["value"].to_list() for name, rows in classes.items()}
+    shown = [name for name in classes if analysis.has_outcomes or name == "no outcome"]
+    columns = {_CLASSES[name]: classes[name]["value"].to_list() for name in shown}
     return Grid(row_names(lines, table.groups), columns, items)
 
 

@@ -115,9 +115,11 @@ def sentences(analysis: Analysis) -> list[tuple[str, str]]:
     return [("Every group", named[0][1])] if len(named) > len({text for _, text in named}) == 1 else named
 
 
-def methods(analysis: Analysis) -> list[str]:
+def methods(analysis: Analysis, judged: bool) -> list[str]:
+    """`judged` says whether the report compares the zones with the outcome."""
     roles, history = analysis.table.roles, analysis.table.history
-    paragraphs = (_rows(roles), _risk(roles, history.scoring), _cutoffs(history), _intervals(analysis))
+    intervals = _intervals(analysis) if judged else _intervals_of_shares(roles)
+    paragraphs = (_rows(roles, judged), _risk(roles, history.scoring), _cutoffs(history), intervals)
     return [text for sentences in paragraphs if (text := " ".join(sentences))]
 
 
@@ -175,15 +177,18 @@ def _sentence(subject: str, direction: str, low: str | None, high: str | None, h
     return f"{first}; {second}." + ("" if nothing_between else " Anything else is Indeterminate.")
 
 
-def _rows(roles: Roles) -> Iterator[str]:
-    yield f"The outcome was “{roles.outcome}”" + (
-        f", with {_quoted(roles.positive)} as disease, whatever the letter case." if roles.positive else "."
-    )
+def _rows(roles: Roles, judged: bool) -> Iterator[str]:
+    if judged:
+        yield f"The outcome was “{roles.outcome}”" + (
+            f", with {_quoted(roles.positive)} as disease, whatever the letter case." if roles.positive else "."
+        )
+    else:
+        yield "The zones were not compared with a diagnosis."
     if roles.by:
         yield f"Results are given for each value of {_quoted(roles.by)}."
     if roles.weights:
         yield f"Rows were weighted by “{roles.weights}”; counts are of rows."
-    if roles.verification == "correct":
+    if judged and roles.verification == "correct":
         yield (
             "Verification bias was corrected by inverse probability weighting: each row with a diagnosis was weighted "
             "by one over its estimated probability of having one."
@@ -291,6 +296,12 @@ def _intervals(analysis: Analysis) -> Iterator[str]:
         yield "The ICI is the mean distance of the risk from a LOESS curve of the outcome."
     if analysis.offers("heterogeneity"):
         yield "Sites were pooled by a binomial random-effects model."
+
+
+def _intervals_of_shares(roles: Roles) -> Iterator[str]:
+    yield "The zones' shares have Wilson intervals, which take the cutoffs as fixed."
+    if roles.subject or roles.weights:
+        yield "They are for the effective sample size: the number of independent, equal rows that the data are worth."
 
 
 def _quoted(names: Iterable[str], word: str = "and") -> str:

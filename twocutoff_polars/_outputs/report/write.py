@@ -30,11 +30,12 @@ def report(
 ) -> None:
     """Write a self-contained HTML report, which opens with the `verdict`. It holds no patient identifiers.
 
+    Without outcomes, it gives the cutoffs and the count in each zone, and no verdict.
     Groups, subgroups and bands of fewer than five people are left out.
     A role that is not given is taken from the earlier steps.
 
     Args:
-        frame: A frame with zones and an outcome.
+        frame: A frame with zones.
         path: The file to write or replace.
         *others: Further frames with zones, which get a section each.
         title: The report's heading.
@@ -65,7 +66,7 @@ def report(
         () if subgroups is None else find_columns("subgroups", subgroups, frames[0]),
     )
     columns = dict.fromkeys((*(request.cohort or ()), *request.subgroups))
-    found = analyses(frames, overrides, "marker", "outcome", keep=list(columns))
+    found = analyses(frames, overrides, "marker", keep=list(columns))
     page = render(title, found, intervals, request)
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8")
