@@ -27,6 +27,7 @@ from twocutoff_polars._steps.classify import classify
 from twocutoff_polars._steps.cross_validate import cross_validate
 from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec, cutoffs_single
 from twocutoff_polars._summaries.audit import audit
+from twocutoff_polars._summaries.baseline import baseline
 from twocutoff_polars._summaries.borrowing import borrowing
 from twocutoff_polars._summaries.calibration import calibration
 from twocutoff_polars._summaries.cohort import cohort
@@ -35,6 +36,7 @@ from twocutoff_polars._summaries.curves import auc, dca, roc
 from twocutoff_polars._summaries.cutoffs import cutoffs
 from twocutoff_polars._summaries.heterogeneity import heterogeneity
 from twocutoff_polars._summaries.intervals import intervals
+from twocutoff_polars._summaries.monitor import monitor
 from twocutoff_polars._summaries.performance import compare, confusion, evaluate
 from twocutoff_polars._summaries.verdict import verdict
 from twocutoff_polars._summaries.zone_counts import count_zones
@@ -53,6 +55,7 @@ __all__ = [
     "allowable_bias",
     "auc",
     "audit",
+    "baseline",
     "borrowing",
     "bridge",
     "calibration",
@@ -78,6 +81,7 @@ __all__ = [
     "heterogeneity",
     "intervals",
     "load",
+    "monitor",
     "plot",
     "plot_calibration",
     "plot_cutoffs",
