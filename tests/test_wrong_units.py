@@ -124,6 +124,7 @@ def test_the_range_is_null_where_it_is_not_known():
     unknown = [
         tc.classify(study, "x", cutoffs=tc.cutoffs(zones)),
         zones.filter(zone="Positive"),
+        tc.cutoffs_empirical(study, "x", "y", weights="age").drop("age"),
         tc.cutoffs_empirical(tc.adjust(study, "x", "y"), "adjusted_risk"),
         tc.cutoffs_empirical(patients(10), "x", "y"),
     ]

@@ -182,7 +182,7 @@ class CutoffTable:
             if not entry.has_cutoffs and not unlike[row] and names[row] in pooled:
                 entries[row] = entries[pooled[names[row]]]
 
-        def of_rows(keys: Mapping[str, pl.Series], rows: Sequence[int]) -> GroupCutoffs:
+        def of_rows(keys: Mapping[str, pl.Series], rows: list[int]) -> GroupCutoffs:
             keys = {name: key.gather(rows) for name, key in keys.items()}
             return GroupCutoffs(keys, [entries[row] for row in rows], self.vary_with, axes)
 
@@ -225,7 +225,7 @@ class CutoffTable:
 
     def _members(self, keys: Mapping[str, pl.Series]) -> list[list[int]]:
         """Each group's rows."""
-        labels = [*map(key_text, keys.values()), self._is_pooled(keys)]
+        labels: list[Sequence[object]] = [*map(key_text, keys.values()), self._is_pooled(keys)]
         members = defaultdict(list)
         for row in range(self._height):
             members[tuple(own[row] for own in labels)].append(row)

@@ -97,11 +97,10 @@ def rule_table(table: Table) -> pl.DataFrame:
 
 def _study_ranges(table: Table) -> list[StudyRange]:
     """A group's is known if its cutoffs are on the marker, and it still has all the rows that they came from."""
-    zoning = table.history.zoning
-    if zoning is None or not zoning.in_sample or zoning.on_risk or not table.has("cutoff_rows"):
+    zoning, needed = table.history.zoning, filter(None, ("cutoff_rows", table.roles.weights))
+    if zoning is None or not zoning.in_sample or zoning.on_risk or not all(map(table.has, needed)):
         return [StudyRange()] * len(table.groups)
-    used = ~np.isnan(table.floats("c_L")) & (table.train if table.has("split") else True)
-    samples = table.samples(table.plain_sample(table.marker), used)
+    samples = table.samples(table.plain_sample(table.marker), ~np.isnan(table.floats("c_L")) & table.train)
     return [
         StudyRange.of(sample) if len(sample) >= rows else StudyRange()
         for sample, rows in zip(samples, table.common("cutoff_rows").tolist(), strict=True)
