@@ -101,12 +101,12 @@ def test_comments_survive_the_rebuild_and_cover_the_users_columns(zones, tmp_pat
     assert query(path, "SELECT sum(n)::BIGINT FROM tc_zone_counts").item() == 2 * zones["zone"].count()
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_old_mirror_gains_comments_and_zone_counts(version, visits, tmp_path):
+@pytest.mark.parametrize(("version", "source"), [(1, "format_1"), (2, "format_2"), (3, "format_2")])
+def test_a_stored_mirror_stays_whole_and_has_comments_and_zone_counts(version, source, visits, tmp_path):
     path = stored_mirror(version, tmp_path)
     views = query(path, "SELECT view_name FROM duckdb_views() WHERE NOT internal")["view_name"]
     before = {view: query(path, f"FROM {view}") for view in views}
-    expected = tc.count_zones(pl.read_parquet(STORED / f"format_{version}" / "zones.parquet")).drop("lower", "upper")
+    expected = tc.count_zones(pl.read_parquet(STORED / source / "zones.parquet")).drop("lower", "upper")
     for _ in range(2):  # the second write rebuilds the file
         tc.to_duckdb(visits, path, run="later")
         comments(path)
@@ -154,6 +154,41 @@ def test_zone_counts_of_a_partitioned_run(registry, tmp_path):
     run.to_duckdb(path := tmp_path / "a.duckdb")
     assert_holds(path, "tc_zone_counts", tc.count_zones(run.scan()).collect())
     comments(path)
+
+
+@pytest.fixture(scope="module")
+def service():
+    """A study's cutoffs and baseline by site, and two later lots, of which the second reads 60% high."""
+    rows = tc.datasets.registry(2, 2000, seed=2).with_columns(lot=pl.col("id") % 4)
+    study = tc.cutoffs_empirical(rows.filter(pl.col("lot") < 2), "ptau217", "amyloid", by="site")
+    value = pl.col("ptau217") * pl.when(lot=3).then(1.6).otherwise(1)
+    return tc.cutoffs(study), tc.baseline(study), rows.filter(pl.col("lot") >= 2).select("site", "lot", value)
+
+
+def test_the_monitor_is_stored_and_replaced(service, tmp_path):
+    cutoffs, baseline, new = service
+    zones, path = tc.classify(new, "ptau217", cutoffs=cutoffs), tmp_path / "a.duckdb"
+    with pytest.warns(tc.TwoCutoffWarning, match="marker_shift"):
+        tc.to_duckdb(zones.lazy(), path, baseline=baseline.lazy(), by=["lot", "site"])
+    expected = tc.monitor(zones, baseline, by="lot")
+    for lot in (2, 3):
+        assert_holds(path, "tc_monitor", expected.filter(lot=lot).drop("lot"), f"(group_keys->>'lot') = '{lot}'")
+    joined = "tc_monitor SEMI JOIN tc_zone_counts USING (run, method, biomarker, group_label)"
+    shifted = query(path, f"SELECT DISTINCT group_label FROM {joined} WHERE flags LIKE '%marker_shift%' ORDER BY 1")
+    assert shifted["group_label"].to_list() == ["3 / S1", "3 / S2"]
+    tc.to_duckdb(zones, path)
+    assert query(path, "FROM tc_monitor").is_empty()
+
+
+def test_the_monitor_takes_the_baselines_keys_and_a_wrong_baseline_changes_nothing(service, tmp_path):
+    _, baseline, new = service
+    zones, path = tc.classify(new, "ptau217", 0.223, 0.378), tmp_path / "a.duckdb"
+    tc.to_duckdb(zones, path, baseline=baseline)
+    for frame, wrong in ((zones.drop("site"), baseline), (zones, baseline.with_columns(biomarker=pl.lit("gfap")))):
+        with pytest.raises(tc.OptionError, match="baseline"):
+            tc.to_duckdb(frame, path, baseline=wrong)
+    assert_holds(path, "tc_monitor", tc.monitor(zones, baseline))
+    assert "site" not in query(path, "FROM tc_subjects").columns
 
 
 def example(path, name):

@@ -16,7 +16,7 @@ from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.cutoff_table import bands_as_json
 from twocutoff_polars._frame.history import encode_history_in_full
 from twocutoff_polars._frame.labels import as_text, key_text
-from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.lazy import FrameLike, as_frame, collected
 from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.model import Model
@@ -36,6 +36,8 @@ from twocutoff_polars._outputs.mirror.database import (
 from twocutoff_polars._sql.query import to_sql
 from twocutoff_polars._sql.triage import check_model
 from twocutoff_polars._summaries.analysis import SUMMARIES, Analysis, analyses
+from twocutoff_polars._summaries.baseline import Baseline
+from twocutoff_polars._summaries.monitor import monitor_table
 from twocutoff_polars._version import __version__
 
 _TABLES = {name: "cutoffs" if name == "rule" else name for name, summary in SUMMARIES.items() if summary.mirrored}
@@ -55,6 +57,7 @@ def to_duckdb(
     run: str = "default",
     keep: Names = (),
     model: Model | None = None,
+    baseline: FrameLike | None = None,
     biomarker: Names | None = None,
     outcome: str | None = None,
     by: Names | None = None,
@@ -72,13 +75,14 @@ def to_duckdb(
         run: The run's name. Other runs stay as they are.
         keep: Further columns to store. The subject is stored as a running number, unless its column is among them.
         model: The model that gave the frames' risk. With it, `FROM tc_classify('a_table')` classifies new results.
+        baseline: The study's table from `baseline`. With it, `tc_monitor` holds `monitor` of each frame, which warns.
         biomarker: The marker's column, or a list of them.
         outcome: The column that says who has the disease.
         by: Key columns, such as the site. `by=[]` pools all rows.
         **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
-        Nothing. Query the views, such as `tc_cutoffs` and `tc_performance`.
+        Nothing. Query the views, such as `tc_cutoffs` and `tc_performance`. Each view and column has a comment.
 
     Examples:
         >>> import duckdb
@@ -91,8 +95,12 @@ def to_duckdb(
     kept = [keep] if isinstance(keep, str) else list(keep)
     overrides = Overrides(biomarker, outcome, by, **roles)
     check_model(model)
-    results = analyses([frame, *others], overrides, keep=kept)
-    write_mirror(target, run, [results], kept, queries=() if model is None else _queries_for(results, model))
+    frames = [as_frame(one) for one in (frame, *others)]
+    study = None if baseline is None else collected(baseline)
+    sites = () if study is None else find_columns("The baseline", Baseline(study).sites, frames[0])
+    results = analyses(frames, overrides, keep=[*kept, *sites])
+    queries = () if model is None else _queries_for(results, model)
+    write_mirror(target, run, [results], kept, queries=queries, baseline=study)
 
 
 def check_run(run: object) -> None:
@@ -115,6 +123,7 @@ def write_mirror(
     keep: Sequence[str],
     whole: bool = True,
     queries: Sequence[Query] = (),
+    baseline: pl.DataFrame | None = None,
 ) -> None:
     """Write a run from parts that hold different groups, one at a time. `whole` says that one part holds all."""
     with transaction(target) as connection:
@@ -131,11 +140,10 @@ def write_mirror(
                         if any(summary.equals(curve) for curve in curves):
                             continue
                         curves.append(summary)
-                    stored = _labelled(summary, () if name == "heterogeneity" else table.roles.by).with_columns(
-                        run=pl.lit(run), method=pl.lit(method)
-                    )
-                    with incoming(connection, stored) as source:
-                        connection.execute(f"INSERT INTO tc_stored_{name} BY NAME FROM {source}")
+                    stored = _labelled(summary, () if name == "heterogeneity" else table.roles.by)
+                    _insert(connection, name, stored, run, method)
+                if baseline is not None:
+                    _insert(connection, "monitor", _monitored(table, baseline), run, method)
                 rows.write(table, first_group)
                 first_group += len(table.groups)
         now = datetime.now(UTC).replace(tzinfo=None)
@@ -201,6 +209,18 @@ def _summaries(analysis: Analysis, first_group: int, whole: bool) -> dict[str, p
         is_cutoff = pl.col("metric").is_in(["c_L", "c_H"])
         summaries["intervals"] = summaries["intervals"].filter(~is_cutoff | pl.col("lower").is_not_null())
     return {"groups": groups.drop({"split"} - set(table.roles.by), strict=False), **summaries}
+
+
+def _monitored(table: Table, baseline: pl.DataFrame) -> pl.DataFrame:
+    """The run's keys come first, so that the labels are those of the other views unless the baseline adds a key."""
+    summary = monitor_table(table, baseline)
+    keys = summary.columns[1 : summary.columns.index("metric")]
+    return _labelled(summary, list(dict.fromkeys((*table.roles.by, *keys))))
+
+
+def _insert(connection: Connection, name: str, summary: pl.DataFrame, run: str, method: str) -> None:
+    with incoming(connection, summary.with_columns(run=pl.lit(run), method=pl.lit(method))) as source:
+        connection.execute(f"INSERT INTO tc_stored_{name} BY NAME FROM {source}")
 
 
 def _labelled(summary: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
