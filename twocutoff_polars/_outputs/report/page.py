@@ -104,6 +104,7 @@ def _of_cutoffs(whole: Analysis, analysis: Analysis, judged: Analysis | None, re
     rule = rule if len(rule.table.groups) else analysis
     (lookups, hidden_bands), zoned = tables.lookups(analysis), counted(analysis)
     compares_cutoffs = table.roles.by and not lookups and analysis.summary("cutoffs")["c_L", "c_H"].n_unique() > 1
+    all_judged = judged and not analysis.summary("audit")["n_no_outcome"].sum()  # then the confusion table has them
     drawn, labels = (judged, ("No disease", "Disease")) if judged else (zoned, None)
     section = {
         "name": method_name(analysis.method),
@@ -120,8 +121,8 @@ def _of_cutoffs(whole: Analysis, analysis: Analysis, judged: Analysis | None, re
         "cutoffs": None if lookups else tables.cutoffs(rule),
         "lookups": lookups,
         "borrowing": tables.borrowing(whole, table.together.groups),
-        "verified": tables.verified(analysis) if judged else None,
-        "zone_counts": tables.zone_counts(zoned),
+        "verified": judged and tables.verified(judged),
+        "zone_counts": None if all_judged else tables.zone_counts(zoned),
         "methods": methods(judged or analysis, judged is not None),
         "zones": _image(lambda: draw_zones([drawn], None, labels, add_table=False)),
         "sites": _image(lambda: draw_sites(analysis)) if compares_cutoffs else None,

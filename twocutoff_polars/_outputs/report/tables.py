@@ -160,7 +160,7 @@ def zone_counts(analysis: Analysis) -> Grid | None:
     if not len(groups):
         return None
     summary = tabulate(analysis.summary("zone_counts"))
-    columns = {}
+    columns: dict[str, Sequence[str | None]] = {}
     for zone in ZONES.words:
         rows = summary.filter(zone=zone)
         columns |= {zone: _counts(rows["n"]), f"{zone}, %": rows["share"].to_list()}
