@@ -1,0 +1,1 @@
+"""The command `twocutoff`: a thin layer over the public functions."""
