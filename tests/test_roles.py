@@ -76,6 +76,9 @@ borrowing                      less     less          near     train  same   sam
 verdict                        same     near          near     sides  same   same
 cohort                         near     near          inert    inert  same   inert
 audit                          sample   sample        count    count  same   inert
+count_zones                    same     inert         near     inert  same   same
+baseline                       near     near          near     inert  same   inert
+monitor                        near     near          near     inert  same   near
 robustness                     same     near          inert    sides  same   same
 allowable_bias                 same     near          inert    sides  same   same
 to_duckdb                      same     near          inert    sides  same   same
@@ -91,6 +94,7 @@ EXEMPT = {
     "report": "lays out the summaries and the figures",
     "show": "prints any frame, and reads no role",
     "tabulate": "takes a summary, not patients",
+    "plot_monitor": "takes a summary, not patients",
     "plot_robustness": "takes a summary, not patients",
     "to_sql": "takes a table of cutoffs, not patients",
     "acceptance_cases": "takes a table of cutoffs, not patients",
@@ -308,6 +312,13 @@ def allowable_bias(study):
     return found.with_columns(lowest_bias=factors[0] - 1, highest_bias=factors[1] - 1)
 
 
+def baseline(study):
+    """One quantile of each class, and the standard error of a share of the controls."""
+    found = tc.baseline(study.zones).filter(normal_score=study.scale(-0.5))
+    classes = study.scale(pl.col("controls", "cases")).name.prefix("quantile_")
+    return found.select("biomarker", "site", classes, lower=0.0, upper=0.5 / pl.col("n_controls").sqrt())
+
+
 def of_zones(summary, *arguments, **options):
     return lambda study: summary(study.zones, *arguments, **options)
 
@@ -351,6 +362,9 @@ CALLS = {
     "verdict": of_zones(tc.verdict, sens_target=0.6, spec_target=0.6),
     "cohort": lambda s: tc.cohort(s.zones, ["score", "sex"]).filter(pl.col("among") != "no outcome"),
     "audit": of_zones(tc.audit),
+    "count_zones": of_zones(tc.count_zones),
+    "baseline": baseline,
+    "monitor": lambda s: tc.monitor(s.zones, tc.baseline(s.zones)),
     "robustness": robustness,
     "allowable_bias": allowable_bias,
     "to_duckdb": mirrored_performance,

@@ -6,6 +6,7 @@ from twocutoff_polars._laboratory.bridge import bridge, transfer
 from twocutoff_polars._laboratory.robustness import allowable_bias, plot_robustness, robustness
 from twocutoff_polars._laboratory.sample_size import derivation_size, sample_size
 from twocutoff_polars._model.model import Model, load
+from twocutoff_polars._outputs.figures.monitor import plot_monitor
 from twocutoff_polars._outputs.figures.plots import (
     plot,
     plot_calibration,
@@ -87,6 +88,7 @@ __all__ = [
     "plot_cutoffs",
     "plot_dca",
     "plot_forest",
+    "plot_monitor",
     "plot_robustness",
     "plot_roc",
     "plot_sites",

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Floats, Integers
-from twocutoff_polars._stats.inference import wilson, z_score
+from twocutoff_polars._stats.inference import wilson
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.scale import Scale
 from twocutoff_polars._stats.values import sums_by
@@ -22,12 +22,11 @@ from twocutoff_polars._stats.variance import design_effect_of
 
 SCORES: Floats = np.arange(-16, 17) / 4  # the normal scores at which a class's quantiles are kept
 _FINE = np.arange(-160, 161) / 20  # those at which they are smoothed
-_BANDWIDTH = 1.5  # in normal scores, times n^(-1/3), which is the rate that suits a distribution function
+_BANDWIDTH = 2  # in normal scores, times n^(-1/3), which is the rate that suits a distribution function
 _TRIMMED = 2  # people at each end of a class, whose values do not enter its quantiles
 _FEWEST_CELLS, _MOST_CELLS = 4, 12  # more cells add little information
 _GRID_DENSITY = 16  # times √n factors are tried, which puts them about a fifth of a standard error apart
 _PILE_ROWS, _PILE_SHARE = 3, 0.02  # so many ties at an end are a detection limit
-_FARTHEST_SCORE = 8.0  # stands in for that of a share of 0 or 1
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ def fit_shift(new: Values, controls: Distribution, cases: Distribution, level: f
 
     That happens when all are of one class: healthy people look like ill people on an assay that reads low.
     """
-    from scipy.special import chdtrc
+    from scipy.special import chdtrc, chdtri
 
     chosen = _cell_edges(new)
     observed = np.diff(new.below[chosen], prepend=0, append=1).clip(0)[:, None]
@@ -150,18 +149,25 @@ def fit_shift(new: Values, controls: Distribution, cases: Distribution, level: f
     prevalence, error, chi_square = _profile(observed, *shares, (new.size, controls.size, cases.size))
 
     excess = chi_square - chi_square.min()
-    inside = np.flatnonzero(excess <= z_score(level) ** 2)
+    # Fits with another prevalence rest on other people of the study, so they differ by more noise than one degree of
+    # freedom allows for: by that of every cell, where one has only cases and the other only controls.
+    freedom = 1 + max(len(observed) - 3, 0) * (prevalence - prevalence[excess.argmin()]) ** 2
+    p_values = chdtrc(freedom, excess)
+    inside = np.flatnonzero(p_values >= 1 - level)
+    # No bias is rejected if the interval leaves it out. In a gap between two fits, it takes every degree of freedom.
+    zero = np.abs(logs).argmin()
+    p_shift = min(p_values[: zero + 1].max(), p_values[zero:].max(), chdtrc(max(len(observed) - 2, 1), excess[zero]))
     stretch = np.cumsum(np.diff(inside, prepend=-2) > 1)
     nearest = inside[stretch == stretch[np.abs(logs[inside]).argmin()]]
     best = nearest[excess[nearest].argmin()]
     halfway = np.concatenate([[-np.inf], (logs[1:] + logs[:-1]) / 2, [np.inf]])
-    reach = error[inside] * np.sqrt(z_score(level) ** 2 - excess[inside])
+    reach = error[inside] * np.sqrt(np.maximum(chdtri(freedom[inside], 1 - level) - excess[inside], 0))
     limits = (prevalence[inside] - reach).min(), (prevalence[inside] + reach).max()
     fitted = (1 - prevalence[best]) * shares[0][:, best] + prevalence[best] * shares[1][:, best]
     return Shift(
         np.exp([logs[best], halfway[inside[0]], halfway[inside[-1] + 1]]),
         np.clip([prevalence[best], *limits], 0, 1),
-        chdtrc(1, excess[np.abs(logs).argmin()]),
+        p_shift,
         # One degree of freedom more than usual, since the prevalence is not free at 0 or 1, nor for a weak marker.
         chdtrc(len(observed) - 2, chi_square.min()) if len(observed) > 2 else math.nan,
         max(own.moved_by(math.exp(logs[best])) for own in (controls, cases)),
@@ -172,18 +178,15 @@ def fit_shift(new: Values, controls: Distribution, cases: Distribution, level: f
 def share_below(own: Distribution, threshold: float, factor: Floats, level: float) -> Floats:
     """A class's share below a threshold under `Shift.factor`, and its limits.
 
-    The factor's limits and Wilson's for the study are combined in quadrature, as normal scores.
+    The factor's limits and the study's, Wilson's with a continuity correction, add in quadrature on the arcsine scale.
     """
-    from scipy.special import ndtr, ndtri
-
     shares = own.below(threshold / factor.clip(1e-100, 1e100))
     if not math.isfinite(threshold):
         return shares
-    ends = [shares[0], shares.min(), shares.max(), *wilson(shares[0], own.size, level)]
-    scores = ndtri(ends).clip(-_FARTHEST_SCORE, _FARTHEST_SCORE)
-    reach = np.hypot(scores[1:3] - scores[0], scores[3:] - scores[0])
-    # Beyond the study's values a normal score means little, and the wider of the two intervals serves.
-    limits = ndtr(scores[0] + [-1, 1] * reach) if 0 < shares[0] < 1 else (min(ends), max(ends))
+    lower, upper = wilson((shares[0] + np.array([-0.5, 0.5]) / own.size).clip(0, 1), own.size, level)
+    angles = np.arcsin(np.sqrt([shares[0], shares.min(), shares.max(), lower[0], upper[1]]))
+    reach = np.hypot(angles[1:3] - angles[0], angles[3:] - angles[0])
+    limits = np.sin((angles[0] + [-1, 1] * reach).clip(0, np.pi / 2)) ** 2
     return np.array([shares[0], *limits])
 
 
