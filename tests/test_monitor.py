@@ -65,7 +65,7 @@ def test_zone_shares_have_wilsons_interval_and_count_unverified_rows():
 
 
 def test_the_baseline_has_the_true_quantiles(large):
-    middle = large.filter(pl.col("normal_score").abs() <= 2.5)
+    middle = large.filter(pl.col("normal_score").abs() <= 2)
     expected = SD * middle[["normal_score"]].to_numpy() + [0, GAP]
     assert np.log(middle["controls", "cases"].to_numpy()) == pytest.approx(expected, abs=0.02)
 

@@ -42,6 +42,7 @@ LAYERS = [
     "_outputs",
     "_partitioned",
     "_laboratory",
+    "_command",
 ]
 
 
