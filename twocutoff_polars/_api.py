@@ -6,6 +6,7 @@ from twocutoff_polars._laboratory.bridge import bridge, transfer
 from twocutoff_polars._laboratory.robustness import allowable_bias, plot_robustness, robustness
 from twocutoff_polars._laboratory.sample_size import derivation_size, sample_size
 from twocutoff_polars._model.model import Model, load
+from twocutoff_polars._outputs.figures.monitor import plot_monitor
 from twocutoff_polars._outputs.figures.plots import (
     plot,
     plot_calibration,
@@ -27,6 +28,7 @@ from twocutoff_polars._steps.classify import classify
 from twocutoff_polars._steps.cross_validate import cross_validate
 from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec, cutoffs_single
 from twocutoff_polars._summaries.audit import audit
+from twocutoff_polars._summaries.baseline import baseline
 from twocutoff_polars._summaries.borrowing import borrowing
 from twocutoff_polars._summaries.calibration import calibration
 from twocutoff_polars._summaries.cohort import cohort
@@ -35,8 +37,10 @@ from twocutoff_polars._summaries.curves import auc, dca, roc
 from twocutoff_polars._summaries.cutoffs import cutoffs
 from twocutoff_polars._summaries.heterogeneity import heterogeneity
 from twocutoff_polars._summaries.intervals import intervals
+from twocutoff_polars._summaries.monitor import monitor
 from twocutoff_polars._summaries.performance import compare, confusion, evaluate
 from twocutoff_polars._summaries.verdict import verdict
+from twocutoff_polars._summaries.zone_counts import count_zones
 
 __all__ = [
     "DataError",
@@ -52,6 +56,7 @@ __all__ = [
     "allowable_bias",
     "auc",
     "audit",
+    "baseline",
     "borrowing",
     "bridge",
     "calibration",
@@ -62,6 +67,7 @@ __all__ = [
     "compare_groups",
     "compare_rules",
     "confusion",
+    "count_zones",
     "cross_validate",
     "cutoffs",
     "cutoffs_empirical",
@@ -76,11 +82,13 @@ __all__ = [
     "heterogeneity",
     "intervals",
     "load",
+    "monitor",
     "plot",
     "plot_calibration",
     "plot_cutoffs",
     "plot_dca",
     "plot_forest",
+    "plot_monitor",
     "plot_robustness",
     "plot_roc",
     "plot_sites",

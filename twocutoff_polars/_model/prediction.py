@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from twocutoff_polars._frame.confounders import Confounder, as_categories, as_nu
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.quality import data_flags
+from twocutoff_polars._frame.study_range import StudyRange, far_from_study
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.file import Stored
 from twocutoff_polars._model.fitting import Scores, with_confounders
@@ -50,8 +52,9 @@ class Predictor:
     def scores(self, table: Table) -> Scores:
         confounders = self._confounders(table)
         sample, flags = _without_outcome(table, confounders), self._flags(table, confounders)
-        for own, of_rows in zip(flags, data_flags(table, table.groups, confounders), strict=True):
-            own += of_rows
+        far = far_from_study(table, self._study_ranges(table))
+        for own, of_rows, is_far in zip(flags, data_flags(table, table.groups, confounders), far, strict=True):
+            own += of_rows + _flags.raised(far_from_study=is_far)
         p_disease, risk = np.full((2, table.height), np.nan)
 
         def score(job: _Job) -> None:
@@ -116,6 +119,15 @@ class Predictor:
                 for group in np.flatnonzero(table.groups.count(scored & (confounder.values == len(confounder.levels)))):
                     flags[group].append("unseen_level")
         return flags
+
+    def _study_ranges(self, table: Table) -> list[StudyRange]:
+        """An unseen site that gets a risk has the range of a typical site."""
+        ranges, names = self._stored.study_ranges, self._stored.summary["biomarker"]
+        typical = {name: StudyRange.typical(compress(ranges, names == name)) for name in self._newcomers}
+        return [
+            typical.get(name, StudyRange()) if place is None else ranges[place]
+            for place, name in zip(self._places(table), self._names(table), strict=True)
+        ]
 
     def _jobs(self, table: Table, wanted: Mask | None) -> Iterator[_Job]:
         """One for each of the table's groups that has a model."""

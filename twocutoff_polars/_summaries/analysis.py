@@ -27,6 +27,7 @@ from twocutoff_polars._summaries.heterogeneity import can_be_pooled, heterogenei
 from twocutoff_polars._summaries.intervals import intervals_table
 from twocutoff_polars._summaries.performance import confusion_table, evaluate_table
 from twocutoff_polars._summaries.verdict import has_one_promise, intended_prevalence, verdict_table
+from twocutoff_polars._summaries.zone_counts import count_zones_table
 
 
 class Summary(NamedTuple):
@@ -58,6 +59,7 @@ def _borrowed(table: Table) -> bool:
 SUMMARIES = {
     "cutoffs": Summary(cutoffs_table, apart=False, mirrored=False),
     "rule": Summary(rule_table, apart=False),
+    "zone_counts": Summary(count_zones_table, apart=False),
     "performance": Summary(evaluate_table, ("outcome",)),
     "confusion": Summary(confusion_table, ("outcome",)),
     "intervals": Summary(intervals_table, ("outcome",)),
@@ -85,6 +87,11 @@ class Analysis:
     def offers(self, name: str) -> bool:
         summary = SUMMARIES[name]
         return all(getattr(self.table.roles, role) for role in summary.needs) and summary.suits(self.table)
+
+    @property
+    def has_outcomes(self) -> bool:
+        """Whether any row has both a marker and an outcome. An outcome column that is all null counts as none."""
+        return bool((self.table.outcome[~np.isnan(self.table.marker)] >= 0).any())
 
     def summary(self, name: str) -> pl.DataFrame:
         if name not in self._made:
