@@ -274,7 +274,7 @@ def test_a_bad_lot_is_named_and_a_small_delivery_is_not_flagged(run):
     assert ("lot='B'" in said, "lot='A'" in said) == (True, False)
     assert query("registry.duckdb", "SELECT count(*) FROM tc_monitor") == [(16,)]
     NEW.head(3).write_csv("new.csv")
-    assert "too_few" in run(f"{CLASSIFY} --overwrite")
+    assert "few_results" in run(f"{CLASSIFY} --overwrite")
 
 
 @pytest.mark.usefixtures("no_report")

@@ -80,7 +80,7 @@ def test_the_baseline_holds_nobodys_value_and_ignores_the_most_extreme():
 def test_a_class_of_few_people_is_left_out_however_many_visits_they_have():
     small = people(200, site="B").with_row_index("id").with_columns(pl.col("id") % 9)
     rows = pl.concat([people(200, site="A").with_row_index("id", 100), small])
-    with pytest.warns(tc.TwoCutoffWarning, match="too_few at .*site='B'"):
+    with pytest.warns(tc.TwoCutoffWarning, match="no_baseline at .*site='B'"):
         assert {*baseline_of(rows, by="site", subject="id")["site"]} == {"A"}
 
 
@@ -177,7 +177,7 @@ def test_groups_that_say_too_little_get_nulls_and_a_flag(study):
     with pytest.warns(tc.TwoCutoffWarning, match="needs 20 new results"):
         found = watch(pl.concat(parts), study, by="lot")
     assert found["estimate"].is_null().all()
-    assert found["flags"][::4].to_list() == ["too_few", "constant", "too_few"]
+    assert found["flags"][::4].to_list() == ["few_results", "constant", "few_results"]
 
 
 @pytest.mark.parametrize("values", [[0, 1], [-1, 1], [-5, -4, -3], [1, 1, 1, 1, 9], [1e-25, 1, 1e25]])
@@ -210,9 +210,9 @@ def test_a_baseline_survives_csv_any_order_and_a_lazy_plan():
 def test_a_new_site_takes_the_pooled_rows_and_never_those_with_no_site():
     rows = pl.concat([people(500, site="A"), people(500, seed=1, site="A").with_columns(site=None)], how="vertical")
     own, pooled, new = baseline_of(rows, by="site"), baseline_of(rows), people(300, seed=2, site="B")
-    assert watch(new, own).select("estimate", "flags").row(0) == (None, "too_few")
+    assert watch(new, own).select("estimate", "flags").row(0) == (None, "no_baseline")
     found = watch(new, pl.concat([pooled, own], how="diagonal"))
-    assert {*found["flags"]} == {"pooled_cutoffs"}
+    assert {*found["flags"]} == {"pooled_baseline"}
     assert_frame_equal(found.drop("site", "flags"), watch(new, pooled).drop("flags"))
 
 

@@ -126,6 +126,16 @@ FLAGS = {
         "Check the reagent lot, the calibration, and who is being tested; bridge() measures a change of lot.",
         "rows",
     ),
+    "no_baseline": Flag(
+        "There is no baseline for this group, so it cannot be monitored.",
+        "A baseline needs ten cases and ten controls, with several different values. One of all sites together serves "
+        "the sites that lack their own.",
+        "rows",
+    ),
+    "pooled_baseline": Flag(
+        "This site has no baseline of its own, and was compared with that of all sites.", None, "rows"
+    ),
+    "few_results": Flag("There are too few new results here to monitor them.", None, "rows"),
     "poor_fit": Flag(
         "No shift of the biomarker and no share of ill people explains these values, so the estimates are unreliable.",
         "Check the assay's imprecision, and whether the patients differ from the study's.",

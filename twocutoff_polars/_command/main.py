@@ -31,15 +31,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _say("error", "Interrupted.")
         return INTERRUPTED
     messages = (str(warning.message) for warning in caught if warning.category is TwoCutoffWarning)
-    status = CLEAN
-    for line in dict.fromkeys("\n".join(messages).splitlines()):
-        # A group that is too small to monitor is ordinary in a delivery, and the table marks it.
-        if options.command == "derive" or not line.startswith(("too_few ", "monitor needs ")):
-            _say("flagged", line)
-            status = FLAGGED
+    lines = dict.fromkeys("\n".join(messages).splitlines())
+    for line in lines:
+        _say("flagged", line)
     with suppress(BrokenPipeError, UnicodeEncodeError):  # the files are written, whatever the terminal can take
         commands.show(results)
-    return status
+    return FLAGGED if lines else CLEAN
 
 
 def _say(kind: str, message: str) -> None:

@@ -178,12 +178,13 @@ def fit_shift(new: Values, controls: Distribution, cases: Distribution, level: f
 def share_below(own: Distribution, threshold: float, factor: Floats, level: float) -> Floats:
     """A class's share below a threshold under `Shift.factor`, and its limits.
 
-    The factor's limits and the study's, Wilson's with a continuity correction, add in quadrature on the arcsine scale.
+    The factor's limits and the study's add in quadrature on the arcsine scale. The study's are Wilson's, give or take
+    the people whom the baseline leaves out of a tail.
     """
     shares = own.below(threshold / factor.clip(1e-100, 1e100))
     if not math.isfinite(threshold):
         return shares
-    lower, upper = wilson((shares[0] + np.array([-0.5, 0.5]) / own.size).clip(0, 1), own.size, level)
+    lower, upper = wilson((shares[0] + np.array([-_TRIMMED, _TRIMMED]) / own.size).clip(0, 1), own.size, level)
     angles = np.arcsin(np.sqrt([shares[0], shares.min(), shares.max(), lower[0], upper[1]]))
     reach = np.hypot(angles[1:3] - angles[0], angles[3:] - angles[0])
     limits = np.sin((angles[0] + [-1, 1] * reach).clip(0, np.pi / 2)) ** 2

@@ -20,7 +20,6 @@ from twocutoff_polars._summaries.common import classified, summarise
 FORMAT = 1
 FEWEST_IN_CLASS = 10  # people, so that no quantile rests on one of them
 _COLUMNS = ("normal_score", "controls", "cases", "n_controls", "n_cases", "format")
-NEEDS = f"A baseline needs {FEWEST_IN_CLASS} cases and {FEWEST_IN_CLASS} controls, with several different values."
 
 
 class Classes(NamedTuple):
@@ -68,7 +67,7 @@ def baseline(
 def baseline_table(table: Table) -> pl.DataFrame:
     table = table.together
     found = [_classes_of(sample) for sample in table.samples(table.sample(table.marker, "subject"))]
-    _flags.announce([_flags.raised(too_few=own is None) for own in found], table.groups.name, notes=[NEEDS])
+    _flags.announce([_flags.raised(no_baseline=own is None) for own in found], table.groups.name)
     no_site = _lack_every_site_key(table.groups)  # such a group would be read back as the pooled one
     kept = {group: own for group, own in enumerate(found) if own and not no_site[group]}
     quantiles = np.array([[one.quantiles for one in own] for own in kept.values()]).reshape(-1, 2, len(SCORES))

@@ -21,7 +21,7 @@ from twocutoff_polars._stats.inference import holm
 from twocutoff_polars._stats.marker_shift import Values, fit_shift, share_below
 from twocutoff_polars._stats.proportions import GRAY
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._summaries.baseline import NEEDS, Baseline, Classes
+from twocutoff_polars._summaries.baseline import Baseline, Classes
 from twocutoff_polars._summaries.common import classified, flags_column, summarise, texts
 
 METRICS = ("bias", "prevalence", "rule_out_sensitivity", "rule_in_specificity")
@@ -101,11 +101,13 @@ def _monitored(table: Table, study: Baseline, level: float) -> pl.DataFrame:
     matched = study.of(groups, table.roles.by[: len(study.sites)])
     cutoffs, inclusive, signs = _frozen_cutoffs(table)
     results, tests = np.full((len(groups), len(METRICS), 3), np.nan), np.full((len(groups), 4), np.nan)
-    flags = [_flags.raised(pooled_cutoffs=pooled) for _, pooled in matched]
+    flags = [_flags.raised(pooled_baseline=pooled) for _, pooled in matched]
     for group, (sample, (classes, _)) in enumerate(zip(samples, matched, strict=True)):
         new = Values.of(sample)
-        if classes is None or new.size < FEWEST_RESULTS:
-            flags[group].append("too_few")
+        if classes is None:
+            flags[group].append("no_baseline")
+        elif new.size < FEWEST_RESULTS:
+            flags[group].append("few_results")
         elif len(new.values) < 2:
             flags[group].append("constant")
         else:
@@ -122,9 +124,7 @@ def _monitored(table: Table, study: Baseline, level: float) -> pl.DataFrame:
     for flag, raised in alarms.items():
         for own in compress(flags, raised):
             own.append(flag)
-    notes = [f"monitor needs {FEWEST_RESULTS} new results in a group, and a baseline for its site. {NEEDS}"]
-    lacking = any("too_few" in own for own in flags)
-    _flags.announce(flags, groups.name, skip=["pooled_cutoffs"], notes=notes if lacking else ())
+    _flags.announce(flags, groups.name)
     columns = {
         "metric": texts(METRICS, len(groups)),
         "n": np.array([len(sample) for sample in samples], np.int64).repeat(len(METRICS)),
