@@ -11,6 +11,7 @@ from polars.testing import assert_frame_equal
 from support import ROOT
 
 import twocutoff_polars as tc
+from twocutoff_polars._command.main import main
 
 FOLDER = ROOT / "tests" / "stored" / "format_1"
 
@@ -130,3 +131,24 @@ def test_format_2_with_a_shared_model_and_a_look_up_table():
         tc.cutoffs(varying)["egfr_from", "sex_is", "c_L", "c_H"], table["egfr_from", "sex_is", "c_L", "c_H"]
     )
     assert tc.classify(varying, "ptau217", cutoffs=table)["zone"].equals(varying["zone"])
+
+
+def test_format_3_frames_cutoffs_and_a_baseline():
+    folder = FOLDER.with_name("format_3")
+    zones, expected = pl.read_parquet(folder / "zones.parquet"), pl.read_csv(folder / "performance.csv")
+    assert_frame_equal(tc.evaluate(zones).select("c_L", "n", "npv"), expected.select("c_L", "n", "npv"))
+    again = tc.classify(zones, ["ptau217", "ab_ratio"], cutoffs=pl.read_csv(folder / "cutoffs.csv"))
+    assert again["zone"].equals(zones["zone"])
+    bias = tc.monitor(again, pl.read_csv(folder / "baseline.csv")).filter(metric="bias")
+    assert (bias["lower"] < 0).sum() == (bias["upper"] > 0).sum() == 4
+    with pytest.raises(tc.DataError, match="'w'"):
+        tc.evaluate(zones.with_columns(pl.col("w") * 2))
+
+
+def test_a_rule_folder(tmp_path):
+    folder = FOLDER.with_name("format_3")
+    rows = pl.read_parquet(folder / "zones.parquet").filter(biomarker="ptau217").select("site", ptau217="value")
+    rows.write_csv(delivery := tmp_path / "delivery.csv")
+    assert main(["classify", str(delivery), "--rule", str(folder / "rule"), "--out", f"{tmp_path}/zones.parquet"]) == 0
+    expected = tc.classify(rows, "ptau217", cutoffs=pl.read_csv(folder / "rule" / "cutoffs.csv"))
+    assert pl.read_parquet(tmp_path / "zones.parquet")["zone"].equals(expected["zone"])
