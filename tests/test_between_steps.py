@@ -210,3 +210,13 @@ def test_a_label_that_is_renamed_does_not_become_a_missing_outcome(registry):
     zones = tc.cutoffs_empirical(rows, "ptau217", "dx", positive="AD", negative="CN")
     with pytest.raises(tc.DataError, match="'dx' has changed"):
         tc.evaluate(zones.with_columns(pl.col("dx").replace({"AD": "Alzheimer"})))
+
+
+def test_cutoffs_on_risk_refuse_the_risk_of_a_model_with_other_columns(registry):
+    right, other = (tc.fit(registry, "ptau217", "amyloid", names) for names in (["age"], ["egfr"]))
+    table = tc.cutoffs(tc.cutoffs_empirical(right.data, "adjusted_risk"))
+    with pytest.raises(tc.OptionError, match="other confounders"):
+        tc.classify(other.predict(registry), "adjusted_risk", cutoffs=table)
+    for model, cutoffs in ((right, table), (other, table.drop("risk_from"))):
+        zones = tc.classify(model.predict(registry), "adjusted_risk", cutoffs=cutoffs)
+        assert zones["zone"].count() == registry["ptau217"].count()

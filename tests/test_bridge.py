@@ -246,3 +246,11 @@ def test_a_look_up_table_keeps_its_bands(registry):
     assert tc.classify(registry.with_columns(pl.col("ptau217") * 2), "ptau217", cutoffs=moved)["zone"].equals(
         zones["zone"]
     )
+
+
+@pytest.mark.parametrize("factor", [88.4, 0.1, 1 / 18])
+def test_an_exact_change_of_unit_moves_nobody_who_lies_on_a_cutoff(factor):
+    pairs = pl.DataFrame({"old": np.arange(1.0, 61)}).with_columns(new=pl.col("old") * factor)
+    for low in range(5, 40):
+        table = tc.transfer(pairs, "old", "new", cutoffs=pl.DataFrame({"c_L": [low], "c_H": [low + 4]}))
+        assert tc.classify(pairs, "new", cutoffs=table)["zone"].equals(tc.classify(pairs, "old", low, low + 4)["zone"])

@@ -174,10 +174,26 @@ def test_markers_of_either_sign_and_direction(scale, direction):
 
 def test_groups_that_say_too_little_get_nulls_and_a_flag(study):
     parts = people(19, lot="few"), people(50, lot="tied").with_columns(x=1.0), people(50, factor=np.nan, lot="void")
-    with pytest.warns(tc.TwoCutoffWarning, match="needs 20 new results"):
+    with pytest.warns(tc.TwoCutoffWarning, match="constant at"):
         found = watch(pl.concat(parts), study, by="lot")
     assert found["estimate"].is_null().all()
     assert found["flags"][::4].to_list() == ["few_results", "constant", "few_results"]
+
+
+@pytest.mark.parametrize("strays", [0, 0.015])
+@pytest.mark.parametrize("digits", [1, 6])
+def test_a_pile_of_zeros_raises_no_alarm(strays, digits):
+    """As on an assay that subtracts a blank, where a few results may come out below zero."""
+
+    def zones(seed):
+        rng = np.random.default_rng(seed)
+        ill = rng.random(2000) < 0.4
+        x = np.where(rng.random(2000) < strays, -rng.random(2000), (rng.lognormal(1.1 * ill, 0.45) - 1).clip(0))
+        return tc.classify(pl.DataFrame({"x": x.round(digits), "ill": ill}), "x", 0.4, 1.1, outcome="ill")
+
+    found = pl.concat(tc.monitor(zones(seed), tc.baseline(zones(100 + seed))).head(1) for seed in range(20))
+    assert (found["flags"] != "").sum() <= 3
+    assert found["estimate"].mean() == pytest.approx(0, abs=0.03)
 
 
 @pytest.mark.parametrize("values", [[0, 1], [-1, 1], [-5, -4, -3], [1, 1, 1, 1, 9], [1e-25, 1, 1e25]])

@@ -24,7 +24,7 @@ _WORDING = {
     r"pl\.col\(\.\.\.\)\.twocutoff\.parse\(missing=\[\.\.\.\]\)": "--missing COLUMN CODE",
     r"instead, with \.str\.replace_all\(.*?\)": "from the file instead",
     r"in missing= (.*) in values=": r"in --missing \1 in --value",
-    r"or use pooled cutoffs": "or derive the rule with --pooled",
+    r"or use pooled cutoffs": "and what derive said of it. Without --confounders, --pooled serves new sites",
     r" to the first step": "",
     rf'\b({_KEYWORDS})="(\w+)"': r"--\1 \2",
     rf"(?<![\w\[])({_KEYWORDS})=(?![\w'])": r"--\1",

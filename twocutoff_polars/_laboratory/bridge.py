@@ -337,10 +337,12 @@ def _transfers_of_group(
 
 
 def _moved(line: Line, cutoff: float, level: float) -> _Estimate:
-    """A cutoff that is missing or infinite stays so."""
+    """A cutoff that is missing or infinite stays so. One that lands on a result takes its last digits too."""
     if not math.isfinite(cutoff):
         return _Estimate(cutoff)
-    return _Estimate(*(float(f"{value:.{_DIGITS}g}") for value in (line.at(cutoff), *line.limits_at(cutoff, level))))
+    moved, *limits = (float(f"{value:.{_DIGITS}g}") for value in (line.at(cutoff), *line.limits_at(cutoff, level)))
+    on_it = line.new[np.isclose(line.new, moved, rtol=10.0 ** (1 - _DIGITS), atol=0)]
+    return _Estimate(float(on_it.min()) if len(on_it) else moved, *limits)
 
 
 def _agreement(

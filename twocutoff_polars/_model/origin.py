@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from twocutoff_polars._errors import DataError
+from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.history import Scoring
 from twocutoff_polars._frame.labels import name_text
 from twocutoff_polars._frame.privacy import FEW
@@ -66,16 +66,32 @@ def origins(table: Table) -> list[str | None]:
     return [json.dumps(_described(history.scoring) | point, separators=(",", ":")) for point in points]
 
 
+def check_columns_of(origins: Iterable[str], scoring: Scoring) -> None:
+    """Refuse cutoffs whose `origins` all name other columns than those that this risk came from."""
+    theirs = [described["columns"] for described, _ in map(_parsed, origins) if "columns" in described]
+    if theirs and _described(scoring)["columns"] not in theirs:
+        raise OptionError(
+            "These cutoffs were set on the risk of a model with another marker, other keys or other confounders. "
+            "Predict with that model. To apply them to this risk all the same, drop the table's column 'risk_from'."
+        )
+
+
 def may_be_origin(model: Model, origin: str, scorers: Iterable[Scorer], sign: int) -> bool:
     """False if one of `origins` shows that the risk came from elsewhere. The scorers are those of its biomarker."""
+    described, (marker, p_disease) = _parsed(origin)
+    sample = Sample(np.array([sign * marker]), np.zeros(1, np.int8))
+    found = (posterior(own.mixture, own.aligned(sample).marker, Processor()) for own in scorers)
+    return _matches(model, described) and (np.isnan(marker) or any(_agree(own, p_disease) for own in found))
+
+
+def _parsed(origin: str) -> tuple[dict[str, Any], tuple[float, float]]:
+    """The description, and its reference point."""
     try:
         described = dict(json.loads(origin))
         marker, p_disease = map(float, described.get("point", (np.nan, np.nan)))
     except (ValueError, TypeError) as error:
         raise DataError("The column 'risk_from' of the cutoffs table is damaged. Take the table anew.") from error
-    sample = Sample(np.array([sign * marker]), np.zeros(1, np.int8))
-    found = (posterior(own.mixture, own.aligned(sample).marker, Processor()) for own in scorers)
-    return _matches(model, described) and (np.isnan(marker) or any(_agree(own, p_disease) for own in found))
+    return described, (marker, p_disease)
 
 
 def _reference_point(marker: Floats, p_disease: Floats) -> dict[str, Any]:

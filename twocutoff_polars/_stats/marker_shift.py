@@ -26,6 +26,9 @@ _BANDWIDTH = 2  # in normal scores, times n^(-1/3), which is the rate that suits
 _TRIMMED = 2  # people at each end of a class, whose values do not enter its quantiles
 _FEWEST_CELLS, _MOST_CELLS = 4, 12  # more cells add little information
 _GRID_DENSITY = 16  # times √n factors are tried, which puts them about a fifth of a standard error apart
+_STRAYS = 0.1  # as a share of the rows in a pile
+_KNEES = (1e-6, 0.1, 0.3, 1)  # of the inverse hyperbolic sine, in mean absolute values. The first is a logarithm
+_CLEARLY = 3  # times as bent must the plot be on the logarithm, before another scale is taken
 _PILE_ROWS, _PILE_SHARE = 3, 0.02  # so many ties at an end are a detection limit
 
 
@@ -41,10 +44,10 @@ class Values:
     @classmethod
     def of(cls, sample: Sample) -> "Values":
         """The effective size is Kish's in the fifth of the values with the heaviest rows, over the design effect."""
+        values, rows = _piled(*np.unique(sample.marker, return_counts=True))
         if sample.label_weight is None and sample.subject is None:
-            values, rows = np.unique(sample.marker, return_counts=True)
             return cls(values, rows, rows / len(sample), len(sample))
-        values, place, rows = np.unique(sample.marker, return_inverse=True, return_counts=True)
+        place = values.searchsorted(sample.marker).clip(max=len(values) - 1)
         weight = sample.label_weight_or_ones() / sample.label_weight_or_ones().sum()
         shares = sums_by(place, weight)
         rank = (shares.cumsum() - shares / 2)[place]
@@ -80,6 +83,19 @@ class Values:
         return (math.inf if place else -math.inf) if is_limit and not math.isnan(cutoff) else cutoff
 
 
+def _piled(values: Floats, rows: Integers) -> tuple[Floats, Integers]:
+    """The most common value is a floor or a ceiling if few rows stray past it. Those are counted with it."""
+    if len(values) < 3:
+        return values, rows
+    mode = int(rows.argmax())
+    below, above = rows[:mode].sum(), rows[mode + 1 :].sum()
+    if min(below, above) > _STRAYS * rows[mode]:
+        return values, rows
+    if below <= above:
+        return values[mode:], np.append(below + rows[mode], rows[mode + 1 :])
+    return values[: mode + 1], np.append(rows[:mode], rows[mode] + above)
+
+
 class Distribution(NamedTuple):
     """One class of a study."""
 
@@ -88,9 +104,9 @@ class Distribution(NamedTuple):
 
     @classmethod
     def of(cls, own: Values) -> "Distribution | None":
-        """Its normal quantile plot, smoothed on a log scale, and continued straight into the tails and under a floor.
+        """Its normal quantile plot, smoothed, and continued straight into the tails and under a floor.
 
-        None if it has too few different values.
+        The scale is the logarithm, unless another makes the plot clearly straighter. None if it has too few values.
         """
         from scipy.special import ndtri
 
@@ -98,7 +114,9 @@ class Distribution(NamedTuple):
         if kept.sum() < 2:
             return None
         edges, scores = own.edges[kept], ndtri(own.below[kept])
-        scale = Scale(float(np.abs(edges).mean()) * (1e-6 if edges[0] > 0 or edges[-1] < 0 else 1))
+        scales = [Scale(float(np.abs(edges).mean()) * knee) for knee in _KNEES]
+        bent = 1 - np.corrcoef(scores, [own.forth(edges) for own in scales])[0, 1:].round(9)
+        scale = scales[0 if bent[0] <= _CLEARLY * bent.min() else bent.argmin()]
         scaled, reach = scale.forth(edges), min(1, scores[-1] - scores[0])
         inner = np.interp([scores[0] + reach, scores[-1] - reach], scores, scaled)
         line = np.interp(_FINE, scores, scaled)

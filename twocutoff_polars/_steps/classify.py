@@ -20,6 +20,7 @@ from twocutoff_polars._frame.study_range import far_from_study
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates
 from twocutoff_polars._frame.zones import check_cutoffs
+from twocutoff_polars._model.origin import check_columns_of
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Floats, Integers
@@ -83,6 +84,8 @@ def classify(
         given = CutoffTable(collected(cutoffs))
         frozen = _matched_to(call.frame, given)
         _check_scale(given, zoning.on_risk)
+        if zoning.on_risk and call.history.scoring:
+            check_columns_of(given.origins, call.history.scoring)
         rule, personal = given.rule(closed, _checked_markers(given, call.roles)), given.is_personal
     categorical = tuple(axis.levels is not None for axis in frozen.axes)
     zoning = replace(zoning, rule=rule, vary_with=frozen.vary_with, categorical=categorical)

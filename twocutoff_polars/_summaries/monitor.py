@@ -29,6 +29,10 @@ FEWEST_RESULTS = 20  # as an effective sample size; the chi-square distribution 
 # The share of people that a shift or a misfit must move to raise a flag. For a normal class it is an eighth of an SD.
 _MATTERS = 0.05
 _FIT_SHARE = 0.2  # the test of fit runs at this share of 1 - level, so that it adds few false alarms
+_UNLIKE_SITE = (
+    "A site flagged pooled_baseline is compared with all of the study's sites. It may always have read differently, "
+    "which matters only if it uses their cutoffs."
+)
 
 
 @check_keywords
@@ -124,7 +128,8 @@ def _monitored(table: Table, study: Baseline, level: float) -> pl.DataFrame:
     for flag, raised in alarms.items():
         for own in compress(flags, raised):
             own.append(flag)
-    _flags.announce(flags, groups.name)
+    unlike = any({"pooled_baseline", "marker_shift"} <= {*own} for own in flags)
+    _flags.announce(flags, groups.name, notes=[_UNLIKE_SITE] if unlike else ())
     columns = {
         "metric": texts(METRICS, len(groups)),
         "n": np.array([len(sample) for sample in samples], np.int64).repeat(len(METRICS)),

@@ -203,14 +203,16 @@ def _seeds_of_people(compared: Sequence[Compared]) -> list[Integers]:
 
 
 def _row_hashes(table: Table) -> Integers:
-    """Of each row's group, rank from the controls' end, zone, outcome and weight. 0 for a row without a value."""
+    """Of each row's group, rank from the controls' end, zone, outcome, weight and risk. 0 for a row without a value."""
     keys = dict.fromkeys([*table.groups.keys, *filter(table.has, table.history.roles.by)])
     groups, measured = table.grouped(list(keys)[1:]), ~np.isnan(table.score)
     labels = groups.on_rows(np.array([zlib.crc32(repr(label).encode()) for label in groups.labels]), 0)
     rising = pl.Series(table.score * table.directions("direction"), nan_to_null=True)
     ranks = pl.DataFrame({"value": rising, "group": groups.ids}).select(pl.col("value").rank("dense").over("group"))
     rest = Sample(table.score, table.outcome, weight=table.weight).digest()
-    return row_hash([labels, ranks.to_series().fill_null(0).to_numpy(), table.zone + 1, rest]) * measured
+    scored = table.history.scoring and table.has(table.roles.risk)
+    risks = [np.rint(1e4 * np.nan_to_num(table.risk)).astype(np.int64)] if scored else []
+    return row_hash([labels, ranks.to_series().fill_null(0).to_numpy(), table.zone + 1, rest, *risks]) * measured
 
 
 def specimens_of_markers(table: Table, visit: str | None) -> Integers:
