@@ -105,6 +105,7 @@ EXEMPT = {
 NEAR = 0.02  # for a share or a risk
 NEAR_CUTOFF = 0.03  # a marker's SD within a class is 0.2
 NEAR_RATIO = 0.05  # of any other number above 1
+NEAR_RANGE = 0.1  # of an end of the study's range, which has two digits and is there to tell units apart
 NEAR_ERROR = 0.5  # of its own 95% interval, for an estimate that is less sure than that
 WIDTH = 0.15  # three copies that were taken for three people would narrow an interval by 42%
 MARKERS = ("x", "z")
@@ -392,6 +393,8 @@ def mirrored(table):
     columns = {*table.columns}
     if {"c_L", "c_H"} <= columns:
         table = table.with_columns(c_L=-pl.col("c_H"), c_H=-pl.col("c_L"))
+    if "study_low" in columns:
+        table = table.with_columns(study_low=-pl.col("study_high"), study_high=-pl.col("study_low"))
     if {"threshold", "direction"} <= columns:
         table = table.with_columns(-pl.col("threshold"))
     if "direction" in columns:
@@ -432,6 +435,8 @@ def nearness(table, name):
     values = table[name].cast(pl.Float64).to_numpy()
     if name in ("c_L", "c_H", "threshold", "mean") or "c_L" in table.get_column("metric", default=[]):
         return NEAR_CUTOFF
+    if name in ("study_low", "study_high"):
+        return NEAR_RANGE * abs(values)
     allowed = np.where(abs(values) > 1, NEAR_RATIO * abs(values), NEAR)
     prefix = "" if name in ("estimate", "difference", "auc") else f"{name}_"
     if f"{prefix}upper" not in table.columns:
