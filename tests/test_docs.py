@@ -113,7 +113,7 @@ def test_the_docs_name_every_function_argument_and_flag():
         ("study", "fixed_risk", ["cutoffs.csv", "model.zip", "validation.html"]),
         ("unlike_sites", "borrow=True: 0 of 40", ["forest.png", "cutoffs_by_egfr.csv"]),
         ("laboratory", "\n0 failures in", ["triage.sql", "acceptance.csv", "laboratory.duckdb"]),
-        ("service", "marker_shift,pooled_cutoffs", ["baseline.csv", "monitor.png"]),
+        ("service", "marker_shift,pooled_baseline", ["baseline.csv", "monitor.png"]),
         ("dask_cluster", "Second run: 0 sites fitted, 12 skipped", ["cluster.duckdb"]),
     ],
 )
