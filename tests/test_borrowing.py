@@ -348,6 +348,7 @@ def test_a_large_site_that_the_shared_model_does_not_suit_has_its_own():
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_any_few_rows_give_cutoffs_in_order_or_our_error(seed):
     rng = np.random.default_rng(seed)
     n = int(rng.integers(35, 90))
@@ -392,6 +393,7 @@ def test_refusals(call, message):
 
 @needs_data
 @pytest.mark.parametrize("name", real_sites.STUDIES)
+@pytest.mark.slow
 def test_real_networks(name):
     scores = []
     for seed in range(3):

@@ -249,6 +249,7 @@ def test_a_stricter_target_never_narrows_the_gray_zone(enforce):
     assert (np.diff(gray, axis=0) >= 0).all()
 
 
+@pytest.mark.slow
 def test_a_skewed_marker_gets_its_loess_unless_the_recipe_is_literal():
     rows = tc.datasets.registry(60, 1000)
     for recipe, expected in (("robust", 0), ("original", 1)):

@@ -75,6 +75,7 @@ def test_threads_within_one_large_group(rows):
 
 @SEEDS
 @pytest.mark.parametrize("engine", [pytest.param("in-memory", marks=pytest.mark.slow), "streaming"])
+@pytest.mark.slow
 def test_eager_or_lazy(seed, engine):
     data, markers = draw(seed), ["ptau217", "gfap"]
     eager, lazy = (chain(rows, markers, **OPTIONS[seed]) for rows in (data, data.lazy()))

@@ -102,6 +102,7 @@ def test_comments_survive_the_rebuild_and_cover_the_users_columns(zones, tmp_pat
 
 
 @pytest.mark.parametrize(("version", "source"), [(1, "format_1"), (2, "format_2"), (3, "format_2")])
+@pytest.mark.slow
 def test_a_stored_mirror_stays_whole_and_has_comments_and_zone_counts(version, source, visits, tmp_path):
     path = stored_mirror(version, tmp_path)
     views = query(path, "SELECT view_name FROM duckdb_views() WHERE NOT internal")["view_name"]

@@ -58,13 +58,19 @@ def assert_equals_local(result, local):
     assert_frame_equal(*rows, check_exact=True)
 
 
+@pytest.mark.slow
+def test_markers_are_compared_as_in_the_local_results(run, local):
+    with pytest.warns(tc.TwoCutoffWarning):
+        result = run()
+    assert_frame_equal(tc.compare_biomarkers(result.scan(), by=[]).collect(), tc.compare_biomarkers(local, by=[]))
+
+
 def test_the_results_equal_the_local_ones(run, local, tmp_path):
     with pytest.warns(tc.TwoCutoffWarning, match=r"(?s)too_few at .*S03.*opposite_direction at .*S02") as caught:
         result = run()
     assert len(caught) == 1
     assert_equals_local(result, local)
     assert_frame_equal(tc.evaluate(pl.scan_parquet(tmp_path / "out")).collect(), tc.evaluate(local))
-    assert_frame_equal(tc.compare_biomarkers(result.scan(), by=[]).collect(), tc.compare_biomarkers(local, by=[]))
     again = (tc.evaluate(tc.cutoffs_empirical(frame, "gfap")) for frame in (result.scan().collect(), local))
     assert_frame_equal(*again)
 

@@ -262,6 +262,7 @@ tc.to_duckdb(pl.read_parquet(sys.argv[1]).head(50), sys.argv[2])"""
 
 @pytest.mark.filterwarnings("error:The run")
 @pytest.mark.parametrize("stored", [None, "format_1", "format_2"])
+@pytest.mark.slow
 def test_no_subject_number_is_given_twice(visits, tmp_path, stored):
     path, given = tmp_path / "a.duckdb", set()
     if stored:

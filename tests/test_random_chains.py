@@ -183,6 +183,7 @@ def is_compared(rng, gentle):
 
 
 @pytest.mark.parametrize("batch", range(8))
+@pytest.mark.slow
 def test_only_the_raw_frames_result_or_our_error(batch):
     """A refusal always passes, so at least half of the chains must end in a comparison."""
     rng = random.Random(batch)

@@ -117,6 +117,7 @@ def test_without_error_it_is_evaluate(registry, name):
 
 @pytest.mark.parametrize("markers", ["ptau217", ["ptau217", "ab_ratio"]])
 @pytest.mark.parametrize("later", [lambda zones: zones, tc.cross_validate])
+@pytest.mark.slow
 def test_without_error_zones_on_risk_are_evaluate(registry, markers, later):
     own = tc.fit(registry.head(600), markers, "amyloid", ["age"])
     zones = later(tc.cutoffs_empirical(own.data, "adjusted_risk"))
