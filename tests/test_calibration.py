@@ -6,7 +6,6 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from dcurves import dca as reference_dca
 from polars.testing import assert_frame_equal
 from scipy.special import expit, logit
 from sklearn.metrics import brier_score_loss, roc_curve
@@ -152,7 +151,9 @@ def test_the_net_benefit_of_zones_agrees_with_dcurves():
     tests = zones.select(
         "y", treat_positive=pl.col("zone") == "Positive", treat_not_negative=pl.col("zone") != "Negative"
     )
-    theirs = reference_dca(tests.cast(pl.Float64).to_pandas(), "y", tests.columns[1:], ours["threshold"].to_list())
+    theirs = pytest.importorskip("dcurves").dca(
+        tests.cast(pl.Float64).to_pandas(), "y", tests.columns[1:], ours["threshold"].to_list()
+    )
     assert ours["model"].null_count() == ours.height
     for name, model in {"treat_all": "all", "treat_none": "none", **{name: name for name in tests.columns[1:]}}.items():
         np.testing.assert_allclose(

@@ -38,7 +38,7 @@ def agrees(printed, shown, other_trees=False):
         return same_places and abs(own - right) <= (min(max(0.02 * right, 1), 10) if other_trees else 0)
 
     own, right = (re.split(r"(\d+\.\d+)", " ".join(text.split())) for text in (printed, shown))
-    return own[::2] == right[::2] and all(map(is_close, own[1::2], right[1::2]))
+    return own[::2] == right[::2] and all(map(is_close, own[1::2], right[1::2], strict=True))
 
 
 def test_the_comparison_of_printed_tables_is_strict():

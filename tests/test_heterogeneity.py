@@ -50,7 +50,7 @@ def test_the_fit_is_that_of_plain_integration():
         def of_site(x, n):
             return quad(lambda u: binom.pmf(x, n, expit(point[0] + point[1] * u)) * norm.pdf(u), -8, 8)[0]
 
-        return -np.log(list(map(of_site, hits, sizes))).sum()
+        return -np.log(list(map(of_site, hits, sizes, strict=True))).sum()
 
     mean, tau = minimize(deviance, [2.5, 1.5]).x
     found = pool(hits / sizes, sizes, 0.95)

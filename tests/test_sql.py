@@ -433,7 +433,7 @@ def test_tied_risks_on_a_cutoff_have_one_zone_in_the_data_the_prediction_and_the
 
 def test_every_risk_counts_as_on_a_cutoff_that_equals_it_after_many_rounds():
     rows = tc.datasets.registry(1, 3000).select("ptau217", "amyloid", "age", "egfr")
-    model = tc.fit(rows, "ptau217", "amyloid", ["age", "egfr"], recipe="original", xgb_params={"eta": 0.01})
+    model = tc.fit(rows, "ptau217", "amyloid", ["age", "egfr"], recipe="original", xgb_params={"eta": 0.005})
     assert model.summary()["rounds"][0] == 500
     risks = model.data["adjusted_risk"]
     cutoffs = rule(risks, risks, biomarker=["ptau217"] * len(risks), applies_to="risk", ward=range(len(risks)))[::10]

@@ -1,7 +1,6 @@
 import numpy as np
 import polars as pl
 import pytest
-from dcurves import dca as reference_dca
 from polars.testing import assert_frame_equal
 from sklearn.metrics import roc_auc_score
 from statsmodels.stats.contingency_tables import mcnemar
@@ -103,7 +102,9 @@ def test_net_benefit_agrees_with_dcurves(adjusted):
     site = adjusted.filter(site="S1").drop_nulls("amyloid").with_columns(pl.col("adjusted_risk").round(2))
     ours = tc.dca(site)
     columns = site.select("amyloid", "adjusted_risk").to_pandas()
-    theirs = reference_dca(columns, "amyloid", ["adjusted_risk"], thresholds=ours["threshold"].to_list())
+    theirs = pytest.importorskip("dcurves").dca(
+        columns, "amyloid", ["adjusted_risk"], thresholds=ours["threshold"].to_list()
+    )
     assert ours.height == 60
     for name, model in (("model", "adjusted_risk"), ("treat_all", "all"), ("treat_none", "none")):
         np.testing.assert_allclose(

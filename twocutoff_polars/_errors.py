@@ -5,13 +5,13 @@ Each exception takes one message, because Polars rebuilds an exception from a si
 
 import inspect
 import re
+from annotationlib import Format
 from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
 from functools import wraps
 from numbers import Integral, Real
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, cast, get_args
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _NEAREST = 1e-12  # to 0 or 1 that a proportion may come
 
 
@@ -53,7 +53,7 @@ def suggestion(name: object, known: Collection[str]) -> str:
     return f"Did you mean {folded[close[0]]!r}?" if close else f"Choose from {listing(map(repr, known), 12)}."
 
 
-def check_keywords(function: Function) -> Function:
+def check_keywords[Function: Callable[..., Any]](function: Function) -> Function:
     """Make a public function answer a misspelt keyword with the closest one that it has."""
     known = [name for name in _spell_out_keywords(function).parameters if name != "self"]
 
@@ -72,18 +72,17 @@ def _spell_out_keywords(function: Any) -> inspect.Signature:
 
     Each key is declared as `Annotated[type, default, description]`.
     """
-    signature = inspect.signature(function)
+    signature = inspect.signature(function, annotation_format=Format.FORWARDREF)  # Matplotlib is not loaded yet
     parameters = list(signature.parameters.values())
-    if not parameters or parameters[-1].kind != inspect.Parameter.VAR_KEYWORD:
-        return signature
-    packed, described = parameters.pop(), ""
-    for name, hint in get_args(packed.annotation)[0].__annotations__.items():
-        kind, default, description = get_args(hint)
-        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind))
-        described += f"    {name}: {description}\n"
-    function.__doc__ = re.sub(rf" +\*\*{packed.name}: .*\n", described, inspect.getdoc(function) or "")
-    function.__signature__ = signature.replace(parameters=parameters)
-    return inspect.signature(function)
+    if parameters and parameters[-1].kind == inspect.Parameter.VAR_KEYWORD:
+        packed, described = parameters.pop(), ""
+        for name, hint in get_args(packed.annotation)[0].__annotations__.items():
+            kind, default, description = get_args(hint)
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind))
+            described += f"    {name}: {description}\n"
+        function.__doc__ = re.sub(rf" +\*\*{packed.name}: .*\n", described, inspect.getdoc(function) or "")
+    function.__signature__ = signature = signature.replace(parameters=parameters)
+    return signature
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

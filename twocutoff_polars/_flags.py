@@ -4,14 +4,14 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from twocutoff_polars._errors import TwoCutoffWarning, listing
 
 # What a flag is about decides where it carries over. That of "rows" never does, and is found anew for other rows. That
 # of a "model" goes with its predictions, and that of its "fit" does so without a warning. That of a "result" also goes
 # with a table of cutoffs.
-About: TypeAlias = Literal["rows", "fit", "model", "result"]
+type About = Literal["rows", "fit", "model", "result"]
 
 
 class Flag(NamedTuple):

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import polars as pl
 
 from twocutoff_polars._errors import check_keywords, suggestion
+lazy from twocutoff_polars._frame.numbers import Parser
+lazy from twocutoff_polars._frame.zones import zone_expression
 
 
 @pl.api.register_dataframe_namespace("twocutoff")
@@ -59,8 +61,6 @@ class ExprNamespace:
             >>> pl.DataFrame({"x": [1, 5, 9]}).select(pl.col("x").twocutoff.zone(3, 7))["x"].to_list()
             ['Negative', 'Indeterminate', 'Positive']
         """
-        from twocutoff_polars._frame.zones import zone_expression
-
         return zone_expression(self._expression, c_L, c_H, direction, closed)
 
     @check_keywords
@@ -88,7 +88,5 @@ class ExprNamespace:
             >>> lab.select(pl.col("x").twocutoff.parse(decimal=",", censored="half", missing=["QNS"]))["x"].to_list()
             [0.31, 0.025, None]
         """
-        from twocutoff_polars._frame.numbers import Parser
-
         parse = Parser(missing, values, decimal, censored)
         return self._expression.map_batches(parse, return_dtype=pl.Float64, is_elementwise=True)

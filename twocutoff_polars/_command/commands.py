@@ -3,7 +3,7 @@
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import duckdb
 import polars as pl
@@ -18,7 +18,7 @@ from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
 from twocutoff_polars._frame.labels import key_text, name_text
 
-Results: TypeAlias = dict[str, pl.DataFrame]  # tables to print, by heading
+type Results = dict[str, pl.DataFrame]  # tables to print, by heading
 
 
 def derive(options: Namespace) -> Results:

@@ -55,7 +55,7 @@ class StoredRule:
         (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
-    def load(cls, folder: Path) -> "StoredRule":
+    def load(cls, folder: Path) -> StoredRule:
         if not (folder / _INDEX).is_file():
             raise OptionError(f"--rule takes a folder that derive wrote, and there is no {folder / _INDEX}.")
         try:

@@ -140,7 +140,7 @@ class Coding:
     missing: dict[str, list[str]] = field(default_factory=dict)
     values: dict[str, dict[str, float]] = field(default_factory=dict)
 
-    def with_options(self, options: Namespace, rows: pl.DataFrame) -> "Coding":
+    def with_options(self, options: Namespace, rows: pl.DataFrame) -> Coding:
         missing, values = dict(self.missing), dict(self.values)
         for column, *words in options.missing:
             if not words:

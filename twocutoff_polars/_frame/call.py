@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic, cast
+from typing import Any, cast
 
 import polars as pl
 
@@ -50,7 +50,7 @@ _HINTS = {
 
 
 @dataclass(frozen=True)
-class Call(Generic[FrameT]):
+class Call[FrameT: Frame]:
     frame: Frame
     roles: Roles  # in force for this call
     history: History  # as far as it bears on this call's marker

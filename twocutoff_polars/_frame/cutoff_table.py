@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -33,7 +33,7 @@ from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 
-Band: TypeAlias = dict[str, Any]  # its values in the columns above
+type Band = dict[str, Any]  # its values in the columns above
 
 ORIGIN_COLUMN = "risk_from"
 RANGE_COLUMNS = ("study_low", "study_high")
@@ -73,7 +73,7 @@ class GroupCutoffs:
     entries: Sequence[Entry]
     vary_with: tuple[str, ...] = ()
     axes: tuple[Axis, ...] = ()  # those of any one of the groups
-    pooled: "GroupCutoffs | None" = None  # for any other site. Its only key, if any, is the biomarker
+    pooled: GroupCutoffs | None = None  # for any other site. Its only key, if any, is the biomarker
 
     @property
     def every_entry(self) -> list[Entry]:
@@ -264,7 +264,9 @@ class CutoffTable:
                 "The cutoffs table has no cutoffs. Cross-validated or pooled zones have no single pair, so take the "
                 "table from the frame that the cutoff step returned."
             )
-        return list(map(_entry, lows, highs, self._words("direction"), self._words("flags"), self._read_ranges()))
+        return list(
+            map(_entry, lows, highs, self._words("direction"), self._words("flags"), self._read_ranges(), strict=True)
+        )
 
     def _read_ranges(self) -> list[StudyRange]:
         if not all(name in self.columns for name in RANGE_COLUMNS):
@@ -272,7 +274,7 @@ class CutoffTable:
         lows, highs = (numbers(self.columns[name]).to_numpy() for name in RANGE_COLUMNS)
         if (lows > highs).any():
             raise DataError("In the cutoffs table, study_low must not be above study_high. Correct or drop them.")
-        return list(map(StudyRange, lows.tolist(), highs.tolist()))
+        return list(map(StudyRange, lows.tolist(), highs.tolist(), strict=True))
 
 
 def check_not_patients(table: pl.DataFrame) -> None:
@@ -297,7 +299,7 @@ def bands_of(name: str, axis: Axis) -> list[Band]:
 
 def rows_of(names: Sequence[str], lookup: Lookup) -> tuple[list[Band], Floats]:
     """Each row's band, and its pair of cutoffs."""
-    cells = product(*map(bands_of, names, lookup.axes))
+    cells = product(*map(bands_of, names, lookup.axes, strict=True))
     bands = [{key: value for part in cell for key, value in part.items()} for cell in cells]
     if all(value is None for value in bands[0].values()):  # the columns have one value in this group
         return [{}], lookup.plain[None]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,6 @@ from twocutoff_polars._frame.privacy import shown_keys, shown_labels
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.threads import cores, map_on_threads
 
-R = TypeVar("R")
 MOST_GROUPS = 100_000
 
 
@@ -197,7 +196,7 @@ class Groups:
         places = {label: place for place, label in enumerate(zip(*theirs, strict=True))}
         return [places.get(label) for label in zip(*own, strict=True)]
 
-    def each(self, function: Callable[[int], R]) -> list[R]:
+    def each[R](self, function: Callable[[int], R]) -> list[R]:
         """The function of every group. Work on a large group is mostly NumPy's, which threads can share."""
         return map_on_threads(function, range(len(self)), cores() if self.height > 20_000 * len(self) else 1)
 

@@ -6,31 +6,28 @@ A foreign column that Polars has no type for becomes text, so that it matters on
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import polars as pl
+lazy import pyarrow
+lazy from pyarrow import types
 
 from twocutoff_polars._errors import OptionError
 
-Frame: TypeAlias = pl.DataFrame | pl.LazyFrame
-Compute: TypeAlias = Callable[[pl.DataFrame], pl.DataFrame]
-Columns: TypeAlias = Callable[[pl.DataFrame], Mapping[str, pl.Series]]
+type Frame = pl.DataFrame | pl.LazyFrame
+type Compute = Callable[[pl.DataFrame], pl.DataFrame]
+type Columns = Callable[[pl.DataFrame], Mapping[str, pl.Series]]
 _PACKED = "__twocutoff_packed"
 
 # The kind of frame that a function gives back: a LazyFrame for a LazyFrame, and a DataFrame for anything else.
-if TYPE_CHECKING:
-    import typing_extensions
-
-    FrameT = typing_extensions.TypeVar("FrameT", bound=Frame, default=pl.DataFrame)
-else:
-    FrameT = TypeVar("FrameT", bound=Frame)
+FrameT = TypeVar("FrameT", bound=Frame, default=pl.DataFrame)
 
 
 class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-FrameLike: TypeAlias = pl.DataFrame | pl.LazyFrame | ArrowStream
+type FrameLike = pl.DataFrame | pl.LazyFrame | ArrowStream
 
 
 def as_frame(data: object) -> Frame:
@@ -143,8 +140,6 @@ def from_elsewhere(data: Any) -> pl.DataFrame:
             f"Expected a Polars frame or a table that exports an Arrow stream, got {type(data).__name__}. "
             "Read a file with pl.read_csv or pl.scan_parquet first."
         )
-    import pyarrow
-
     if hasattr(data, "iloc"):  # pandas, whose own export gives up on the whole frame for one column
         index = [(name, data.index.get_level_values(name)) for name in data.index.names if name not in (None, *data)]
         columns = [(name, _from_pandas(column)) for name, column in [*data.items(), *index]]
@@ -156,11 +151,9 @@ def from_elsewhere(data: Any) -> pl.DataFrame:
 
 
 def _from_pandas(column: Any) -> pl.Series:
-    import pyarrow
-
     try:
         values = pyarrow.array(column, from_pandas=True)
-    except (pyarrow.ArrowException, TypeError, ValueError, OverflowError):  # such as numbers mixed with text
+    except pyarrow.ArrowException, TypeError, ValueError, OverflowError:  # such as numbers mixed with text
         values = None
     if values is not None and _is_supported(values.type) and not _numbers_became_dates(column, values.type):
         series = pl.Series(values)
@@ -178,8 +171,6 @@ def _ordered(column: pl.Series, levels: Iterable[object]) -> pl.Series:
 
 def _numbers_became_dates(column: Any, kind: Any) -> bool:
     """Arrow takes the type from the first cell, and reads later numbers as times since 1970."""
-    from pyarrow import types
-
     return types.is_temporal(kind) and column.dtype == object and any(isinstance(v, Number) for v in column.dropna())
 
 
@@ -191,9 +182,6 @@ def _from_arrow(column: Any) -> pl.Series:
 
 
 def _is_supported(kind: Any) -> bool:
-    import pyarrow
-    from pyarrow import types
-
     if types.is_dictionary(kind):
         return _is_supported(kind.value_type)
     odd = (types.is_interval, types.is_union, types.is_decimal256, types.is_run_end_encoded, types.is_list_view)

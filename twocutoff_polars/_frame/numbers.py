@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import TypeAlias
 
 import numpy as np
 import polars as pl
@@ -16,7 +15,7 @@ from twocutoff_polars._runtime.arrays import Array, Integers
 from twocutoff_polars._stats.sample import LARGEST
 
 _SMALLEST = 1e-100  # the cube of a smaller spread would underflow
-Where: TypeAlias = Callable[[pl.Series], str]  # names the groups of some row numbers, as " (at ...)"
+type Where = Callable[[pl.Series], str]  # names the groups of some row numbers, as " (at ...)"
 
 
 def nowhere(_: pl.Series) -> str:

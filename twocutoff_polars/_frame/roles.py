@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeAlias, TypedDict
+from typing import Annotated, Literal, TypedDict
 
-Names: TypeAlias = str | Sequence[str]
-Label: TypeAlias = str | int | float | bool
-Labels: TypeAlias = Label | Sequence[Label]
-Way: TypeAlias = Literal["auto", "higher", "lower"]
-Direction: TypeAlias = Way | Mapping[str, Way]
-Verification: TypeAlias = Literal["correct", "ignore"]
+type Names = str | Sequence[str]
+type Label = str | int | float | bool
+type Labels = Label | Sequence[Label]
+type Way = Literal["auto", "higher", "lower"]
+type Direction = Way | Mapping[str, Way]
+type Verification = Literal["correct", "ignore"]
 
 
 class RareRoles(TypedDict, total=False):

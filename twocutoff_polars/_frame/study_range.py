@@ -32,13 +32,13 @@ class StudyRange(NamedTuple):
         return self.low <= self.high
 
     @classmethod
-    def typical(cls, ranges: Iterable["StudyRange"]) -> "StudyRange":
+    def typical(cls, ranges: Iterable[StudyRange]) -> StudyRange:
         """The median of each end."""
         known = [own for own in ranges if own.known]
         return cls(*np.median(known, axis=0).tolist()) if known else cls()
 
     @classmethod
-    def spanning(cls, values: Floats, rows: int) -> "StudyRange":
+    def spanning(cls, values: Floats, rows: int) -> StudyRange:
         """From the lowest to the highest of some statistics of so many rows, and further if those are few."""
         values = values[np.isfinite(values) & (values != 0)]
         if not len(values):
@@ -47,7 +47,7 @@ class StudyRange(NamedTuple):
         return cls(min(low / factor, low * factor), max(high / factor, high * factor))
 
     @classmethod
-    def of(cls, sample: Sample) -> "StudyRange":
+    def of(cls, sample: Sample) -> StudyRange:
         """It spans the middle 95% of each class, so that prevalence, weights and case-control sampling hardly count."""
         classes = [sample.marker[sample.outcome == own] for own in (CONTROL, CASE)]
         if any(map(len, classes)) and min(map(len, classes)) < _FEWEST:
@@ -58,7 +58,7 @@ class StudyRange(NamedTuple):
         ends = [end for own in ordered for end in cls.spanning(_outer_quantiles(own), len(own))]
         return cls(min(ends), max(ends)).rounded() if ends else cls()
 
-    def rounded(self) -> "StudyRange":
+    def rounded(self) -> StudyRange:
         """Outward, to two significant digits."""
         return StudyRange(_rounded_down(self.low), -_rounded_down(-self.high))
 

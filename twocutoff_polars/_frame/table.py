@@ -38,7 +38,7 @@ class Table(Reader):
         return self.grouped([*self.roles.by, "split"] if self._apart else self.roles.by)
 
     @cached_property
-    def together(self) -> "Table":
+    def together(self) -> Table:
         """The same rows, with train and test rows in one group."""
         return Table(self.rows, self.roles, self.history, self.overrides) if self._apart else self
 

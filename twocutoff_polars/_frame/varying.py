@@ -45,7 +45,7 @@ class Covariates:
     columns: Sequence[Confounder]  # as they were read
 
     @classmethod
-    def read(cls, reader: Reader, zoning: Zoning) -> "Covariates":
+    def read(cls, reader: Reader, zoning: Zoning) -> Covariates:
         repeats = len(reader.roles.markers) if reader.roles.stacked else 1
         columns = map(reader.named, zoning.vary_with)
         found = [in_own_order(read_confounder(column, reader.where, repeats), column) for column in columns]
@@ -63,7 +63,7 @@ class Covariates:
         return cls(tuple(Axis(levels=own.levels) for own in found), tuple(_exact(reader, own) for own in found), found)
 
     @classmethod
-    def like(cls, reader: Reader, names: Sequence[str], axes: Sequence[Axis]) -> "Covariates":
+    def like(cls, reader: Reader, names: Sequence[str], axes: Sequence[Axis]) -> Covariates:
         """Read as a table's axes have them, whatever they look like here."""
         columns = zip(map(reader.named, names), axes, strict=True)
         found = [
@@ -75,7 +75,7 @@ class Covariates:
         self, groups: Groups, lookups: Sequence[Lookup | None], plain: Floats, rows: Mask | None = None
     ) -> Floats:
         """Each row's cutoffs, or only those of `rows`. A group without a table has its `plain` pair."""
-        pairs = np.vstack([plain, [np.nan, np.nan]])[groups.ids]
+        pairs: Floats = np.vstack([plain, [np.nan, np.nan]])[groups.ids]
         for group, lookup in enumerate(lookups):
             if lookup is not None:
                 own = groups.rows(group, rows)

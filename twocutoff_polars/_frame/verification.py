@@ -6,7 +6,7 @@ estimates it, and a step stores it, since rows that are filtered later may no lo
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -30,8 +30,8 @@ from twocutoff_polars._stats.verification import (
     unverified_rows,
 )
 
-About: TypeAlias = Literal["zones", "auc", "prevalence"]  # what a result rests on
-ByBiomarker: TypeAlias = dict[str | None, Array]  # tables that add up over groups, so that sites may be read apart
+type About = Literal["zones", "auc", "prevalence"]  # what a result rests on
+type ByBiomarker = dict[str | None, Array]  # tables that add up over groups, so that sites may be read apart
 
 NEGLIGIBLE = 0.01  # the share of a group that may have no probability at all, and by which a result may be off
 LARGEST_PANEL = 30  # markers, each of which may have led to the others' verification; the time grows with the cube

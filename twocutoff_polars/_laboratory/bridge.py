@@ -120,7 +120,7 @@ class _PairColumns:
     by: tuple[str, ...]
 
     @classmethod
-    def found_in(cls, frame: Frame, old: object, new: object, by: object) -> "_PairColumns":
+    def found_in(cls, frame: Frame, old: object, new: object, by: object) -> _PairColumns:
         keys = () if by is None else find_columns("by", by, frame)
         columns = cls(find_column("old", old, frame), find_column("new", new, frame), keys)
         if len(set(columns.names)) < len(columns.names):
@@ -181,7 +181,7 @@ class _OldCutoffs:
     closed: str
 
     @classmethod
-    def of(cls, given: Sequence[float] | FrameLike, by: Sequence[str]) -> "_OldCutoffs":
+    def of(cls, given: Sequence[float] | FrameLike, by: Sequence[str]) -> _OldCutoffs:
         rows = _as_table(given)
         check_not_patients(rows)
         table = CutoffTable(rows)
@@ -193,7 +193,7 @@ class _OldCutoffs:
         return cls(rows, table.entries, keys, table.rule().closed)
 
     @classmethod
-    def none(cls) -> "_OldCutoffs":
+    def none(cls) -> _OldCutoffs:
         return cls(pl.DataFrame({"c_L": [None], "c_H": [None]}), [Entry()], {}, "both")
 
     def flags(self, row: int) -> list[str]:

@@ -31,6 +31,8 @@ from twocutoff_polars._summaries.common import (
     summarise,
     zoned_sample,
 )
+lazy from twocutoff_polars._laboratory.drawing import draw_robustness
+lazy from twocutoff_polars._outputs.figures.canvas import Look
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -134,7 +136,7 @@ def allowable_bias(
 
 
 @check_keywords
-def plot_robustness(summary: FrameLike, *, colors: Sequence[str] | Mapping[str, str] | None = None) -> "Figure":
+def plot_robustness(summary: FrameLike, *, colors: Sequence[str] | Mapping[str, str] | None = None) -> Figure:
     """The promised metrics and the share reclassified against the bias, with a line for each CV.
 
     With one bias and several CVs, the CV is on the axis.
@@ -150,9 +152,6 @@ def plot_robustness(summary: FrameLike, *, colors: Sequence[str] | Mapping[str, 
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 300), "ptau217", "amyloid")
         >>> tc.plot_robustness(tc.robustness(zones)).savefig("robustness.png")
     """
-    from twocutoff_polars._laboratory.drawing import draw_robustness
-    from twocutoff_polars._outputs.figures.canvas import Look
-
     table = collected(summary)
     if not {"biomarker", "method", "cv", "bias", "n", *EXPECTED} <= set(table.columns):
         raise OptionError("plot_robustness draws the result of robustness(), with all of its columns.")
@@ -295,7 +294,7 @@ def _factors_of(table: Table, model: Model | None) -> _Factors:
     middle = np.maximum(table.marker, reach)
     model = model if table.history.on_risk else None
     low, high, sign = _through_model(table, model, middle, step) if model else _on_marker(table, middle, step)
-    reach = np.nan_to_num(ratio(reach, middle))
+    reach = np.asarray(np.nan_to_num(ratio(reach, middle)))
     return _Factors(low[zoned], high[zoned], reach[zoned], tilt[zoned], sign[zoned], table.history.boundary)
 
 

@@ -7,6 +7,8 @@ import math
 
 import numpy as np
 import polars as pl
+lazy from scipy.special import rel_entr
+lazy from scipy.stats import binom
 
 from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
@@ -110,14 +112,10 @@ def _with_people(size: pl.DataFrame, prevalence: float | None) -> pl.DataFrame:
 
 def _most_misses(cases: Integers, floor: float, alpha: float) -> Integers:
     """The most misses with which an exact one-sided test still puts the sensitivity above `floor`; -1 if it cannot."""
-    from scipy.stats import binom
-
     return cases - 1 - np.asarray(binom.isf(alpha, cases, floor), np.int64)
 
 
 def _probability_of_at_most(misses: Integers, cases: Integers, sensitivity: float) -> Floats:
-    from scipy.stats import binom
-
     return np.asarray(binom.cdf(misses, cases, 1 - sensitivity))
 
 
@@ -135,8 +133,6 @@ def _enough_to_test(expected: float, floor: float, power: float, alpha: float) -
 
 def _chernoff_size(share: float, mark: Floats | float, probability: float) -> Floats:
     """The cases from which on a sample strays from `share` to `mark` with at most this probability (Chernoff)."""
-    from scipy.special import rel_entr
-
     divergence = rel_entr(mark, share) + rel_entr(1 - mark, 1 - share)
     return np.asarray(-math.log(probability) / np.maximum(divergence, np.finfo(float).eps))
 

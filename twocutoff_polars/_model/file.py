@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -57,7 +57,7 @@ class Stored:
         return self.summary.get_columns()[: 1 + len(self.roles.by)]
 
     @classmethod
-    def of(cls, fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> "Stored":
+    def of(cls, fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> Stored:
         table = fitting.table
         levels = tuple(confounder.levels for confounder in table.confounders)
         shown = tuple(in_own_order(own, table.named(own.name)).levels for own in table.confounders)
@@ -131,7 +131,7 @@ def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.D
 
 
 FORMAT = 3
-Json: TypeAlias = dict[str, Any]
+type Json = dict[str, Any]
 
 
 def write_model(model: Stored, path: str | os.PathLike[str]) -> None:

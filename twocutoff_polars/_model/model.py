@@ -35,6 +35,8 @@ from twocutoff_polars._model.fitting import score_schema
 from twocutoff_polars._model.prediction import Predictor, effects_table
 from twocutoff_polars._risk.recipes import RECIPES
 from twocutoff_polars._rules.percentile import Percentile
+lazy from twocutoff_polars._outputs.figures.canvas import Look
+lazy from twocutoff_polars._outputs.figures.model import draw_effects, draw_mixtures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -256,7 +258,7 @@ class Model:
     @check_keywords
     def plot_mixture(
         self, *, label: str | Mapping[str, str] | None = None, colors: Sequence[str] | Mapping[str, str] | None = None
-    ) -> "Figure":
+    ) -> Figure:
         """Draw each group's fitted components over a histogram of its marker, with `p_disease`.
 
         Args:
@@ -270,16 +272,13 @@ class Model:
             >>> model = tc.fit(tc.datasets.registry(1, 300), "ptau217", "amyloid")
             >>> model.plot_mixture().savefig("mixture.png")
         """
-        from twocutoff_polars._outputs.figures.canvas import Look
-        from twocutoff_polars._outputs.figures.model import draw_mixtures
-
         table = None if self._data is None else Table(self._data, self._stored.roles, history_of(self._data))
         return draw_mixtures(self._stored, table, Look(label, colors))
 
     @check_keywords
     def plot_effects(
         self, *, label: str | Mapping[str, str] | None = None, colors: Sequence[str] | Mapping[str, str] | None = None
-    ) -> "Figure":
+    ) -> Figure:
         """Draw `effects`, with a panel for each column, the most important first, and a line for each site.
 
         Args:
@@ -293,9 +292,6 @@ class Model:
             >>> model = tc.fit(tc.datasets.registry(2, 300), "ptau217", "amyloid", ["age", "sex"], by="site")
             >>> model.plot_effects(label="p-tau217, pg/mL").savefig("effects.png")
         """
-        from twocutoff_polars._outputs.figures.canvas import Look
-        from twocutoff_polars._outputs.figures.model import draw_effects
-
         return draw_effects(self._stored, self.effects(), Look(label, colors))
 
     @cached_property

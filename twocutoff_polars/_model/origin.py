@@ -1,6 +1,7 @@
 """Whether a model is the one that gave a frame its risk."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -81,7 +82,7 @@ def may_be_origin(model: Model, origin: str, scorers: Iterable[Scorer], sign: in
     described, (marker, p_disease) = _parsed(origin)
     sample = Sample(np.array([sign * marker]), np.zeros(1, np.int8))
     found = (posterior(own.mixture, own.aligned(sample).marker, Processor()) for own in scorers)
-    return _matches(model, described) and (np.isnan(marker) or any(_agree(own, p_disease) for own in found))
+    return _matches(model, described) and (math.isnan(marker) or any(_agree(own, p_disease) for own in found))
 
 
 def _parsed(origin: str) -> tuple[dict[str, Any], tuple[float, float]]:

@@ -131,7 +131,7 @@ def _tabulated(summary: pl.DataFrame, intervals: Sequence[_Interval], style: Sty
     for estimate, lower, upper in intervals:
         values = columns[estimate].to_list() if estimate in columns else [None] * summary.height
         kinds = metrics if estimate in _OF_THE_METRIC else [estimate] * summary.height
-        cells = map(style.cell, kinds, values, columns[lower], columns.pop(upper))
+        cells = map(style.cell, kinds, values, columns[lower], columns.pop(upper), strict=True)
         columns[estimate if estimate in columns else lower] = pl.Series(estimate, list(cells), pl.String)
         if estimate in columns:
             del columns[lower]

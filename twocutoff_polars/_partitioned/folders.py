@@ -80,7 +80,7 @@ def metadata_of(result: Path) -> dict[str, Any] | None:
     """What a result says of itself: nothing if it is someone else's Parquet file, and None if it cannot be read."""
     try:
         return dict(json.loads(pl.read_parquet_metadata(result).get(METADATA, "{}")))
-    except (OSError, ValueError, pl.exceptions.PolarsError):
+    except OSError, ValueError, pl.exceptions.PolarsError:
         return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import polars as pl
@@ -39,8 +39,6 @@ from twocutoff_polars._runtime.workers import InlineExecutor, Workers, check_not
 from twocutoff_polars._steps.adjust import FitKeywords, FitRequest
 from twocutoff_polars._steps.requirements import check_roles_suit
 from twocutoff_polars._summaries.analysis import analyses
-
-_R = TypeVar("_R")
 
 
 @dataclass(frozen=True)
@@ -225,8 +223,8 @@ def _decide(roles: Roles, surveys: Sequence[Survey]) -> Decisions:
     return dict(zip(biomarkers, zip(signs, doubtful(roles, biomarkers, wilcoxons), strict=True), strict=True))
 
 
-def _each(workers: Workers, tasks: Sequence[Callable[[], _R]]) -> list[_R]:
-    results: dict[int, _R] = {}
+def _each[R](workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:
+    results: dict[int, R] = {}
     with workers.bar(len(tasks), "site") as advance:
         for number, result in run_all(workers.executor or InlineExecutor(), partial(with_gpu, workers.gpu), tasks):
             results[number] = result

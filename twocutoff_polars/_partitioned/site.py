@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+lazy import xgboost
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._files import replacing
@@ -145,8 +146,6 @@ class Site:
             raise DataError(f"The site {self.name} cannot be read ({error}). Its earlier result stays.") from error
 
     def _fingerprint(self) -> str:
-        import xgboost
-
         job, keys = self.job, [{name: (v.dtype, v.item()) for name, v in own.items()} for own in self.values]
         roles = job.adjustment(self.scan()).call.roles
         settings = [__version__, xgboost.__version__, roles, job.request.options, job.rule, job.vary_with, keys]

@@ -32,7 +32,7 @@ class Alignment:
     def back(self, aligned: Floats | float) -> Floats:
         return self.scale.back(aligned * self.unit + self.centre)
 
-    def of(self, sites: Integers | int) -> "Alignment":
+    def of(self, sites: Integers | int) -> Alignment:
         return Alignment(self.scale, self.centre[sites], self.unit[sites])
 
 

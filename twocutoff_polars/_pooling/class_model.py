@@ -16,6 +16,7 @@ from dataclasses import replace
 from statistics import NormalDist
 
 import numpy as np
+lazy from scipy.special import ndtr, ndtri
 
 from twocutoff_polars._pooling.shrinkage import Shrunk, shrink
 from twocutoff_polars._runtime.arrays import Floats, Integers
@@ -318,8 +319,6 @@ def _shrunk_prevalence(totals: Floats, sizes: Floats) -> Floats:
 
 def _impute_censored(scaled: Floats, values: Floats, cells: Cells, limits: Floats, shrunk: Shrunk) -> Floats:
     """Rows at a detection limit are censored. They get the values that a normal tail beyond it would have."""
-    from scipy.special import ndtr, ndtri
-
     scaled, place = scaled.copy(), np.arange(len(values)) - cells.starts[cells.cell]
     for side, sign in enumerate((1, -1)):
         rows = np.flatnonzero(values == limits[cells.cell // 2, side])

@@ -91,7 +91,7 @@ class _Moments:
             noise[:, label, label + 2] = noise[:, label + 2, label] = shown * of_both * sd[:, label] / n
         return noise
 
-    def take(self, sites: Integers) -> "_Moments":
+    def take(self, sites: Integers) -> _Moments:
         return _Moments(self.observed[sites], self.size[sites], self.has_sd[sites], self.row_covariance)
 
 
@@ -114,7 +114,8 @@ class _Posterior:
     @property
     def values(self) -> Floats:
         """Each site's means and log SDs."""
-        return self._mean_traits @ _OBSERVED.T
+        moments: Floats = self._mean_traits @ _OBSERVED.T
+        return moments
 
     def covariance(self, centre_covariance: Floats) -> Floats:
         """Of `values`, given the covariance of the traits' centre."""
@@ -124,7 +125,8 @@ class _Posterior:
         within = drawn @ spread + gaps[..., None] * gaps[..., None, :]
         within[:_OTHER_TEST] += (drawn @ centre_covariance @ drawn.mT)[:_OTHER_TEST]
         of_traits: Floats = np.einsum("ks,ksij->sij", self.probability, within)
-        return _OBSERVED @ of_traits @ _OBSERVED.T
+        covariances: Floats = _OBSERVED @ of_traits @ _OBSERVED.T
+        return covariances
 
 
 def _fit_prior(sites: _Moments) -> tuple[Floats, Floats, Floats, Floats]:
@@ -134,7 +136,7 @@ def _fit_prior(sites: _Moments) -> tuple[Floats, Floats, Floats, Floats]:
         sites.size.min(axis=1) + 1e-6 * sites.size.sum(axis=1),
     )
     centre = np.array([weighted_median(own, np.sqrt(weights)) for own in traits.T])
-    variance = _PRIOR_VARIANCE + np.array(
+    variance: Floats = _PRIOR_VARIANCE + np.array(
         [weighted_median(own, np.sqrt(weights)) for own in ((traits - centre) ** 2).T]
     )
     sd, shares = _initial_sd(sites), _PRIOR_SHARES
@@ -174,7 +176,7 @@ def _priors(sites: _Moments, centre: Floats, variance: Floats) -> tuple[Floats, 
 
 def _row_covariance(residuals: Floats, weight: Floats) -> Floats:
     """The sandwich covariance of one row's influence on the mean and the log SD, shrunk towards a normal row's."""
-    residuals = residuals / np.sqrt(max((weight * residuals**2).sum() / max(weight.sum(), 1e-9), 1e-9))
+    residuals = residuals / np.sqrt(max(float((weight * residuals**2).sum()) / max(float(weight.sum()), 1e-9), 1e-9))
     influence = weight * np.array([residuals, (residuals**2 - 1) / 2])
     products: Floats = np.einsum("ir,jr->ij", influence, influence)
     products += _PRIOR_ROWS * np.diag([1, 0.5])

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+lazy import xgboost
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, module_of
 from twocutoff_polars._runtime.device import Processor
@@ -46,8 +47,6 @@ class Forest:
 
     def contributions(self, features: Floats) -> Floats:
         """Each feature's SHAP value, and then the bias. They add up to `total_margin`."""
-        import xgboost
-
         matrix, total = xgboost.DMatrix(features), np.zeros((len(features), features.shape[1] + 1))
         for booster, iterations in self.boosters:
             options = {"iteration_range": (0, iterations), "validate_features": False, "strict_shape": True}
@@ -58,10 +57,8 @@ class Forest:
         return [bytes(booster[:iterations].save_raw("ubj")) for booster, iterations in self.boosters]
 
     @classmethod
-    def load(cls, dumps: Sequence[bytes], rounds: int, threads: int) -> "Forest":
+    def load(cls, dumps: Sequence[bytes], rounds: int, threads: int) -> Forest:
         """A forest that predicts on the CPU, wherever it was grown."""
-        import xgboost
-
         boosters = [xgboost.Booster({"nthread": threads}, model_file=bytearray(dump)) for dump in dumps]
         return cls(tuple((booster, booster.num_boosted_rounds()) for booster in boosters), rounds)
 
@@ -233,8 +230,6 @@ class _Grower:
     """One booster. In a round, each `width` columns of `base_margin` take their turn to get the next iteration."""
 
     def __init__(self, training: Training, base_margin: Floats, first: int, width: int, threads: int) -> None:
-        import xgboost
-
         self._training, self._threads, self._iterations = training, threads, 0
         columns = range(0, base_margin.shape[1], width)
         self.members = [_Folds(training, base_margin[:, i : i + width], first + i) for i in columns]
@@ -280,8 +275,6 @@ def _draws(seed: int, share: float) -> Mask:
 
 def _matrix(features: Floats, categorical: Sequence[bool], bins: int | None, processor: Processor) -> Any:
     """Given `bins`, a quantised matrix, which saves memory; else a plain one, which is quicker to set up."""
-    import xgboost
-
     layout: dict[str, Any] = {"nthread": processor.threads}
     if any(categorical):
         layout |= {"feature_types": ["c" if c else "q" for c in categorical], "enable_categorical": True}

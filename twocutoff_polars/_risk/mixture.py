@@ -65,7 +65,7 @@ class Mixture:
         low, high = max(self.low, self.means[0] - reach), min(self.high, self.means[-1] + reach)
         return self.log_odds(module_of(marker).clip(marker, float(low), float(high)))
 
-    def flattened(self) -> "Mixture":
+    def flattened(self) -> Mixture:
         """The same mixture, with its posterior held flat past the turning points on either side."""
         precision = self.sds**-2.0
         curvature = precision[:-1] - precision[-1]
@@ -81,7 +81,7 @@ class Mixture:
             return float(nearest)
         grid = nearest + side * np.linspace(0, np.ptp(self.means) + 10 * self.sds.max(), 20_001)
         turned = np.flatnonzero(side * np.diff(self.log_odds(grid)) < 0)
-        return float(grid[max(turned[0] - 1, 0)] if len(turned) else grid[-1])
+        return float(grid[max(int(turned[0]) - 1, 0)] if len(turned) else grid[-1])
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Scorer:
             sum(weight * share(margin + shift) for shift, weight in self.site_shifts)
             for share in (self.link.risk, self.link.complement)
         )
-        return np.log(ill / well)
+        return np.asarray(np.log(ill / well))
 
     @property
     def site_shifts(self) -> list[tuple[float, float]]:

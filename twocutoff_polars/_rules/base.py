@@ -35,10 +35,10 @@ class Cutoffs:
     extras: Mapping[str, float] = field(default_factory=dict)  # the values of the rule's own columns
     lookup: Lookup | None = None  # where the cutoffs vary with the patient
 
-    def flagged(self, *flags: str) -> "Cutoffs":
+    def flagged(self, *flags: str) -> Cutoffs:
         return replace(self, flags=self.flags + flags)
 
-    def merged(self) -> "Cutoffs":
+    def merged(self) -> Cutoffs:
         """Cutoffs that cross become their midpoint, which meets both targets."""
         if not self.rule_out > self.rule_in:
             return self
@@ -103,7 +103,7 @@ class Rule(ABC):
         """Whether the cutoffs lack `exact_limits`, so that their intervals need a bootstrap."""
         return self.from_data
 
-    def after_recipe(self, recipe: str | None) -> "Rule":
+    def after_recipe(self, recipe: str | None) -> Rule:
         """The rule as it applies to a risk from this recipe."""
         return self
 

@@ -99,4 +99,4 @@ class SensSpec(Rule):
 def _off_the_values(cutoff: float, limit: float, values: Floats) -> float:
     """A single cutoff on a recorded value would leave its rows gray, so it moves up towards `limit`."""
     on_it = np.abs(values - cutoff) <= 1e-12 * abs(cutoff)
-    return (cutoff + values[(values > cutoff) & ~on_it].min(initial=limit)) / 2 if on_it.any() else cutoff
+    return (cutoff + float(values[(values > cutoff) & ~on_it].min(initial=limit))) / 2 if on_it.any() else cutoff

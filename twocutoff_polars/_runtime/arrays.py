@@ -1,15 +1,16 @@
 """Arrays that may live on the host, in NumPy, or on a GPU, in CuPy."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 # CuPy's arrays stand in for these on a GPU.
-Floats: TypeAlias = NDArray[np.floating[Any]]
-Integers: TypeAlias = NDArray[np.integer[Any]]
-Mask: TypeAlias = NDArray[np.bool_]
-Array: TypeAlias = NDArray[Any]  # for code that takes any of them
+type Floats = NDArray[np.floating[Any]]
+type Integers = NDArray[np.integer[Any]]
+type Mask = NDArray[np.bool_]
+type Array = NDArray[Any]  # for code that takes any of them
+type Numbers = Array | np.floating[Any] | float  # or a single one
 
 
 def module_of(array: Array) -> Any:

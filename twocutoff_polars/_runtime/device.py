@@ -7,17 +7,15 @@ from collections.abc import Callable, Sequence, Sized
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
+lazy import xgboost
 
 from twocutoff_polars._errors import DeviceError
 from twocutoff_polars._runtime.arrays import Array, Floats, to_host
 from twocutoff_polars._runtime.threads import map_on_threads, serial_blas
-
-R = TypeVar("R")
-G = TypeVar("G", bound=Sized)
 
 # Rows of one group from which a stage is faster on the GPU. benchmarks/gpu.py measures them.
 MIXTURE_CROSSOVER = 20_000
@@ -57,7 +55,7 @@ class Processor:
     def xgboost_device(self) -> str:
         return _current_gpu() if self.device == "cuda" else "cpu"
 
-    def blocks(self, function: Callable[[slice], R], length: int, width: int = 1, terms: int = 1) -> list[R]:
+    def blocks[R](self, function: Callable[[slice], R], length: int, width: int = 1, terms: int = 1) -> list[R]:
         """Call `function` on consecutive slices of `length` items, each holding `width` rows of `terms` values."""
         on_gpu = self.device == "cuda"
         step = max(1, (min(GPU_BLOCK, _GPU_VALUES // terms) if on_gpu else _CPU_BLOCK) // width)
@@ -89,7 +87,7 @@ class Hardware:
         """For a stage over `rows` rows, which is faster on a GPU from `crossover` rows."""
         return Processor(array_module(self.device, rows, crossover), self.threads, self.tick)
 
-    def run(self, job: Callable[[Sequence[G], "Hardware"], list[R]], groups: Sequence[G]) -> list[R]:
+    def run[G: Sized, R](self, job: Callable[[Sequence[G], Hardware], list[R]], groups: Sequence[G]) -> list[R]:
         """Run a job with BLAS on one thread. Under "auto", a job that the GPU lets down runs on the CPU."""
         rows, crossover = max(map(len, groups)), min(MIXTURE_CROSSOVER, BOOSTING_CROSSOVER)
         setback = _start_setback(self.device, rows)
@@ -148,7 +146,7 @@ def chosen_gpu() -> int | None:
     return None
 
 
-def with_gpu(number: int | None, function: Callable[..., R], *arguments: Any) -> R:
+def with_gpu[R](number: int | None, function: Callable[..., R], *arguments: Any) -> R:
     """Call the function with that device current. CUDA starts every thread on the first."""
     with nullcontext() if number is None or number == chosen_gpu() else sys.modules["cupy"].cuda.Device(number):
         return function(*arguments)
@@ -183,7 +181,6 @@ def _start_setback(device: str, rows: int) -> Setback | None:
 
 def _probe() -> str | None:
     import cupy
-    import xgboost
 
     if tuple(map(int, cupy.__version__.split(".")[:2])) < _OLDEST_CUPY:
         return f"CuPy is version {cupy.__version__}, and must be 14.1 or later"

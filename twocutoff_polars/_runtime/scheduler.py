@@ -7,9 +7,10 @@ from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future,
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+lazy from loky.process_executor import ShutdownExecutorError
 
 from twocutoff_polars._runtime.device import (
     BOOSTING_CROSSOVER,
@@ -22,9 +23,6 @@ from twocutoff_polars._runtime.device import (
 from twocutoff_polars._runtime.threads import cores, serial_blas
 from twocutoff_polars._runtime.workers import HELPERS, Workers, run_all
 
-G = TypeVar("G", bound=Sized)
-R = TypeVar("R")
-
 # A rough model of the time, for the runs of benchmarks/scaling.py. No result depends on it.
 _GROUP_COST = 1500  # the fixed cost of a group, in rows
 _BATCH_COST = 12_000  # the most work, in rows, that a core takes at a time
@@ -33,7 +31,7 @@ _MOST_THREAD_GAIN = 3  # times the speed of one core
 _ROWS_A_THREAD = 10_000  # of one group, for each thread that it gets
 
 
-def run_groups(
+def run_groups[G: Sized, R](
     job: Callable[[Sequence[G], Hardware], list[R]],
     groups: Sequence[G],
     device: str,
@@ -68,7 +66,7 @@ def run_groups(
     return [results[index] for index in range(len(groups))]
 
 
-def _on_one_core(
+def _on_one_core[G: Sized, R](
     job: Callable[[Sequence[G], Hardware], list[R]],
     device: str,
     groups: Sequence[G],
@@ -108,7 +106,7 @@ def _batches(indices: list[int], costs: list[int], most: int) -> list[list[int]]
 
 
 @contextmanager
-def _pool(
+def _pool[R](
     given: Executor | None, job: Callable[..., R], cost: int, batches: int
 ) -> Iterator[tuple[Executor, Callable[..., R]]]:
     """An executor, and the job to give it. If the caller is interrupted, our own workers stop too.
@@ -120,8 +118,6 @@ def _pool(
     if given:
         yield given, job
         return
-    from loky.process_executor import ShutdownExecutorError
-
     stop = threading.Event()
     free: SimpleQueue[Callable[[Any], R]] = SimpleQueue()
 
@@ -140,7 +136,7 @@ def _pool(
     def on_helper(helper: Executor, batch: Any) -> R:
         try:
             return helper.submit(job, batch).result()
-        except (BrokenExecutor, ShutdownExecutorError):  # it was killed, which costs only time
+        except BrokenExecutor, ShutdownExecutorError:  # it was killed, which costs only time
             return job(batch, tick=tick)
 
     def enlist(helper: Executor, started: Future[int]) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-R = TypeVar("R")
+lazy from loky import cpu_count
+lazy from threadpoolctl import ThreadpoolController
 
 _this_thread = threading.local()
 
@@ -16,12 +16,10 @@ _this_thread = threading.local()
 @cache
 def cores() -> int:
     """The cores that this process may use, given its affinity and its container's quota."""
-    from loky import cpu_count
-
     return int(cpu_count())
 
 
-def map_on_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+def map_on_threads[T, R](function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """Map over `items` on up to `threads` threads. Neither BLAS nor a call made from one of those starts more."""
     if threads == 1 or len(items) < 2 or hasattr(_this_thread, "in_pool"):
         return [function(item) for item in items]
@@ -70,8 +68,6 @@ def repeating(steps: Sequence[Callable[[], None]], at_once: int) -> Iterator[Cal
 @cache
 def _libraries(api: str) -> Any:
     """Microsoft's OpenMP is left out, since its limit holds for the whole process."""
-    from threadpoolctl import ThreadpoolController
-
     found = ThreadpoolController()
     return found.select(user_api=api) if api == "blas" else found.select(prefix=["libgomp", "libiomp", "libomp"])
 

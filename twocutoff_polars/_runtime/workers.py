@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
+
+lazy from loky import ProcessPoolExecutor
+lazy from tqdm import tqdm
 
 from twocutoff_polars._errors import OptionError, check_switch
 from twocutoff_polars._runtime.device import chosen_gpu
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Work is counted in rows. These serve the runs with many sites in benchmarks/scaling.py.
 _COST_A_PROCESS = 60_000  # the work that repays the start of one more process
@@ -55,8 +55,6 @@ class Workers:
         if not (watched if self.progress is None else self.progress):
             yield lambda done: None
             return
-        from tqdm import tqdm
-
         with tqdm(total=total, unit=unit, desc="Fitting", delay=0 if self.progress else 1, miniters=0) as bar:
             yield bar.update
 
@@ -64,13 +62,13 @@ class Workers:
 class InlineExecutor(Executor):
     """Runs a job at once, on the caller's thread."""
 
-    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+    def submit[R](self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
         future: Future[R] = Future()
         future.set_result(fn(*args, **kwargs))
         return future
 
 
-def run_all(
+def run_all[T, R](
     executor: Executor, function: Callable[[T], R], jobs: Iterable[T], waiting: Callable[[], object] = lambda: None
 ) -> Iterator[tuple[int, R]]:
     """Each job's number and result, as it finishes. If this ends early, jobs that have not begun are cancelled."""
@@ -130,8 +128,6 @@ class HelperProcesses:
             return [self._greet(number) for number in range(count)]
 
     def _greet(self, number: int) -> tuple[Any, Future[int]]:
-        from loky import ProcessPoolExecutor
-
         if number in self._executors:
             with suppress(BrokenExecutor):  # it was killed
                 return self._executors[number], self._executors[number].submit(int)

@@ -6,7 +6,7 @@ A profile is a patient without a marker value. Profiles come from the cutoffs an
 import math
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -27,7 +27,7 @@ from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 _TRIES = 2000  # the most marker values among which to look for risks beside a cutoff
 _TOO_CLOSE = 2e-5  # a database's risk may differ by 1e-5, so this near to a cutoff either zone is right
 
-_Profile: TypeAlias = dict[str, Any]  # a value for each column
+type _Profile = dict[str, Any]  # a value for each column
 _SHARES = (0.5, 0.15, 0.85)  # how far along a confounder's range a typical, a low and a high value lie
 _UNSEEN = "never seen"
 

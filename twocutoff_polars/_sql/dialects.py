@@ -8,7 +8,9 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from functools import cache
 from itertools import groupby, permutations
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
+
+lazy from sqlglot import exp
 
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._sql.syntax import Branch, Sql, Step, bracketed, case, indented
@@ -21,7 +23,7 @@ _MISSING = "^(|n/?a|-?nan|null|<na>|[.][a-z_]?|#n/?[abdv]|#[^{}#]+[!?]|err:[0-9]
 _NUMBER = "^[-+]?(([0-9]+[.]?[0-9]*|[.][0-9]+)(e[-+]?[0-9]+)?|inf|infinity)$"
 _OWN_LINE_BREAK = "\0"  # stands for a line break in a user's text until the query is laid out, so that none is indented
 
-_Swap: TypeAlias = tuple[str, str]  # a text, and what replaces it
+type _Swap = tuple[str, str]  # a text, and what replaces it
 
 
 class Dialect(ABC):
@@ -35,13 +37,9 @@ class Dialect(ABC):
     blanks: ClassVar[str]  # _BLANKS, for a pattern's brackets
 
     def identifier(self, name: str) -> Sql:
-        from sqlglot import exp
-
         return exp.to_identifier(_checked(name), quoted=True).sql(self.name).replace("\n", _OWN_LINE_BREAK)
 
     def text(self, value: str) -> Sql:
-        from sqlglot import exp
-
         return exp.Literal.string(_checked(value)).sql(self.name).replace("\n", _OWN_LINE_BREAK)
 
     def column(self, name: str) -> Sql:

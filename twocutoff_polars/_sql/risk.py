@@ -72,7 +72,7 @@ class RiskSql:
             Step("tc_risk", "The risk", {"adjusted_risk": risk}),
         ]
 
-    def _columns(self, *methods: Callable[["_ScorerSql"], Sql]) -> dict[str, Sql]:
+    def _columns(self, *methods: Callable[[_ScorerSql], Sql]) -> dict[str, Sql]:
         return {method.__name__: self._by_model(map(method, self._scorers)) for method in methods}
 
     def _by_model(self, choices: Iterable[Sql]) -> Sql:
@@ -182,7 +182,7 @@ class _ScorerSql:
 
     def p_disease(self) -> Sql:
         mixture = self.scorer.mixture
-        *others, disease = map(self._log_density, mixture.weights, mixture.means, mixture.sds)
+        *others, disease = map(self._log_density, mixture.weights, mixture.means, mixture.sds, strict=True)
         odds_against = [self._exp(f"\n  {other}\n  - {disease}") for other in others]
         return f"1 / {total(['1', *odds_against])}"
 

@@ -1,10 +1,10 @@
 """Pieces of SQL that every dialect writes alike."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-Sql: TypeAlias = str
-Branch: TypeAlias = tuple[Sql, Sql]  # a condition and its result
+type Sql = str
+type Branch = tuple[Sql, Sql]  # a condition and its result
 
 NULL = "NULL"
 _SHORT = 89  # characters; a longer CASE gets a line for each branch

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import ndtr
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
@@ -29,7 +30,7 @@ class Rounding(NamedTuple):
     tilt: Floats  # from -1 to 1: the density at the step's upper end over that at its middle, less 1
 
     @classmethod
-    def of(cls, sample: Sample) -> "Rounding":
+    def of(cls, sample: Sample) -> Rounding:
         """Of one group, whose marker is not negative. Results that are off the others' grid count as exact."""
         values, none = sample.marker, np.zeros(len(sample))
         different, counts = np.unique(values, return_counts=True)
@@ -58,8 +59,6 @@ def share_below(factor: Floats, reach: Floats, tilt: Floats, cv: float, bias: Fl
 
     It truly lay from 1 - `reach` to 1 + `reach` times that, with a density that is linear, as `Rounding` has it.
     """
-    from scipy.special import ndtr
-
     spread = max(math.sqrt(math.log1p(cv**2)), 1e-15)
     bound = factor.clip(1e-100, 1e100) / (1 + bias)  # no factor takes a value down to a cutoff of zero or less
     shares: Floats = ndtr(np.log(bound) / spread)

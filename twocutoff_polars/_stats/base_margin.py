@@ -81,7 +81,7 @@ class LogisticMargin:
     def models(self) -> int:
         return len(self.coefficients)
 
-    def in_every_fold(self, coefficients: Floats) -> "LogisticMargin":
+    def in_every_fold(self, coefficients: Floats) -> LogisticMargin:
         return LogisticMargin(self.design, np.broadcast_to(coefficients, self.coefficients.shape))
 
     def margins(self, sample: Sample, processor: Processor) -> Floats:

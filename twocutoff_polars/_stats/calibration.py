@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import chdtri
 
 from twocutoff_polars._runtime.arrays import Floats, Mask, expit
 from twocutoff_polars._stats.inference import ratio, wald
@@ -90,8 +91,6 @@ class Calibration:
 
         The upper one is that of a mean. The lower one allows for all the noise that a curve of so many terms may hold.
         """
-        from scipy.special import chdtri
-
         risk, observed = _smoothed(self._sample)
         value, residuals = float(np.abs(observed - risk).mean()), self._share * (self._is_case - self._risk)
         noise = math.sqrt(self._subjects.variance(residuals) * chdtri(_LOESS_TERMS, 1 - self._level))
@@ -122,7 +121,7 @@ def calibration_bins(sample: Sample, level: float) -> CalibrationBins:
     edges = np.quantile(sample.marker, np.linspace(0, 1, count + 1)[1:-1]) if len(sample) else np.empty(0)
     bins = np.unique(np.searchsorted(edges, sample.marker), return_inverse=True)[1]
     weight = sample.label_weight_or_ones()
-    observed = Counts.of_outcomes(sample, bins, bins.max(initial=-1) + 1).probabilities(level)[:, :, 0]
+    observed = Counts.of_outcomes(sample, bins, int(bins.max(initial=-1)) + 1).probabilities(level)[:, :, 0]
     return CalibrationBins(ratio(sums_by(bins, weight * sample.marker), sums_by(bins, weight)), *observed)
 
 

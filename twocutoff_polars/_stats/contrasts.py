@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+lazy from scipy.special import bdtr
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio, wald
@@ -85,7 +86,7 @@ class Contrast:
             tabulate(own, person, count, own.label_weight_or_ones())
             for own, person in zip(self._samples, people, strict=True)
         ]
-        first, second = map(_Proportions.of, self._samples, tables)
+        first, second = map(_Proportions.of, self._samples, tables, strict=True)
         shared = tables[0].T @ tables[1]
         covariance = np.einsum("cm,cd,dm->m", first.errors, shared, second.errors)
         errors = np.sqrt(first.variance + second.variance - 2 * covariance)
@@ -186,8 +187,6 @@ def _has_both_classes(sample: Sample) -> bool:
 
 def _mcnemar(pairs: Floats) -> Floats:
     """Each metric's exact p-value, from the number of pairs in each cell of the first sample and of the second."""
-    from scipy.special import bdtr
-
     only_first, only_second = (
         np.einsum("cm,cd,dm->m", HITS, own, TRIALS - HITS).astype(np.int64) for own in (pairs, pairs.T)
     )

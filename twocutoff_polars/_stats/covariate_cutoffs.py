@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
+lazy from scipy.special import log_ndtr
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, thinned
 from twocutoff_polars._stats.empirical_bayes import mackay_variance
@@ -63,7 +64,7 @@ class Lookup:
     pairs: Floats  # a dimension for each axis, and a last one for the lower and the upper cutoff
     plain: Floats  # the pair for a row that lacks a value
 
-    def oriented(self, sign: int) -> "Lookup":
+    def oriented(self, sign: int) -> Lookup:
         return self if sign > 0 else replace(self, pairs=0 - self.pairs[..., ::-1], plain=0 - self.plain[::-1])
 
     def pairs_for(self, columns: Sequence[Floats]) -> Floats:
@@ -149,7 +150,7 @@ class _LocationScale:
             means = [[self._band_means(own, band, len(axis)) for own in part] for part, band, axis in parts]
             of_classes = zip(coefficients[:, 0], zip(*means, strict=True), strict=True)
             tables.append(np.array([first + reduce(np.add.outer, own) for first, own in of_classes]))
-        return tables[0], np.maximum(tables[1], self._least)
+        return tables[0], tables[1].clip(self._least)
 
     def _band_means(self, values: Floats, band: Integers, count: int) -> Floats:
         return sums_by(band, self.weight * values, count) / np.maximum(sums_by(band, self.weight, count), 1e-9)
@@ -186,7 +187,8 @@ class _AdditiveModel:
 
     def of(self, place: int, coefficients: Floats, values: Floats) -> Floats:
         """For each class, one column's part of the fit at these values."""
-        return coefficients[:, 1:][:, self._source == place] @ self._terms(place, values)
+        part: Floats = coefficients[:, 1:][:, self._source == place] @ self._terms(place, values)
+        return part
 
     def _is_bend(self, place: int) -> Integers:
         count = len(self._terms(place, self._columns[place][:1]))
@@ -234,8 +236,6 @@ def _imputed(values: Floats, side: Integers, outcome: Integers, fitted: Callable
 
     `side` is -1 at the floor, 1 at the ceiling and otherwise 0. `fitted` gives each row's mean from all rows' values.
     """
-    from scipy.special import log_ndtr
-
     rows = np.flatnonzero(side)
     filled, unseen = values.copy(), np.zeros(len(values))  # the variance that an expectation leaves out
     for _ in range(_EM_ROUNDS if len(rows) else 0):

@@ -4,8 +4,9 @@ import math
 from statistics import NormalDist
 
 import numpy as np
+lazy from scipy.special import betainc, stdtr, stdtrit
 
-from twocutoff_polars._runtime.arrays import Array, Floats
+from twocutoff_polars._runtime.arrays import Array, Floats, Numbers
 
 
 def z_score(level: float) -> float:
@@ -13,7 +14,7 @@ def z_score(level: float) -> float:
     return NormalDist().inv_cdf(0.5 + level / 2)
 
 
-def ratio(top: Array | float, bottom: Array | float) -> Floats:
+def ratio(top: Numbers, bottom: Numbers) -> Floats:
     """Division that gives NaN for 0/0 without a warning."""
     with np.errstate(divide="ignore", invalid="ignore"):
         quotient: Floats = np.divide(top, bottom)
@@ -36,8 +37,6 @@ def koopman(p1: Floats, n1: Floats, p0: Floats, n0: Floats, level: float) -> tup
 
 def wald(centre: float, error: float, level: float, freedom: float = math.inf) -> tuple[float, float, float]:
     """Wald's limits and the two-sided p-value against zero, by Student's t where the degrees of freedom are finite."""
-    from scipy.special import stdtr, stdtrit
-
     reach = stdtrit(freedom, 0.5 + level / 2) * error
     p_value = 2 * stdtr(freedom, -abs(centre) / error) if error else float(centre == 0)
     return centre - reach, centre + reach, p_value
@@ -65,11 +64,10 @@ def shortfall_p_value(share: Floats, upper: Floats, target: Floats, level: float
     The number of trials is the one that gives Wilson's interval this `upper` limit. So it is the rows' own number
     where they are independent and equal, and otherwise allows for all that the interval allows for.
     """
-    from scipy.special import betainc
-
     trials = ratio(z_score(level) ** 2 * upper * (1 - upper), (upper - share) ** 2)
-    p_value = betainc(trials * (1 - share), trials * share + 1, 1 - target)
-    return np.where((upper == 1) & ~np.isnan(target), 1.0, p_value)
+    below = betainc(trials * (1 - share), trials * share + 1, 1 - target)
+    p_value: Floats = np.where((upper == 1) & ~np.isnan(target), 1.0, below)
+    return p_value
 
 
 def _koopman_lower(p1: Floats, n1: Floats, p0: Floats, n0: Floats, z: float) -> Floats:
@@ -82,4 +80,5 @@ def _koopman_lower(p1: Floats, n1: Floats, p0: Floats, n0: Floats, z: float) -> 
         variance = ratio(theta * null0 * (1 - theta * null0), n1) + ratio(theta**2 * null0 * (1 - null0), n0)
         rejected = p1 - theta * p0 > z * np.sqrt(np.maximum(variance, 0))
         low, high = np.where(rejected, middle, low), np.where(rejected, high, middle)
-    return np.where(p1 > 0, np.exp(low), 0.0)
+    limit: Floats = np.where(p1 > 0, np.exp(low), 0.0)
+    return limit

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import chdtrc, chdtri, ndtr, ndtri
 
 from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._stats.inference import wilson
@@ -42,7 +43,7 @@ class Values:
     size: float  # the effective sample size
 
     @classmethod
-    def of(cls, sample: Sample) -> "Values":
+    def of(cls, sample: Sample) -> Values:
         """The effective size is Kish's in the fifth of the values with the heaviest rows, over the design effect."""
         values, rows = _piled(*np.unique(sample.marker, return_counts=True))
         if sample.label_weight is None and sample.subject is None:
@@ -54,7 +55,7 @@ class Values:
         fifth = (5 * rank).astype(np.intp)
         heaviest = (sums_by(fifth, weight**2)[fifth] / sums_by(fifth, weight)[fifth]).max(initial=0)
         effect = design_effect_of(sample, np.ones(len(sample), bool), rank)
-        return cls(values, rows, shares, round(1 / (heaviest * effect), 6) if len(sample) else 0)
+        return cls(values, rows, shares, round(1 / float(heaviest * effect), 6) if len(sample) else 0)
 
     @cached_property
     def edges(self) -> Floats:
@@ -103,13 +104,11 @@ class Distribution(NamedTuple):
     size: float  # the effective sample size
 
     @classmethod
-    def of(cls, own: Values) -> "Distribution | None":
+    def of(cls, own: Values) -> Distribution | None:
         """Its normal quantile plot, smoothed, and continued straight into the tails and under a floor.
 
         The scale is the logarithm, unless another makes the plot clearly straighter. None if it has too few values.
         """
-        from scipy.special import ndtri
-
         kept = np.minimum(own.below, 1 - own.below) * own.size >= _TRIMMED - 1e-6
         if kept.sum() < 2:
             return None
@@ -127,8 +126,6 @@ class Distribution(NamedTuple):
 
     def below(self, values: Floats) -> Floats:
         """The distribution function."""
-        from scipy.special import ndtr
-
         shares: Floats = ndtr(np.interp(values, self.quantiles, SCORES, -np.inf, np.inf))
         return shares
 
@@ -157,8 +154,6 @@ def fit_shift(new: Values, controls: Distribution, cases: Distribution, level: f
 
     That happens when all are of one class: healthy people look like ill people on an assay that reads low.
     """
-    from scipy.special import chdtrc, chdtri
-
     chosen = _cell_edges(new)
     observed = np.diff(new.below[chosen], prepend=0, append=1).clip(0)[:, None]
     logs = _log_factors(new, controls, cases)
@@ -218,8 +213,6 @@ def _cell_edges(new: Values) -> Integers:
 
 def _log_factors(new: Values, controls: Distribution, cases: Distribution) -> Floats:
     """A grid of all that might fit, and 0. A mixture's quartile lies between those of its classes."""
-    from scipy.special import ndtri
-
     quartiles = new.below.searchsorted(np.array([0.25, 0.75]) + 1e-9).clip(max=len(new.below) - 1)
     place = quartiles[np.abs(new.edges[quartiles]).argmax()]
     margin = 0.25 + 6 * math.sqrt(1 / new.size + 1 / min(controls.size, cases.size))  # over four standard errors

@@ -5,6 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.optimize import minimize
+lazy from scipy.special import stdtrit
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, expit
 from twocutoff_polars._stats.inference import wilson
@@ -34,15 +36,13 @@ def pool(shares: Floats, sizes: Floats, level: float, own_cutoffs: float = 0) ->
     A site that sets its own cutoff misses its target by chance, which even its cross-validated rows cannot show. That
     variance is the sampling variance of its share, times `own_cutoffs`, the part of the cutoff that its own rows fix.
     """
-    from scipy.special import stdtrit
-
     known = ~np.isnan(shares) & (sizes > 0)
     shares, sizes, sites = shares[known], sizes[known], int(known.sum())
     if sites < FEWEST_SITES:
         return Pooled(sites)
     overall = float(np.average(shares, weights=sizes))
     if not 1e-12 < overall < 1 - 1e-12:  # nothing shows how the sites differ
-        return Pooled(sites, round(overall), *map(float, wilson(round(overall), sizes.sum(), level)))
+        return Pooled(sites, round(overall), *map(float, wilson(round(overall), float(sizes.sum()), level)))
     mean, tau, variance = _fit(shares * sizes, sizes, overall)
     # Small sites often hide a real spread, so the limits allow for as much more as they could have hidden.
     # A few huge sites show that spread no better than a few large ones, since it takes many sites to show it at all.
@@ -59,8 +59,6 @@ def pool(shares: Floats, sizes: Floats, level: float, own_cutoffs: float = 0) ->
 
 def _fit(hits: Floats, sizes: Floats, overall: float) -> tuple[float, float, float]:
     """The mean, tau, and the variance of the mean."""
-    from scipy.optimize import minimize
-
     counts, repeats = np.unique(np.column_stack([hits, sizes]).round(9), axis=0, return_counts=True)
 
     @lru_cache(maxsize=4)

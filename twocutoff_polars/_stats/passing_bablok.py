@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 import numpy as np
+lazy from scipy.stats import rankdata
 
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.inference import ratio, z_score
@@ -80,8 +81,6 @@ class Line:
 
         A residual within the rounding of the results is on neither side.
         """
-        from scipy.stats import rankdata
-
         step = max(_step(self.new), self.slope * _step(self.old))
         size = np.abs(self._residuals)
         signed_ranks = np.sign(self._residuals) * rankdata(size) * (size > step * (0.5 + _ROUNDING))

@@ -71,7 +71,7 @@ class Counts:
             self._everyone = Counts(alike, group, groups)
 
     @classmethod
-    def of_outcomes(cls, sample: Sample, group: Integers, groups: int) -> "Counts":
+    def of_outcomes(cls, sample: Sample, group: Integers, groups: int) -> Counts:
         """For a sample without zones."""
         return cls(replace(sample, zone=np.zeros(len(sample), np.int8)), group, groups)
 
@@ -182,7 +182,8 @@ class Counts:
         worst = ratio(self._over_people(own**2), self._squares @ trials)
         # The variance that a bootstrap of subjects converges to, against that of independent rows.
         observed = ratio(self._over_people((own_hits - share[group] * own) ** 2), independent)
-        rarer = np.where(share[group] < 0.5, own_hits, tables @ (trials - hits))
+        own_misses: Floats = tables @ (trials - hits)
+        rarer = np.where(share[group] < 0.5, own_hits, own_misses)
         events = ratio(self._over_people(rarer) ** 2, self._over_people(rarer**2))
         return observed, worst, np.where(self._over_people(own > 0) > 1, events, 0)
 

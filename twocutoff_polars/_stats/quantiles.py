@@ -9,6 +9,7 @@ from bisect import bisect_right
 from functools import lru_cache
 
 import numpy as np
+lazy from scipy.special import betaincc
 
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.inference import z_score
@@ -169,8 +170,6 @@ def _largest_zone(
 @lru_cache(maxsize=4096)
 def _safe_rank(n: int, share: float, alpha: float) -> int:
     """The highest rank whose value has `share` of the population above it, but with probability `alpha`."""
-    from scipy.special import betaincc
-
     return bisect_right(range(n), alpha, key=lambda below: betaincc(below + 1, n - below, 1 - share))  # binomial CDF
 
 
@@ -208,5 +207,5 @@ def _not_rejected(
     reach = z_score(level) * np.sqrt(variance) + slack
     not_too_high = np.flatnonzero(excess <= reach)[-1]
     surely_low = np.flatnonzero((excess < -reach)[: not_too_high + 1] & (slack[: not_too_high + 1] > 0))
-    lower = float(cutoffs[min(surely_low[-1], len(cutoffs) - 2)]) if len(surely_low) else -math.inf
+    lower = float(cutoffs[min(int(surely_low[-1]), len(cutoffs) - 2)]) if len(surely_low) else -math.inf
     return lower, float(cutoffs[not_too_high])

@@ -21,10 +21,10 @@ class Ranked:
 
     values: Floats  # ascending
     weights: Floats | None = None  # positive; None means that each counts once
-    other_class: "Ranked | None" = None  # under uneven weights, where it shows how thinly each range was sampled
+    other_class: Ranked | None = None  # under uneven weights, where it shows how thinly each range was sampled
 
     @classmethod
-    def of(cls, values: Floats, weights: Floats | None, members: Mask) -> "Ranked":
+    def of(cls, values: Floats, weights: Floats | None, members: Mask) -> Ranked:
         """The values of the members, in any order. A row without weight is no member."""
         if weights is None:
             own = values.compress(members)
@@ -38,7 +38,7 @@ class Ranked:
     def __len__(self) -> int:
         return len(self.values)
 
-    def mirrored(self) -> "Ranked":
+    def mirrored(self) -> Ranked:
         """The negated values. This turns the rule-in side into the rule-out side."""
         weights = None if self.weights is None else self.weights[::-1]
         return Ranked(-self.values[::-1], weights, None if self.other_class is None else self.other_class.mirrored())

@@ -57,7 +57,7 @@ class Cells:
     weight: Floats  # of each row; a cell's add up to its effective sample size
 
     @classmethod
-    def of(cls, cell: Integers, count: int, weight: Floats | None) -> "Cells":
+    def of(cls, cell: Integers, count: int, weight: Floats | None) -> Cells:
         if weight is None:
             return cls(cell, count, np.ones(len(cell)))
         totals, squares = (np.bincount(cell, own, count)[cell] for own in (weight, weight**2))
@@ -69,7 +69,8 @@ class Cells:
 
     @cached_property
     def starts(self) -> Integers:
-        return np.cumsum(self.rows) - self.rows
+        starts: Integers = np.cumsum(self.rows) - self.rows
+        return starts
 
     @cached_property
     def size(self) -> Floats:
@@ -99,7 +100,7 @@ class Cells:
     def standardised(self, values: Floats) -> tuple[Floats, Floats]:
         """The residuals in their cell's SDs, and their weights, which are 0 in cells too small for that."""
         mean, sd = self.moments(values)
-        shown = (sd > 0) & (self.size >= min(_FEWEST_TO_STANDARDISE, self.size.max()))
+        shown = (sd > 0) & (self.size >= min(_FEWEST_TO_STANDARDISE, float(self.size.max())))
         return (values - mean[self.cell]) / np.where(shown, sd, np.inf)[self.cell], self.weight * shown[self.cell]
 
     def _quantile(self, values: Floats, share: float) -> Floats:
@@ -157,4 +158,5 @@ def sorted_into(cell: Integers, values: Floats | None = None) -> Integers:
     if values is None:
         return small.argsort(kind="stable")
     order = values.argsort()
-    return order[small[order].argsort(kind="stable")]
+    by_site: Integers = order[small[order].argsort(kind="stable")]
+    return by_site

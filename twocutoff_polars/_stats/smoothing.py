@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
+lazy from scipy.optimize import isotonic_regression
 
-from twocutoff_polars._runtime.arrays import Floats, Integers, expit
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, expit
 from twocutoff_polars._stats.sample import Ranked, Sample
 from twocutoff_polars._stats.values import rank_edges, tie_starts
 
@@ -31,7 +32,7 @@ class Curve:
         """The lowest marker at which the curve reaches `threshold`; NaN if it never meets it."""
         return _crossing(self.marker, np.maximum.accumulate(self.risk), threshold)
 
-    def mirrored(self) -> "Curve":
+    def mirrored(self) -> Curve:
         """With both axes negated. This turns the rule-in side into the rule-out side."""
         return Curve(-self.marker[::-1], -self.risk[::-1], self.isotonic)
 
@@ -52,8 +53,6 @@ def risk_curve(sample: Sample, literal: bool = False) -> Curve:
         grid, smooth = smoother(sample)
         if (np.maximum.accumulate(smooth) - smooth).max() <= _LARGEST_DIP:
             return Curve(grid, smooth, isotonic=False)
-    from scipy.optimize import isotonic_regression
-
     marker, ticks, weights = by_marker(sample)
     starts = tie_starts(marker) if len(marker) <= _STEPS else _starts_of(marker, marker[:: len(marker) // _STEPS])
     means, totals = _bin_means(ticks, weights, starts)
@@ -148,18 +147,19 @@ def _normal_scores(marker: Ranked) -> Floats:
 def _grid(ascending: Floats) -> Floats:
     place: Floats = _QUANTILES * (len(ascending) - 1)
     below: Integers = np.minimum(place.astype(np.intp), len(ascending) - 2)
-    return ascending[below] + (place - below) * (ascending[below + 1] - ascending[below])
+    quantiles: Floats = ascending[below] + (place - below) * (ascending[below + 1] - ascending[below])
+    return quantiles
 
 
 def _starts_of(ascending: Floats, cuts: Floats) -> Integers:
     """Where bins that begin at the values `cuts` start. No bin splits a tie."""
-    starts = np.searchsorted(ascending, np.sort(cuts).clip(max=ascending[-1]))
+    starts: Integers = np.searchsorted(ascending, np.sort(cuts).clip(max=ascending[-1]))
     return starts[tie_starts(starts)]
 
 
 def _bin_means(ticks: Integers, weights: Floats | None, starts: Integers) -> tuple[Floats, Floats]:
     """Each bin's mean risk and total weight."""
-    totals = np.diff(starts, append=len(ticks)) if weights is None else np.add.reduceat(weights, starts)
+    totals: Array = np.diff(starts, append=len(ticks)) if weights is None else np.add.reduceat(weights, starts)
     return np.add.reduceat(ticks if weights is None else ticks * weights, starts) / (totals * _TICKS), totals
 
 

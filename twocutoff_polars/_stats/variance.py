@@ -94,7 +94,7 @@ class Subjects:
     of_rows: Integers | None  # each row's subject, numbered from 0; None means that each row is its own
 
     @classmethod
-    def of(cls, subject: Integers | None) -> "Subjects":
+    def of(cls, subject: Integers | None) -> Subjects:
         return cls(None if subject is None else np.unique(subject, return_inverse=True)[1])
 
     def sums(self, values: Floats) -> Floats:
@@ -127,7 +127,7 @@ class Tails:
     of_a_case: Floats  # see `_case_weight`
 
     @classmethod
-    def of(cls, cases: Ranked, controls: Ranked) -> "Tails":
+    def of(cls, cases: Ranked, controls: Ranked) -> Tails:
         # Five strata remove most of the confounding by a continuous variable, as Cochran showed.
         quintiles = (own.values[:: -(-len(own) // 5)] for own in (cases, controls))
         edges = np.sort(np.concatenate([*quintiles, [np.inf]]))
@@ -135,7 +135,7 @@ class Tails:
         totals = np.array([controls.mass(rows[0]), cases.mass(rows[1])])
         return cls(cases, controls, _case_weight(np.diff(rows).T, np.diff(totals).T))
 
-    def mirrored(self) -> "Tails":
+    def mirrored(self) -> Tails:
         """For the rule-in side, where controls take the place of cases."""
         return Tails(self.controls.mirrored(), self.cases.mirrored(), 1 / self.of_a_case)
 

@@ -7,6 +7,7 @@ numeric confounders also get steps wherever the data show one, since a clinic ma
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import chdtri
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, expit
 from twocutoff_polars._stats.design import SCALES, plan_design
@@ -79,8 +80,6 @@ def is_selective(tables: Floats) -> Mask:
 
     A bias that escapes is larger where few rows are verified and many are not, so there the level is less strict.
     """
-    from scipy.special import chdtri
-
     rows, seen = np.maximum(tables[:, :2].sum(axis=2).T, 1)
     alpha = np.clip(_SMALL_STUDY * (1 - seen / rows) / seen, *_ALPHAS) / len(tables)
     excess, covariance = tables[:, 2], tables[:, 3:-1]
@@ -145,7 +144,7 @@ class _Ties(NamedTuple):
     group: Integers  # of each run
 
     @classmethod
-    def of(cls, values: Floats, group: Integers) -> "_Ties":
+    def of(cls, values: Floats, group: Integers) -> _Ties:
         order = np.argsort(values)
         order = order[np.argsort(group[order], kind="stable")]
         ascending, own = values[order], group[order].astype(np.intp)
@@ -250,7 +249,7 @@ class _Column(NamedTuple):
     places: Integers  # in that order, at which a step may begin
 
     @classmethod
-    def of(cls, values: Floats) -> "_Column":
+    def of(cls, values: Floats) -> _Column:
         values = np.where(np.isnan(values), -np.inf, values)
         order = np.argsort(values, kind="stable")
         starts = tie_starts(values[order])

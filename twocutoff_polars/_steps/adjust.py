@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Generic, Literal, Unpack
+from typing import Annotated, Any, Literal, Unpack
 
 import polars as pl
 
@@ -12,7 +12,7 @@ from twocutoff_polars._errors import OptionError, check_keywords
 from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.confounders import MOST_CONFOUNDERS
 from twocutoff_polars._frame.history import CUTOFF_COLUMNS, FIT_COLUMNS, History, Scoring
-from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT, collected
+from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, collected
 from twocutoff_polars._frame.roles import Direction, Names, Overrides, RareRoles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.file import Stored
@@ -55,7 +55,7 @@ class FitRequest:
     @classmethod
     def of(
         cls, biomarker: Names, outcome: str, confounders: Names | None, by: Names | None, keywords: Mapping[str, Any]
-    ) -> "FitRequest":
+    ) -> FitRequest:
         def those_of(kind: type) -> dict[str, Any]:
             return {field.name: keywords[field.name] for field in fields(kind) if field.name in keywords}
 
@@ -64,7 +64,7 @@ class FitRequest:
 
 
 @dataclass(frozen=True)
-class Adjustment(Generic[FrameT]):
+class Adjustment[FrameT: Frame]:
     call: Call[FrameT]
     options: FitOptions
     workers: Workers

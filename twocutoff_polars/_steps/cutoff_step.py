@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,7 @@ from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_for_step
 from twocutoff_polars._frame.direction import direction_column, model_signs
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, CUTOFF_COLUMNS, TABLE_COLUMN, Zoning
-from twocutoff_polars._frame.lazy import FrameT
+from twocutoff_polars._frame.lazy import Frame
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import TABLE_DTYPE, Covariates, table_column
 from twocutoff_polars._frame.verification import stop_if_biased
@@ -70,7 +70,7 @@ def lookups_of(cutoffs: Sequence[Cutoffs], signs: Integers) -> list[Lookup | Non
 
 
 @dataclass(frozen=True)
-class CutoffStep(Generic[FrameT]):
+class CutoffStep[FrameT: Frame]:
     call: Call[FrameT]
     zoning: Zoning
     own_direction: bool = False  # whether the cutoffs come with a direction

@@ -67,7 +67,7 @@ class Rederivation:
     def pools(self) -> Iterator[tuple[list[int], PooledClasses]]:
         """Those that gave the frame's cutoffs, if these are still the same rows."""
         samples = self.table.samples(self.solver.sample(self.table.score), self.usable)
-        return self.solver.pools(list(map(Sample.oriented, samples, self.signs)), self.lending)
+        return self.solver.pools(list(map(Sample.oriented, samples, self.signs, strict=True)), self.lending)
 
     @cached_property
     def fitting(self) -> Fitting | None:

@@ -99,7 +99,7 @@ class Analysis:
             self._made[name] = summary.compute(self.table if summary.apart else self.table.together)
         return self._made[name]
 
-    def grouped_by(self, keys: Iterable[str]) -> "Analysis":
+    def grouped_by(self, keys: Iterable[str]) -> Analysis:
         """The same zones, tabulated by other keys."""
         table, by = self.table, tuple(dict.fromkeys(keys))
         if by == table.roles.by:
@@ -108,7 +108,7 @@ class Analysis:
         return Analysis(regrouped, self.method, None)
 
     @cached_property
-    def by_site(self) -> "Analysis":
+    def by_site(self) -> Analysis:
         """With each site apart that a step has used or left out, unless the call named its own keys."""
         table = self.table
         sites = filter(table.has, table.history.sites) if table.overrides.by is None else ()

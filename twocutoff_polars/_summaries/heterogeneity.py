@@ -119,7 +119,7 @@ class SiteMeasures:
     own_cutoffs: float  # as `pool` takes it
 
     @classmethod
-    def of(cls, table: Table, level: float) -> "SiteMeasures":
+    def of(cls, table: Table, level: float) -> SiteMeasures:
         if not table.roles.by:
             roles = replace(table.roles, by=table.history.sites)
             table = Table(table.rows, roles, table.history, table.overrides, apart=True)
@@ -131,7 +131,7 @@ class SiteMeasures:
 
         signs = np.ones(len(groups)) if table.history.on_risk else signs_for_summary(table)
         samples = table.samples(table.sample(table.score, "subject"))
-        aucs = groups.each(lambda group: auc_of(samples[group].oriented(signs[group])))
+        aucs = groups.each(lambda group: auc_of(samples[group].oriented(int(signs[group]))))
         sizes = np.zeros(len(groups))
         for own in members.values():
             sizes[own] = effective_sizes([aucs[group] for group in own])

@@ -157,7 +157,7 @@ def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap)
         with bootstrap.workers.bar(bootstrap.resamples, "resample") as advance:
             reruns = again.run(islice(again.resamples(bootstrap.seed), bootstrap.resamples), advance)
             draws = np.array([[(c.rule_out, c.rule_in) for c in rerun.cutoffs] for rerun in reruns])
-        for group, side in np.argwhere(intact[:, None] & np.isnan(limits[:, :, 0])):
+        for group, side in np.argwhere(intact[:, None] & np.isnan(limits[:, :, 0])).tolist():
             limits[group, side] = percentile_limits(draws[:, group, side], level)
             failed[group, side] = np.isnan(draws[:, group, side]).sum()
     falls = again.signs < 0

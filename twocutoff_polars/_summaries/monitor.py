@@ -116,7 +116,7 @@ def _monitored(table: Table, study: Baseline, level: float) -> pl.DataFrame:
             flags[group].append("constant")
         else:
             shift = fit_shift(new, *classes, level)
-            thresholds = list(map(new.threshold, cutoffs[group], inclusive[group]))
+            thresholds = list(map(new.threshold, cutoffs[group], inclusive[group], strict=True))
             delivered = _delivered(classes, thresholds, signs[group], shift.factor, level)
             results[group] = shift.factor - 1, shift.prevalence, *delivered
             tests[group] = shift.p_shift, shift.moved, shift.p_fit, shift.misfit

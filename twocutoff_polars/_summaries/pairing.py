@@ -53,10 +53,10 @@ class Compared:
     def _signs(self) -> Integers:
         return np.ones(len(self.table.groups), np.int8) if self._on_risk else signs_for_summary(self.table)
 
-    def side(self, group: int, rows: Integers) -> "Side":
+    def side(self, group: int, rows: Integers) -> Side:
         return Side(self, group, rows[self.table.counted[rows]])
 
-    def sample(self, side: "Side", oriented: bool) -> Sample:
+    def sample(self, side: Side, oriented: bool) -> Sample:
         sample = self._sample.take(side.rows).without_even_weights()
         return sample.oriented(self._signs[side.group]) if oriented else sample
 
@@ -144,13 +144,14 @@ def _bootstrap_errors(comparisons: Sequence[Comparison]) -> Floats:
     NaN if most resamples gave no cutoffs.
     """
     compared = list(dict.fromkeys(side.of for comparison in comparisons for side in comparison[:2]))
-    streams = map(_resamples, compared, _seeds_of_people(compared))
+    streams = map(_resamples, compared, _seeds_of_people(compared), strict=True)
     firsts, seconds, draws = [own.first for own in comparisons], [own.second for own in comparisons], []
     for resample in zip(*streams, strict=True):
         samples = dict(zip(compared, resample, strict=True))
         draws.append(_metrics(firsts, samples) - _metrics(seconds, samples))
     found = np.ma.masked_invalid(draws)
-    return np.where(found.count(axis=0) > _RESAMPLES / 2, found.std(axis=0, ddof=1).filled(np.nan), np.nan)
+    errors: Floats = np.where(found.count(axis=0) > _RESAMPLES / 2, found.std(axis=0, ddof=1).filled(np.nan), np.nan)
+    return errors
 
 
 def _metrics(sides: Sequence[Side], samples: Mapping[Compared, Sample]) -> Floats:

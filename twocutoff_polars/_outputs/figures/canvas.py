@@ -83,7 +83,7 @@ class Scale:
     log: bool
 
     @classmethod
-    def of(cls, values: Floats, include: Sequence[float] | Floats = ()) -> "Scale":
+    def of(cls, values: Floats, include: Sequence[float] | Floats = ()) -> Scale:
         values = np.sort(thinned(values[np.isfinite(values)], 50_000))
         if not len(values):
             return cls(0.0, 1.0, log=False)

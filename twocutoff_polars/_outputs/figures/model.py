@@ -1,5 +1,7 @@
 """What a model has learned: the fitted mixture over the data, and each column's partial dependence."""
 
+from collections.abc import Callable
+
 import numpy as np
 import polars as pl
 import seaborn as sns
@@ -86,7 +88,7 @@ def draw_effects(model: Stored, effects: pl.DataFrame, look: Look = PLAIN) -> Fi
 def _span_of(scorer: Scorer) -> Floats:
     """Marker values that span the main components. Each comes twice, or `Scale` would leave the extremes out."""
     mixture = scorer.mixture
-    main = mixture.weights >= min(0.02, mixture.weights.max())
+    main = mixture.weights >= min(0.02, float(mixture.weights.max()))
     ends = np.concatenate([(mixture.means + reach * mixture.sds)[main] for reach in (-3, 3)] * 2)
     return scorer.alignment.back(ends) if scorer.alignment else ends
 
@@ -96,7 +98,8 @@ def _draw_mixture(
 ) -> None:
     """The components and the posterior, over a histogram of `data`: marker values and their weights."""
     mixture = scorer.mixture
-    forth, back = (np.log, np.exp) if scale.log else (np.asarray, np.asarray)
+    forth: Callable[..., Floats] = np.log if scale.log else np.asarray
+    back: Callable[..., Floats] = np.exp if scale.log else np.asarray
     edges = back(np.linspace(forth(scale.low), forth(scale.high), 41))
     grid = back(np.linspace(forth(scale.low), forth(scale.high), 400))
     # Heights are shares of the rows per bar, so the bars and the curves agree on either scale.
@@ -107,7 +110,7 @@ def _draw_mixture(
         values, weights = data
         shares = np.histogram(values, edges, weights=weights)[0] / weights.sum()
         axes.stairs(shares, edges, fill=True, color=palette["Data"], label="Data")
-        top = shares.max()
+        top = float(shares.max())
     for component, curve in enumerate(width * mixture.densities(seen)):
         disease = component == len(mixture.means) - 1
         kind = "Disease component" if disease else "Other component"

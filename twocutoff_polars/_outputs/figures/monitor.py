@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
+lazy from matplotlib.lines import Line2D
+lazy from matplotlib.ticker import PercentFormatter
 
 from twocutoff_polars._errors import OptionError, check_keywords
 from twocutoff_polars._frame.columns import find_column
@@ -12,11 +14,11 @@ from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._outputs.figures.plots import Colors
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._summaries.monitor import METRICS
+lazy from twocutoff_polars._outputs.figures import canvas
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
 
 _COLUMNS = ("metric", "n", "estimate", "lower", "upper", "flags")
 _TITLES = dict(zip(METRICS, ("Bias", "Prevalence", "Rule-out sensitivity", "Rule-in specificity"), strict=True))
@@ -26,7 +28,7 @@ _MOST_TICKS = 12
 
 
 @check_keywords
-def plot_monitor(summary: FrameLike, *, along: str | None = None, colors: Colors | None = None) -> "Figure":
+def plot_monitor(summary: FrameLike, *, along: str | None = None, colors: Colors | None = None) -> Figure:
     """The bias, the prevalence and what the cutoffs deliver, with their intervals. Alarms are outlined.
 
     Args:
@@ -51,11 +53,7 @@ def plot_monitor(summary: FrameLike, *, along: str | None = None, colors: Colors
     return _draw(table, keys, keys.columns[-1] if along is None else find_column("along", along, keys), colors)
 
 
-def _draw(table: pl.DataFrame, keys: pl.DataFrame, along: str, colors: Colors | None) -> "Figure":
-    from matplotlib.lines import Line2D
-
-    from twocutoff_polars._outputs.figures import canvas
-
+def _draw(table: pl.DataFrame, keys: pl.DataFrame, along: str, colors: Colors | None) -> Figure:
     times = Groups({along: keys[along]}, table.height)
     lines = Groups({key.name: key for key in keys if key.name != along} or {"biomarker": "All rows"}, table.height)
     names = [canvas.site_name(label) for label in lines.labels]
@@ -81,7 +79,7 @@ def _draw(table: pl.DataFrame, keys: pl.DataFrame, along: str, colors: Colors | 
     return figure
 
 
-def _draw_line(axes: "Axes", places: Floats, rows: pl.DataFrame, colour: str) -> None:
+def _draw_line(axes: Axes, places: Floats, rows: pl.DataFrame, colour: str) -> None:
     estimate, lower, upper = rows["estimate", "lower", "upper"].cast(pl.Float64).to_numpy().T
     axes.plot(places, estimate, color=colour, marker=".", linewidth=1)
     for flag in _ALARMS:
@@ -89,16 +87,14 @@ def _draw_line(axes: "Axes", places: Floats, rows: pl.DataFrame, colour: str) ->
         _outline(axes, places[raised], estimate[raised], flag)
     # An open interval runs as far as the highest limit that there is.
     highest = np.max([estimate, upper], where=np.isfinite([estimate, upper]), initial=0)
-    axes.vlines(places, lower, np.where(np.isinf(upper), max(highest, 1), upper), color=colour, linewidth=1)
+    axes.vlines(places, lower, np.where(np.isinf(upper), max(float(highest), 1), upper), color=colour, linewidth=1)
 
 
-def _outline(axes: "Axes", places: Floats, values: Floats, flag: str) -> "Line2D":
+def _outline(axes: Axes, places: Floats, values: Floats, flag: str) -> Line2D:
     return axes.plot(places, values, _ALARMS[flag], color="black", fillstyle="none", markersize=9, label=flag)[0]
 
 
-def _label(axes: "Axes", metric: str, along: str, times: list[str]) -> None:
-    from matplotlib.ticker import PercentFormatter
-
+def _label(axes: Axes, metric: str, along: str, times: list[str]) -> None:
     ticks = range(0, len(times), -(-len(times) // _MOST_TICKS))
     crowded = sum(len(times[tick]) + 2 for tick in ticks) > 40
     axes.set_xticks(ticks, [times[tick] for tick in ticks], rotation=45 * crowded, ha="right" if crowded else "center")

@@ -1,7 +1,7 @@
 """The public figure functions. The drawing, and with it Matplotlib, is imported on first use."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from twocutoff_polars._errors import OptionError, check_choice, check_keywords, check_switch
 from twocutoff_polars._frame.call import prepare
@@ -12,13 +12,17 @@ from twocutoff_polars._summaries.analysis import analyses, share_intervals
 from twocutoff_polars._summaries.common import checked_prevalence
 from twocutoff_polars._summaries.curves import THRESHOLDS, threshold_grid, weighs_zones
 from twocutoff_polars._summaries.heterogeneity import MEASURES, require_sites
+lazy from twocutoff_polars._outputs.figures.canvas import Look
+lazy from twocutoff_polars._outputs.figures.curves import draw_calibration, draw_dca, draw_roc
+lazy from twocutoff_polars._outputs.figures.sites import draw_forest, draw_lookups, draw_sites
+lazy from twocutoff_polars._outputs.figures.zones import draw_zones
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-Color: TypeAlias = str | tuple[float, float, float]  # as Matplotlib takes one
-Colors: TypeAlias = str | Sequence[Color] | Mapping[str, Color]
+type Color = str | tuple[float, float, float]  # as Matplotlib takes one
+type Colors = str | Sequence[Color] | Mapping[str, Color]
 
 
 @check_keywords
@@ -35,7 +39,7 @@ def plot(
     outcome: str | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
-) -> "Figure":
+) -> Figure:
     """Jittered values by outcome, coloured by zone, with dashed cutoffs.
 
     Where no row has an outcome, the values are drawn by zone, with the count of each.
@@ -62,9 +66,6 @@ def plot(
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 300), "ptau217", "amyloid")
         >>> tc.plot(zones, positive_label="PET+").savefig("zones.png")
     """
-    from twocutoff_polars._outputs.figures.canvas import Look
-    from twocutoff_polars._outputs.figures.zones import draw_zones
-
     if add_table is not None:
         check_switch("add_table", add_table)
     titles = [panel_title] if isinstance(panel_title, str) else panel_title
@@ -86,7 +87,7 @@ def plot_dca(
     outcome: str | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
-) -> "Figure":
+) -> Figure:
     """The decision curve of the adjusted risk or of the zones, against treating everyone and treating nobody.
 
     A role that is not given is taken from the earlier steps.
@@ -110,9 +111,6 @@ def plot_dca(
         >>> adjusted = tc.adjust(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"])
         >>> tc.plot_dca(adjusted).savefig("decision_curve.png")
     """
-    from twocutoff_polars._outputs.figures.canvas import Look
-    from twocutoff_polars._outputs.figures.curves import draw_dca
-
     grid = threshold_grid(thresholds)
     overrides = Overrides(biomarker, outcome, by, **roles)
     frame = as_frame(frame)
@@ -132,7 +130,7 @@ def plot_roc(
     outcome: str | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
-) -> "Figure":
+) -> Figure:
     """The ROC curves of the marker and of the adjusted risk, with their AUCs, and the cutoffs marked.
 
     A role that is not given is taken from the earlier steps.
@@ -153,9 +151,6 @@ def plot_roc(
     Examples:
         >>> tc.plot_roc(tc.datasets.registry(1, 300), biomarker="gfap", outcome="amyloid").savefig("roc.png")
     """
-    from twocutoff_polars._outputs.figures.canvas import Look
-    from twocutoff_polars._outputs.figures.curves import draw_roc
-
     check_switch("overlay", overlay)
     overrides = Overrides(biomarker, outcome, by, **roles)
     return draw_roc(analyses([frame], overrides, "outcome", about="auc")[0], overlay, Look(label, colors))
@@ -172,7 +167,7 @@ def plot_calibration(
     outcome: str | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
-) -> "Figure":
+) -> Figure:
     """The observed share with disease against the adjusted risk, in up to ten bins of equal size.
 
     The bars are Wilson intervals, widened for repeat visits where there is a `subject`. Each panel states the
@@ -196,9 +191,6 @@ def plot_calibration(
         >>> adjusted = tc.adjust(tc.datasets.registry(1, 300), "ptau217", "amyloid", ["age"])
         >>> tc.plot_calibration(adjusted).savefig("calibration.png")
     """
-    from twocutoff_polars._outputs.figures.canvas import Look
-    from twocutoff_polars._outputs.figures.curves import draw_calibration
-
     check_switch("overlay", overlay)
     overrides = Overrides(biomarker, outcome, by, **roles)
     return draw_calibration(
@@ -217,7 +209,7 @@ def plot_sites(
     outcome: str | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
-) -> "Figure":
+) -> Figure:
     """Every group's cutoffs, with their intervals.
 
     A role that is not given is taken from the earlier steps.
@@ -239,9 +231,6 @@ def plot_sites(
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(3, 300), "ptau217", "amyloid", by="site")
         >>> tc.plot_sites(zones).savefig("sites.png")
     """
-    from twocutoff_polars._outputs.figures.canvas import Look
-    from twocutoff_polars._outputs.figures.sites import draw_sites
-
     found = analyses([frame], Overrides(biomarker, outcome, by, **roles))
     share_intervals(found, intervals)
     return draw_sites(found[0], Look(label, colors))
@@ -258,7 +247,7 @@ def plot_forest(
     outcome: str | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
-) -> "Figure":
+) -> Figure:
     """One metric at every site, with the typical site's and what a new site should expect.
 
     A role that is not given is taken from the earlier steps.
@@ -280,9 +269,6 @@ def plot_forest(
         >>> pooled = tc.cutoffs_empirical(tc.datasets.registry(5, 300), "ptau217", "amyloid")
         >>> tc.plot_forest(pooled, "rule_in_specificity", by="site").savefig("forest.png")
     """
-    from twocutoff_polars._outputs.figures.canvas import Look
-    from twocutoff_polars._outputs.figures.sites import draw_forest
-
     check_choice("metric", metric, MEASURES)
     overrides = Overrides(biomarker, outcome, by, **roles)
     table = analyses([frame], overrides, "outcome", "subject")[0].table
@@ -296,7 +282,7 @@ def plot_cutoffs(
     *,
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
-) -> "Figure":
+) -> Figure:
     """The cutoffs against each column that they vary with.
 
     Args:
@@ -311,9 +297,6 @@ def plot_cutoffs(
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 2000), "ptau217", "amyloid", vary_with="egfr")
         >>> tc.plot_cutoffs(zones).savefig("cutoffs.png")
     """
-    from twocutoff_polars._outputs.figures.canvas import Look
-    from twocutoff_polars._outputs.figures.sites import draw_lookups
-
     table = analyses([frame], Overrides(), about=None)[0].table.together
     if not table.ours(TABLE_COLUMN):
         raise OptionError("plot_cutoffs draws cutoffs that were derived with vary_with=. For sites, see plot_sites.")

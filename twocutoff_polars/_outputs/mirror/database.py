@@ -16,9 +16,9 @@ from itertools import chain
 from pathlib import Path
 from string import Template
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, TypeAlias
 
 import polars as pl
+lazy import duckdb
 
 from twocutoff_polars._errors import FormatError, OptionError, TwoCutoffError
 from twocutoff_polars._files import replacing
@@ -26,12 +26,8 @@ from twocutoff_polars._frame.history import decode_history
 from twocutoff_polars._rules import RULES
 from twocutoff_polars._rules.base import TARGETS
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
-
-Connection: TypeAlias = "DuckDBPyConnection"
-Target: TypeAlias = "str | os.PathLike[str] | DuckDBPyConnection"
+type Connection = duckdb.DuckDBPyConnection
+type Target = str | os.PathLike[str] | Connection
 _IN_USE = re.compile("same database|already attached")
 _IN_A_FILE = "FROM duckdb_databases() WHERE database_name = current_database() AND path NOT NULL AND type = 'duckdb'"
 
@@ -60,8 +56,6 @@ _OBJECTS = """
 
 @contextmanager
 def transaction(target: Target) -> Iterator[Connection]:
-    import duckdb
-
     if not isinstance(target, str | os.PathLike | duckdb.DuckDBPyConnection):
         raise OptionError(f"target must be a path or a DuckDB connection, got {type(target).__name__}.")
     try:
@@ -81,8 +75,6 @@ def transaction(target: Target) -> Iterator[Connection]:
 
 def wipe_free_space(target: Target) -> str | None:
     """Take deleted values out of the file's bytes. If that cannot be done, gives the reason."""
-    import duckdb
-
     if isinstance(target, duckdb.DuckDBPyConnection):
         return "it was written through an open connection" if target.execute(_IN_A_FILE).fetchall() else None
     try:
@@ -159,8 +151,6 @@ def _literal(text: str) -> str:
 
 @contextmanager
 def _connected(target: Target) -> Iterator[Connection]:
-    import duckdb
-
     if isinstance(target, duckdb.DuckDBPyConnection):
         yield target
         return
@@ -178,8 +168,6 @@ def _connected(target: Target) -> Iterator[Connection]:
 
 def _create(path: Path) -> None:
     """An empty database that DuckDB 1.x can open too. It appears whole, and never in place of another writer's."""
-    import duckdb
-
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -208,8 +196,6 @@ def _rebuild(path: Path) -> None:
 
     Attaching the old file fails if this process has it open, and keeps writers out until the new one has its place.
     """
-    import duckdb
-
     with TemporaryDirectory(".tmp", f".{path.name}.", path.parent) as private, duckdb.connect() as connection:
         connection.execute(f"ATTACH {_literal(str(path))} AS old (READ_ONLY)")
         if Path(f"{path}.wal").exists():
@@ -305,7 +291,7 @@ def _all_rows(connection: Connection) -> str:
         return quoted(name) if kind == common else f"{quoted(name)}::{common} AS {quoted(name)}"
 
     return " UNION ALL BY NAME ".join(
-        f"SELECT {', '.join(map(selected, columns, columns.values()))} FROM {table}"
+        f"SELECT {', '.join(map(selected, columns, columns.values(), strict=True))} FROM {table}"
         for table, columns in tables.items()
     )
 

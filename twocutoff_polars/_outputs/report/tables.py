@@ -91,7 +91,7 @@ class Subgroups:
     hidden: bool  # whether a level is left out
 
     @classmethod
-    def of(cls, analysis: Analysis, column: str, judged: bool) -> "Subgroups":
+    def of(cls, analysis: Analysis, column: str, judged: bool) -> Subgroups:
         """The levels' performance if the analysis is `judged`, and otherwise their zones."""
         _check_column(analysis.table, column)
         whole = analysis.grouped_by([*(key for key in analysis.table.roles.by if key != column), column])

@@ -75,7 +75,7 @@ class Verdicts:
     any_missed: bool
 
     @classmethod
-    def of(cls, analysis: Analysis, given: Targets) -> "Verdicts":
+    def of(cls, analysis: Analysis, given: Targets) -> Verdicts:
         table = analysis.table
         summary, names = verdict_table(table, given), group_names(table.groups)
         findings, columns = [], {}

@@ -10,6 +10,7 @@ from twocutoff_polars._frame.lazy import FrameLike, as_frame
 from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
 from twocutoff_polars._summaries.analysis import analyses
 from twocutoff_polars._summaries.verdict import Targets
+lazy from twocutoff_polars._outputs.report.page import Request, render
 
 
 @check_keywords
@@ -56,8 +57,6 @@ def report(
         >>> zones = tc.cutoffs_empirical(tc.datasets.registry(1, 300), "ptau217", "amyloid")
         >>> tc.report(zones, "report.html", title="p-tau217 in the memory clinic")
     """
-    from twocutoff_polars._outputs.report.page import Request, render
-
     overrides = Overrides(biomarker, outcome, by, **roles)
     frames = [as_frame(one) for one in (frame, *others)]
     request = Request(
