@@ -19,6 +19,7 @@ CREATE TABLE IF NOT EXISTS tc_stored_cutoffs (
 ALTER TABLE tc_stored_cutoffs ADD COLUMN IF NOT EXISTS risk_from VARCHAR;  -- a file of format 2 may lack it
 ALTER TABLE tc_stored_cutoffs ADD COLUMN IF NOT EXISTS study_low DOUBLE;
 ALTER TABLE tc_stored_cutoffs ADD COLUMN IF NOT EXISTS study_high DOUBLE;
+ALTER TABLE tc_stored_cutoffs ADD COLUMN IF NOT EXISTS reflex_stage TINYINT;
 
 CREATE TABLE IF NOT EXISTS tc_stored_performance (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
@@ -26,6 +27,7 @@ CREATE TABLE IF NOT EXISTS tc_stored_performance (
     sensitivity DOUBLE, specificity DOUBLE, ppv DOUBLE, npv DOUBLE, accuracy DOUBLE,
     rule_out_sensitivity DOUBLE, rule_in_specificity DOUBLE, pct_indeterminate DOUBLE, flags VARCHAR, apparent BOOLEAN
 );
+ALTER TABLE tc_stored_performance ADD COLUMN IF NOT EXISTS pct_reflex DOUBLE;
 
 CREATE TABLE IF NOT EXISTS tc_stored_confusion (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,
@@ -91,3 +93,5 @@ CREATE TABLE IF NOT EXISTS tc_stored_rows (
     p_disease DOUBLE, adjusted_risk DOUBLE, falls BOOLEAN, c_L DOUBLE, c_H DOUBLE, zone_code TINYINT,
     sampling_weight DOUBLE, outcome_chance DOUBLE
 );
+ALTER TABLE tc_stored_rows ADD COLUMN IF NOT EXISTS reflex BOOLEAN;
+ALTER TABLE tc_stored_rows ADD COLUMN IF NOT EXISTS second_value DOUBLE;

@@ -14,7 +14,7 @@ CREATE OR REPLACE VIEW tc_monitor AS SELECT * FROM tc_stored_monitor;
 CREATE OR REPLACE VIEW tc_queries AS SELECT * FROM tc_stored_queries;
 
 CREATE OR REPLACE VIEW tc_comparison AS
-SELECT * FROM (SELECT * EXCLUDE (n_excluded, apparent) FROM tc_stored_performance)
+SELECT * FROM (SELECT * EXCLUDE (n_excluded, apparent, pct_reflex) FROM tc_stored_performance)
 PIVOT (
     first(c_L) AS c_L, first(c_H) AS c_H, first(n) AS n,
     first(sensitivity) AS sensitivity, first(specificity) AS specificity,

@@ -21,7 +21,7 @@ RELEASED = ROOT / "tests" / "stored" / "docs_0.1.0"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The pages show what this XGBoost prints, and under it every digit must agree. Other versions grow slightly different
 # trees, so `agrees` allows for that, from the block on in which a page first fits a model.
-XGBOOST_OF_THE_DOCS = "3.2."
+XGBOOST_OF_THE_DOCS = "3.5."
 FITS_A_MODEL = re.compile(r"\b(adjust|fit|run_partitioned)\(")
 
 

@@ -84,6 +84,7 @@ allowable_bias                 same     near          inert    sides  same   sam
 to_duckdb                      same     near          inert    sides  same   same
 """
 EXEMPT = {
+    "cutoffs_reflex": "takes two markers as columns, so test_reflex.py crosses it with the roles",
     "plot": "draws the rows, with the table of `confusion`",
     "plot_calibration": "draws the curve behind `calibration`",
     "plot_cutoffs": "draws the table of `cutoffs`",

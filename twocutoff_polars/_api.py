@@ -26,7 +26,13 @@ from twocutoff_polars._sql.query import to_sql
 from twocutoff_polars._steps.adjust import adjust, fit
 from twocutoff_polars._steps.classify import classify
 from twocutoff_polars._steps.cross_validate import cross_validate
-from twocutoff_polars._steps.cutoffs import cutoffs_empirical, cutoffs_percentile, cutoffs_sensspec, cutoffs_single
+from twocutoff_polars._steps.cutoffs import (
+    cutoffs_empirical,
+    cutoffs_percentile,
+    cutoffs_reflex,
+    cutoffs_sensspec,
+    cutoffs_single,
+)
 from twocutoff_polars._summaries.audit import audit
 from twocutoff_polars._summaries.baseline import baseline
 from twocutoff_polars._summaries.borrowing import borrowing
@@ -72,6 +78,7 @@ __all__ = [
     "cutoffs",
     "cutoffs_empirical",
     "cutoffs_percentile",
+    "cutoffs_reflex",
     "cutoffs_sensspec",
     "cutoffs_single",
     "datasets",

@@ -96,6 +96,19 @@ FLAGS = {
     "unreachable": Flag(
         "A target cannot be met with these data, so its cutoff is infinite.", "Lower the target, or add data."
     ),
+    "second_unreachable": Flag(
+        "The gray zone has too few people with the second test for it to rule out, or to rule in, within the target. "
+        "That cutoff is infinite.",
+        "Add data, pool sites, or lower first_share.",
+    ),
+    "second_extrapolated": Flag(
+        "Nobody at one end of the gray zone has the second test, so the targets may not hold once they get it.",
+        "Measure the second test across the whole gray zone, or narrow that zone with a higher first_share.",
+    ),
+    "second_direction_unclear": Flag(
+        "These data do not show that the second test points the way that was taken, so it may settle few people.",
+        "Check its column, and pass direction= if it is known.",
+    ),
     "empty_zone": Flag(
         "Nobody, or almost nobody, falls in the Negative zone or in the Positive zone.",
         "A pile of values at the assay's limit can cause this; see audit().",

@@ -82,6 +82,7 @@ class Call[FrameT: Frame]:
         roles, history = self.roles, self.history
         self.require_columns(*roles.keys, "split" if "split" in history.columns else None)
         names = [*roles.keys, roles.marker, *roles.markers, roles.outcome, roles.subject, roles.weights, roles.risk]
+        names.append(roles.second)
         if roles.verification == "correct":
             names += [*roles.confounders, PROBABILITY_COLUMN]
         if not self.anew:
@@ -102,6 +103,17 @@ class Call[FrameT: Frame]:
             return ()
         roles = self.history.scoring.roles
         return (*roles.by, *roles.confounders, roles.outcome, roles.subject, roles.weights)
+
+    def with_second(self, name: str | None) -> Call[FrameT]:
+        """For a cutoff step, which sends its gray zone to this column, or to none."""
+        roles = self.roles
+        if name is not None:
+            name = find_column("second", name, self.frame)
+            check_numeric_type(name, dtype_of(self.frame, name))
+            taken = (roles.marker, roles.outcome, roles.subject, roles.weights, *roles.by, *self.history.columns)
+            if name in taken:
+                raise OptionError(f"The second test cannot be {name!r}, which has another role or is a step's result.")
+        return replace(self, roles=replace(roles, second=name))
 
     def table(self, rows: pl.DataFrame, *, apart: bool = False) -> Table:
         return Table(rows, self.roles, self.history, self.overrides, apart=apart)
@@ -230,7 +242,7 @@ def _forget_marker(frame: Frame, history: History, other: Roles, used: Collectio
         frame, history = unstack(frame, history, used)
     stale = {"direction", "fit_direction"} & set(history.columns)
     roles = replace(before, markers=other.markers, stacked=other.stacked, biomarker_name=other.biomarker_name)
-    roles = replace(roles, confounders=(), direction="auto", risk=None)
+    roles = replace(roles, confounders=(), direction="auto", risk=None, second=None)
     return without(frame, stale), History(
         roles, None, None, tuple(n for n in history.columns if n not in stale), history.stored_format
     )

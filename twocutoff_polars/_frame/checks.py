@@ -1,19 +1,21 @@
 """Whether what earlier steps left on a frame still holds for the rows in hand."""
 
+from collections.abc import Collection
 from typing import NoReturn
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import DataError
+from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.direction import check_one_direction, model_column
-from twocutoff_polars._frame.history import TABLE_COLUMN
+from twocutoff_polars._frame.history import SECOND_CUTOFFS, TABLE_COLUMN
 from twocutoff_polars._frame.numbers import numbers
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import stored_pairs
 from twocutoff_polars._frame.verification import About, stop_if_biased
-from twocutoff_polars._frame.zones import zone_rule
+from twocutoff_polars._frame.zones import after_second_test, zone_rule
+from twocutoff_polars._runtime.arrays import Integers
 
 _REMEDY = "Make such changes before the first step, and run the steps again."
 
@@ -63,7 +65,14 @@ def check_verification(table: Table, about: About) -> None:
         _flags.announce(flags, table.groups.name, notes=table.gap_notes())
     elif table.roles.verification is None:
         targets = table.history.zoning.rule.promises if table.history.zoning else ()
-        stop_if_biased(table.together, about, targets, table.zone if about == "zones" else None)
+        check_selection(table.together, about, targets, table.zone if about == "zones" else None)
+
+
+def check_selection(table: Table, about: About, targets: Collection[str], zone: Integers | None) -> None:
+    """Stop where a test that the result rests on has decided who got an outcome."""
+    stop_if_biased(table, about, targets, zone)
+    if table.roles.second and about == "zones":
+        stop_if_biased(table.of_second_test, about, targets, zone)
 
 
 def check_zones(table: Table) -> None:
@@ -71,13 +80,17 @@ def check_zones(table: Table) -> None:
     needed = table.zone_columns
     if table.history.zoning is None or not all(map(table.has, needed)):
         return
-    cutoffs = table.floats("c_L"), table.floats("c_H")
-    expected = zone_rule(table.score, *cutoffs, table.directions("direction"), table.history.boundary)
+    expected = table.first_zone
+    if table.roles.second:
+        low, high = map(table.floats, SECOND_CUTOFFS)
+        of_second = zone_rule(table.second, low, high, table.directions("second_direction"), table.history.boundary)
+        expected = after_second_test(expected, of_second)
     if len(wrong := np.flatnonzero(expected != table.zone)):
         raise DataError(
             f"In {len(wrong):,} row(s){table.where(pl.Series(wrong))}, the 'zone' no longer follows from "
-            f"{needed[0]!r}, 'c_L', 'c_H' and 'direction', so one of these has changed since the cutoffs were set. "
-            "Run the cutoff step again. For zones of your own, drop the column 'twocutoff' and name the roles."
+            f"{listing(map(repr, needed[:-2]), 8)} and {needed[-2]!r}, so one of these has changed since the cutoffs "
+            "were set. Run the cutoff step again. For zones of your own, drop the column 'twocutoff' and name the "
+            "roles."
         )
 
 

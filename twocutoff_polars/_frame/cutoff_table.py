@@ -3,6 +3,7 @@
 Cutoffs that vary have a row for each cell, and one with no band for patients who lack a value. A numeric column `egfr`
 has its bands in `egfr_from` and `egfr_below`, which are null at an open end. A categorical `sex` has them in `sex_is`.
 A pooled row has every key but the biomarker null, and serves the sites that have no cutoffs of their own.
+The rows of a second test for the gray zone have 2 in `reflex_stage`.
 """
 
 import json
@@ -36,9 +37,10 @@ from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 type Band = dict[str, Any]  # its values in the columns above
 
 ORIGIN_COLUMN = "risk_from"
+STAGE_COLUMN = "reflex_stage"
 RANGE_COLUMNS = ("study_low", "study_high")
 _OF_THE_RULE = (
-    *("method", "direction", "c_L", "c_H", *RULE_COLUMNS),
+    *("method", STAGE_COLUMN, "direction", "c_L", "c_H", *RULE_COLUMNS),
     *("closed", "applies_to", *TARGETS, "flags", ORIGIN_COLUMN, *RANGE_COLUMNS),
 )
 # The headings that R, pandas, Polars and DuckDB give to a column of row numbers.
@@ -275,6 +277,29 @@ class CutoffTable:
         if (lows > highs).any():
             raise DataError("In the cutoffs table, study_low must not be above study_high. Correct or drop them.")
         return list(map(StudyRange, lows.tolist(), highs.tolist(), strict=True))
+
+
+def read_stages(rows: pl.DataFrame) -> tuple[CutoffTable, CutoffTable | None]:
+    """The cutoffs to apply first, and those of the second test if there is one."""
+    table = CutoffTable(rows)
+    if STAGE_COLUMN not in table.columns:
+        return table, None
+    stage = numbers(table.columns[STAGE_COLUMN]).fill_nan(None).fill_null(1)
+    if not stage.is_in([1.0, 2.0]).all():
+        raise DataError(f"In the cutoffs table, {STAGE_COLUMN} must be 1 or 2.")
+    if (stage == 1).all():
+        return table, None
+    if (stage == 2).all():
+        raise OptionError("These are the cutoffs of a second test, which hold only after the first. Pass both stages.")
+    first, second = (CutoffTable(rows.filter(stage == number)) for number in (1, 2))
+    if any(len(own.biomarkers) != 1 or None in own.biomarkers for own in (first, second)):
+        raise DataError("Each stage of the cutoffs table must name one 'biomarker'. Filter it to one run and method.")
+    if first.rule() != second.rule() or first.vary_with or second.vary_with or "risk" in table.applies_to:
+        raise DataError(
+            "The two stages of the cutoffs table must share their targets and 'closed', and have no bands and no "
+            "cutoffs on risk."
+        )
+    return first, second
 
 
 def check_not_patients(table: pl.DataFrame) -> None:

@@ -25,7 +25,19 @@ CONTRIBUTION = "contribution_"  # the start of the columns that explain a risk
 STACK_COLUMNS = ("source_row", "biomarker", "value")
 FIT_COLUMNS = ("p_disease", "adjusted_risk", "direction", "fit_flags", "fit_direction", "split")
 RULE_COLUMNS = tuple(dict.fromkeys(name for rule in RULES.values() for name in rule.columns))
-CUTOFF_COLUMNS = ("c_L", "c_H", *RULE_COLUMNS, "zone", "cutoff_flags", "cutoff_rows", TABLE_COLUMN, "fold")
+SECOND_CUTOFFS = ("second_c_L", "second_c_H")
+REFLEX_COLUMNS = ("second_direction", *SECOND_CUTOFFS, "reflex")
+CUTOFF_COLUMNS = (
+    "c_L",
+    "c_H",
+    *RULE_COLUMNS,
+    *REFLEX_COLUMNS,
+    "zone",
+    "cutoff_flags",
+    "cutoff_rows",
+    TABLE_COLUMN,
+    "fold",
+)
 
 
 @dataclass(frozen=True)
@@ -204,6 +216,7 @@ def _usual_columns(history: History) -> set[str]:
     if zoning := history.zoning:
         columns |= {"c_L", "c_H", *zoning.rule.columns, "zone", "cutoff_flags"}
         columns |= {"cutoff_rows"} if zoning.in_sample else set()
+        columns |= set(REFLEX_COLUMNS) if history.roles.second else set()
     return columns
 
 

@@ -10,12 +10,12 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, listing
 from twocutoff_polars._frame.confounders import Confounder, read_confounder
 from twocutoff_polars._frame.groups import Groups, is_constant, tidy_key
-from twocutoff_polars._frame.history import History
+from twocutoff_polars._frame.history import SECOND_CUTOFFS, History
 from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
 from twocutoff_polars._frame.numbers import Where, measurements, numbers
 from twocutoff_polars._frame.outcomes import read_outcome, read_verified
 from twocutoff_polars._frame.roles import Overrides, Roles
-from twocutoff_polars._frame.zones import SPLITS, ZONES, sign_codes
+from twocutoff_polars._frame.zones import SPLITS, ZONES, sign_codes, zone_rule
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 
@@ -155,7 +155,8 @@ class Reader:
     def zone_columns(self) -> tuple[str | None, ...]:
         """The column that the frame's cutoffs apply to, and the others that make up its zones."""
         score = self.history.roles.risk if self.history.on_risk else self.roles.marker
-        return score, "c_L", "c_H", "direction", "zone"
+        of_second = (self.roles.second, "second_direction", *SECOND_CUTOFFS) if self.roles.second else ()
+        return score, "c_L", "c_H", "direction", *of_second, "zone"
 
     @property
     def score(self) -> Floats:
@@ -230,6 +231,17 @@ class Reader:
     @cached_property
     def zone(self) -> Integers:
         return ZONES.codes(self.named("zone"))
+
+    @cached_property
+    def first_zone(self) -> Integers:
+        """The zones that the frame's `c_L` and `c_H` give, before any second test."""
+        cutoffs = self.floats("c_L"), self.floats("c_H")
+        return zone_rule(self.score, *cutoffs, self.directions("direction"), self.history.boundary)
+
+    @cached_property
+    def second(self) -> Floats:
+        """The second test, NaN where it is missing or infinite."""
+        return measurements(str(self.roles.second), self.floats(self.roles.second), self.where)
 
     def directions(self, name: str) -> Integers:
         """Each row's sign, from a column of directions."""

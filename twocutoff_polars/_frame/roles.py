@@ -50,6 +50,7 @@ class Roles:
     risk: str | None = None
     weights: str | None = None
     verification: str | None = None  # None stops where the choice would matter
+    second: str | None = None  # the test that the marker's gray zone is sent to
 
     @property
     def marker(self) -> str | None:

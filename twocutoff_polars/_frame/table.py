@@ -43,6 +43,16 @@ class Table(Reader):
         return Table(self.rows, self.roles, self.history, self.overrides) if self._apart else self
 
     @cached_property
+    def of_second_test(self) -> Table:
+        """The same rows and groups, with the second test as their marker, and no results."""
+        roles = replace(self.roles, markers=(str(self.roles.second),), second=None, verification="ignore")
+        asked = self.overrides.direction if isinstance(self.overrides.direction, str) else None
+        history = History(columns=("split",) if self.ours("split") else ())
+        table = Table(self.rows, replace(roles, direction=asked or "auto"), history, Overrides(direction=asked))
+        table.blank = self.blank
+        return table
+
+    @cached_property
     def provenance(self) -> Provenance:
         return Provenance(self)
 

@@ -75,7 +75,8 @@ def correction_of(reader: Reader, changes: Changes, for_step: bool) -> Correctio
                 f"be estimated again. Run this step on all rows. If all were verified, drop {PROBABILITY_COLUMN!r}."
             )
         return Correction(_estimate(reader, _panel(reader), _earlier(reader)))
-    if for_step and not {*roles.by} <= {*history.sites} and not _is_thinned(reader):
+    knows_more = not {*roles.by} <= {*history.sites} or roles.second not in (None, history.roles.second)
+    if for_step and knows_more and not _is_thinned(reader):
         return Correction(_estimate(reader, _panel(reader), _earlier(reader)))
 
     stored = reader.floats(PROBABILITY_COLUMN)
@@ -172,7 +173,7 @@ def _panel(reader: Reader) -> list[Floats]:
     """For each row, the same person's other markers. Visits in long data are averaged."""
     groups = reader.grouped(())
     if len(groups) < 2:
-        return []
+        return [reader.second] if reader.roles.second else []
     if reader.roles.stacked and reader.has("source_row"):
         person: Integers = np.unique(source_rows(reader), return_inverse=True)[1]
     elif reader.has(reader.roles.subject) and reader.subject is not None:

@@ -13,6 +13,7 @@ from twocutoff_polars._frame.numbers import numbers, picked, whole_numbers
 from twocutoff_polars._frame.privacy import examples
 from twocutoff_polars._rules.fixed import CLOSED
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
+from twocutoff_polars._stats.proportions import GRAY
 
 
 class Words:
@@ -67,6 +68,11 @@ def zone_rule(value: Floats, low: Floats, high: Floats, sign: Integers, closed: 
     side = (above.view(np.int8) - below.view(np.int8)) * sign.astype(np.int8, copy=False)
     known = np.isfinite(value) & (low <= high) & (sign != 0)
     return np.asarray((side + 2) * known - 1)
+
+
+def after_second_test(zone: Integers, of_second: Integers) -> Integers:
+    """The final zones. The gray zone takes those of the second test, where it has one."""
+    return np.where((zone == GRAY) & (of_second >= 0), of_second, zone)
 
 
 def sign_codes(directions: pl.Series) -> Integers:

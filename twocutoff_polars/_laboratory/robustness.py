@@ -203,6 +203,8 @@ def _summary(
     call = classified(frame, roles)
     if call.history.zoning is None:
         raise OptionError("The cutoffs behind these zones are not known. Make the zones with classify.")
+    if call.roles.second:
+        raise OptionError("Assay error is worked out for one test. Classify on the first stage of the cutoffs alone.")
     if call.history.on_risk:
         _check_model(call, model)
     call.require("marker", "outcome")

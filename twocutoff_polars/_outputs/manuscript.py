@@ -16,7 +16,12 @@ from twocutoff_polars._stats.proportions import METRICS, SCALE
 
 _ESTIMATES = ("estimate", "auc", "difference")  # the columns that `lower` and `upper` may belong to
 _OF_THE_METRIC = ("estimate", "difference", "prediction")  # the row's `metric` says what these measure
-_TO_PERCENT = {"probability": 100.0, "share": 100.0, **dict(zip(METRICS, (100 / SCALE).tolist(), strict=True))}
+_TO_PERCENT = {
+    "probability": 100.0,
+    "share": 100.0,
+    "pct_reflex": 1.0,
+    **dict(zip(METRICS, (100 / SCALE).tolist(), strict=True)),
+}
 _CUTOFFS = ("c_L", "c_H")
 _UNDER_ONE, _NEAR_ONE = ("auc", "brier", "ici"), ("slope", "observed_expected")
 _P_VALUES = ("p_value", "p_adjusted")

@@ -167,7 +167,7 @@ def run_partitioned(
 
 
 def _rule(name: str, options: Mapping[str, Any]) -> Rule:
-    check_choice("cutoffs", name, [name for name, rule in RULES.items() if rule.from_data])
+    check_choice("cutoffs", name, [name for name, rule in RULES.items() if rule.from_data and rule.tests == 1])
     known = [option.name for option in fields(RULES[name]) if not option.kw_only]
     if unknown := [option for option in options if option not in known]:
         raise OptionError(f"Unknown option {unknown[0]!r} for {name} cutoffs. {suggestion(unknown[0], known)}")

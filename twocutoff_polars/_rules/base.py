@@ -34,6 +34,7 @@ class Cutoffs:
     flags: tuple[str, ...] = ()
     extras: Mapping[str, float] = field(default_factory=dict)  # the values of the rule's own columns
     lookup: Lookup | None = None  # where the cutoffs vary with the patient
+    second: tuple[float, float] = (math.nan, math.nan)  # the rule-out and rule-in cutoffs of a second test
 
     def flagged(self, *flags: str) -> Cutoffs:
         return replace(self, flags=self.flags + flags)
@@ -67,6 +68,7 @@ class Rule(ABC):
     title: ClassVar[str]  # as a figure or the report has it
     columns: ClassVar[tuple[str, ...]] = ()  # that it adds beside `c_L` and `c_H`
     from_data: ClassVar[bool] = True  # whether the cutoffs come from the rows that they classify
+    tests: ClassVar[int] = 1  # with two, it reads the sample's `second` too
 
     @property
     @abstractmethod

@@ -17,7 +17,7 @@ from twocutoff_polars._frame.lazy import FrameLike
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates
-from twocutoff_polars._frame.zones import ZONES, zone_rule
+from twocutoff_polars._frame.zones import ZONES, after_second_test, zone_rule
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.prediction import Predictor
 from twocutoff_polars._runtime.arrays import Floats, Integers, thinned
@@ -64,8 +64,23 @@ def acceptance_cases(cutoffs: FrameLike, *, model: Model | None = None) -> pl.Da
         if triage.on_risk:
             values, clear = risk, ~(np.minimum(abs(risk - low), abs(risk - high)) < _TOO_CLOSE)
     signs = np.array([entry.sign for entry in triage.entries_for(cases)])
-    answers.append(ZONES.column(zone_rule(values, low, high, signs, triage.closed)).alias("expected_zone"))
-    return cases.hstack(answers).filter(pl.Series(clear))
+    zone = zone_rule(values, low, high, signs, triage.closed)
+    if triage.second:
+        return _with_second_test(triage.second, cases, answers, zone)
+    return cases.hstack([*answers, ZONES.column(zone).alias("expected_zone")]).filter(pl.Series(clear))
+
+
+def _with_second_test(second: Triage, cases: pl.DataFrame, answers: list[pl.Series], zone: Integers) -> pl.DataFrame:
+    """Each case without the second test, and with results on and beside its cutoffs, whether it needs it or not."""
+    pairs = _pairs(second, cases)
+    results = [[*sorted(set(_on_and_beside(pair))), None] for pair in pairs.tolist()]
+    places = np.arange(cases.height).repeat([len(own) for own in results])
+    rows = _measured(second, cases, places, [value for own in results for value in own])
+    signs = np.array([entry.sign for entry in second.entries_for(rows)])
+    low, high = pairs[places].T
+    of_second = zone_rule(rows.get_column(second.marker).to_numpy(), low, high, signs, second.closed)
+    final = ZONES.column(after_second_test(zone[places], of_second)).alias("expected_zone")
+    return rows.hstack([*(own.gather(places) for own in answers), final])
 
 
 def _invent_profiles(triage: Triage) -> pl.DataFrame:

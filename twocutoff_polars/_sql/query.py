@@ -23,6 +23,7 @@ from twocutoff_polars._stats.covariate_cutoffs import Axis
 
 _ROUNDING = 2e-6  # in log odds: XGBoost adds its trees in single precision, and SQL in double
 _ROUNDS = 10  # up to so many trees; beyond them, rounding errors add up like the root of their number
+_WITH = {"adjusted_risk": "tc_scored", "reflex": "tc_referred", "zone": "tc_classified"}  # each adds one column
 
 
 @check_keywords
@@ -42,7 +43,8 @@ def to_sql(
         dialect: "duckdb", "sqlite", or "postgres" (also "postgresql").
 
     Returns:
-        A query for the table's columns, then `adjusted_risk` if there is a model, and then `zone`.
+        A query for the table's columns, then `adjusted_risk` if there is a model, `reflex` if there is a second test,
+        and then `zone`.
 
     Examples:
         >>> import duckdb
@@ -57,23 +59,34 @@ def to_sql(
         raise OptionError(f'table must be a name, such as "samples" or "lab.samples", got {table!r}.')
     database, triage = DIALECTS[dialect], read_triage(cutoffs, model)
     source = ".".join(map(database.identifier, table.split(".")))
-    zones = _zone_steps(database, triage)
-    if triage.model is None:
-        return _comment(database, triage) + database.finished(database.with_column(source, "zone", zones))
-    scored = database.with_column(source, "adjusted_risk", RiskSql(database, triage, triage.model).steps())
-    classified = database.with_column("tc_scored", "zone", zones)
-    parts = f"tc_scored AS {bracketed(scored)}, tc_classified AS {bracketed(classified)}"
-    return _comment(database, triage) + database.finished(f"WITH {parts}\nSELECT * FROM tc_classified")
+    added = {"adjusted_risk": RiskSql(database, triage, triage.model).steps()} if triage.model else {}
+    added |= _zone_steps(database, triage)
+    if len(added) == 1:
+        return _comment(database, triage) + database.finished(database.with_column(source, "zone", added["zone"]))
+    parts = []
+    for name, steps in added.items():
+        parts.append(f"{_WITH[name]} AS {bracketed(database.with_column(source, name, steps))}")
+        source = _WITH[name]
+    return _comment(database, triage) + database.finished(f"WITH {', '.join(parts)}\nSELECT * FROM {source}")
 
 
 def _comment(database: Dialect, triage: Triage) -> Sql:
     """What a laboratory must know. Names are written as JSON, so that no character of theirs can end the comment."""
     roles = triage.model.roles if triage.model else None
-    names = [triage.marker, *triage.cutoffs.keys, *triage.cutoffs.vary_with]
+    names = [
+        triage.marker,
+        *([triage.second.marker] if triage.second else []),
+        *triage.cutoffs.keys,
+        *triage.cutoffs.vary_with,
+    ]
     names += [*filter(None, [triage.name_column]), *roles.by, *roles.confounders] if roles else []
     sites = "A row without a marker, or of a site that has no cutoffs, gets no zone."
     if triage.cutoffs.pooled:
         sites = "A row without a marker gets no zone. A new or misspelt site gets the pooled cutoffs, with no warning."
+    if triage.second:
+        sites += (
+            f" A row whose reflex is true needs {json.dumps(triage.second.marker)}, and is Indeterminate without it."
+        )
     paragraphs = [
         f"Triage on {json.dumps(triage.biomarker)}, written by twocutoff_polars. It needs {database.needs}",
         f"It reads {', '.join(map(json.dumps, dict.fromkeys(names)))}, in the study's units and with its labels.",
@@ -84,11 +97,30 @@ def _comment(database: Dialect, triage: Triage) -> Sql:
     return "".join(f"-- {line}\n" for text in paragraphs for line in textwrap.wrap(text, 117, break_on_hyphens=False))
 
 
-def _zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
-    """The steps that end in the column `zone`."""
-    frozen = triage.cutoffs
-    keys, bands = inputs.aliases("key", frozen.keys), inputs.aliases("x", frozen.vary_with)
-    read = {"any_measured": dialect.column("adjusted_risk") if triage.on_risk else inputs.read_marker(dialect, triage)}
+def _zone_steps(dialect: Dialect, triage: Triage) -> dict[str, list[Step]]:
+    """The steps that end in the column `zone`, and before it in `reflex` if there is a second test."""
+    read, numeric, zone = _test(dialect, triage, "")
+
+    def steps(purpose: str, results: dict[str, Sql]) -> list[Step]:
+        values = Step("tc_values", "What is classified, and what chooses its cutoffs", read)
+        return [values, inputs.measurements(dialect, numeric), Step("tc_zones", purpose, results)]
+
+    if triage.second is None:
+        return {"zone": steps("The cutoffs", {"zone": zone})}
+    reflex = steps("The first test's cutoffs", {"reflex": f"({zone} = 'Indeterminate')"})
+    more, more_numeric, second_zone = _test(dialect, triage.second, "second_")
+    read, numeric = read | more, numeric + more_numeric
+    final = case([("first_zone = 'Indeterminate'", "coalesce(second_zone, first_zone)")], "first_zone")
+    zones = steps("Each test's cutoffs", {"first_zone": zone, "second_zone": second_zone})
+    return {"reflex": reflex, "zone": [*zones, Step("tc_final", "The second test, in the gray zone", {"zone": final})]}
+
+
+def _test(dialect: Dialect, triage: Triage, prefix: str) -> tuple[dict[str, Sql], list[str], Sql]:
+    """The columns that one test reads, those of them that are measurements, and its zone."""
+    frozen, measured = triage.cutoffs, f"{prefix}measured"
+    keys, bands = inputs.aliases(f"{prefix}key", frozen.keys), inputs.aliases("x", frozen.vary_with)
+    value = dialect.column("adjusted_risk") if triage.on_risk else inputs.read_marker(dialect, triage)
+    read = {f"any_{measured}": value}
     numeric = [alias for alias, axis in zip(bands, frozen.axes, strict=True) if axis.levels is None]
     read |= {alias: inputs.read_key(dialect, *key) for alias, key in zip(keys, frozen.keys.items(), strict=True)}
     for alias, name, axis in zip(bands, frozen.vary_with, frozen.axes, strict=True):
@@ -96,14 +128,10 @@ def _zone_steps(dialect: Dialect, triage: Triage) -> list[Step]:
 
     rounds = max([_ROUNDS, *(scorer.forest.rounds for scorer in triage.scorers.values())])
     rounding = _ROUNDING * (rounds / _ROUNDS) ** 0.5 if triage.on_risk else 0
-    zones = [_ZoneSql(dialect, entry, triage.closed, rounding).zone(bands) for entry in frozen.every_entry]
+    zones = [_ZoneSql(dialect, measured, entry, triage.closed, rounding).zone(bands) for entry in frozen.every_entry]
     sites = zip(inputs.in_each_group(dialect, keys, frozen.keys.values()), zones, strict=False)
     zone = case(sites, zones[-1] if frozen.pooled or not keys else NULL)
-    return [
-        Step("tc_values", "What is classified, and what chooses its cutoffs", read),
-        inputs.measurements(dialect, ["measured", *numeric]),
-        Step("tc_zones", "The cutoffs", {"zone": case([("measured IS NOT NULL", zone)])}),
-    ]
+    return read, [measured, *numeric], case([(f"{measured} IS NOT NULL", zone)])
 
 
 @dataclass(frozen=True)
@@ -111,6 +139,7 @@ class _ZoneSql:
     """One group's zone."""
 
     dialect: Dialect
+    measured: Sql
     entry: Entry
     closed: str
     rounding: float  # in log odds, how near to a cutoff a risk counts as on it
@@ -152,7 +181,7 @@ class _ZoneSql:
         if self.rounding and np.isfinite([low, high]).all():  # many patients may lie on a cutoff, but for rounding
             low += self.rounding * low * (1 - low) * (-1 if closed in ("both", "left") else 1)
             high += self.rounding * high * (1 - high) * (1 if closed in ("both", "right") else -1)
-        value, number = self.dialect.comparable("measured", [low, high]), self.dialect.number
+        value, number = self.dialect.comparable(self.measured, [low, high]), self.dialect.number
         below = f"{value} {'<' if closed in ('both', 'left') else '<='} {number(low)}"
         above = f"{value} {'>' if closed in ('both', 'right') else '>='} {number(high)}"
         negative, positive = (below, above) if rises else (above, below)

@@ -6,7 +6,14 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, listing
-from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, CutoffTable, Entry, GroupCutoffs, check_not_patients
+from twocutoff_polars._frame.cutoff_table import (
+    ORIGIN_COLUMN,
+    CutoffTable,
+    Entry,
+    GroupCutoffs,
+    check_not_patients,
+    read_stages,
+)
 from twocutoff_polars._frame.direction import SIGNS
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.labels import same_names
@@ -24,6 +31,7 @@ class Triage:
     closed: str
     on_risk: bool
     model: Stored | None  # it may have other biomarkers too
+    second: Triage | None = None  # the test that the gray zone is sent to
 
     @property
     def name_column(self) -> str | None:
@@ -64,9 +72,16 @@ class Triage:
 
 def read_triage(cutoffs: FrameLike, model: Model | None) -> Triage:
     check_model(model)
-    rows, stored = collected(cutoffs), None if model is None else model._stored
-    check_not_patients(rows)
-    table = CutoffTable(rows)
+    check_not_patients(rows := collected(cutoffs))
+    first, second = read_stages(rows)
+    triage = replace(_of_one_test(first, model), second=_of_one_test(second, None) if second else None)
+    if triage.second and triage.name_column:
+        raise OptionError("A second test needs a column of its own, and this model is for long data.")
+    return triage
+
+
+def _of_one_test(table: CutoffTable, model: Model | None) -> Triage:
+    stored = None if model is None else model._stored
     on_risk = _applies_to_risk(table, stored)
     frozen = table.grouped(_keys(table))
     biomarker = _biomarker(table, stored)

@@ -19,7 +19,7 @@ from twocutoff_polars._stats.variance import Tails, with_pseudo_observation
 
 _SMALLEST_ZONE = 20  # rows: the fewest in which one error still meets a target of 95%
 _FEWEST_ROWS = 5  # in a zone that also counts an unseen error; benchmarks/defaults_study.py has what that delivers
-_SHORTFALL = 0.005  # of a target, which is lost in rounding it to a percentage
+SHORTFALL = 0.005  # of a target, which is lost in rounding it to a percentage
 _MISSED = 1 / 3  # of a thinly sampled case; it serves the clinic of benchmarks/verification_study.py
 _MOST_CUTOFFS = 4000  # that are tried in each class, for speed
 _ROUNDING = 1e-12
@@ -82,7 +82,7 @@ def too_few_for(share: float, cutoff: float, cases: Ranked) -> bool:
     """
     one = _weight_of_one(cutoff, cases)
     size = min(len(cases), cases.total / one) if one else len(cases)
-    return size / (size + 1) < share - _SHORTFALL
+    return size / (size + 1) < share - SHORTFALL
 
 
 def highest_guaranteeing(cases: Ranked, share: float, confidence: float) -> float:

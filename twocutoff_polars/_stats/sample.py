@@ -11,7 +11,7 @@ from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask, modu
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
 LARGEST = 1e30  # no measurement is this large, so the powers of a sample's values cannot overflow
-_COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "p_verified", "site")
+_COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "p_verified", "site", "second")
 _MIX = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, as in Fibonacci hashing
 
 
@@ -98,6 +98,7 @@ class Sample:
     weight: Floats | None = None  # sampling weights
     p_verified: Floats | None = None  # the probability of verification, where that is corrected for
     site: Integers | None = None  # codes from 0, in a sample that pools several
+    second: Floats | None = None  # a second test that rises with disease, NaN where it was not done
     borrowed: tuple[Ranked, Ranked] | None = None  # the classes as all sites show them, in place of these rows' own
     borrowed_risk: tuple[Ranked, Ranked] | None = None  # likewise, of `risk`
     copied: bool = False  # `subject` marks a resample's copies of a row, and not a person's visits

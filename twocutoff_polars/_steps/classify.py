@@ -10,7 +10,7 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_keywords, listing
 from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.columns import find_columns
-from twocutoff_polars._frame.cutoff_table import CutoffTable, Entry, GroupCutoffs
+from twocutoff_polars._frame.cutoff_table import CutoffTable, Entry, GroupCutoffs, read_stages
 from twocutoff_polars._frame.direction import Evidence, signs_for_fixed_cutoffs
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, collected, names_of
@@ -24,7 +24,8 @@ from twocutoff_polars._model.origin import check_columns_of
 from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Floats, Integers
-from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, zoning_of
+from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, SecondTest, zoning_of
+from twocutoff_polars._steps.requirements import check_roles_suit
 
 
 @check_keywords
@@ -52,6 +53,7 @@ def classify(
         c_H: The upper cutoff.
         cutoffs: In their place, a table from `cutoffs()` or `tc_cutoffs`. A site that it lacks takes its pooled
             row, whose keys are null, or else gets no zones. A group far outside its study's range is flagged.
+            A table from `cutoffs_reflex` applies both stages, with its first test as the `biomarker`.
         closed: Which ends belong to the gray zone, as in `is_between`. By default the table's, or "both".
             With "positive", a value on a cutoff goes toward Positive.
         outcome: The column that says who has the disease.
@@ -77,11 +79,12 @@ def classify(
         raise OptionError('Fixed cutoffs have a fixed direction. Pass direction="higher" or "lower".')
     if cutoffs is not None and (c_L is not None or c_H is not None):
         raise OptionError("Pass either c_L and c_H, or cutoffs=, not both.")
+    after: CutoffTable | None = None
     if cutoffs is None:
         rule, personal = Fixed("both" if closed is None else closed), False
         frozen = GroupCutoffs({}, [Entry(*check_cutoffs(c_L, c_H), flags=())])
     else:
-        given = CutoffTable(collected(cutoffs))
+        given, after = read_stages(collected(cutoffs))
         frozen = _matched_to(call.frame, given)
         _check_scale(given, zoning.on_risk)
         if zoning.on_risk and call.history.scoring:
@@ -94,12 +97,16 @@ def classify(
         _check_one_assay(biomarker)
     sites = [key for key in frozen.keys if key != "biomarker"]
     call = replace(call, roles=replace(call.roles, by=tuple(dict.fromkeys((*call.roles.by, *sites)))))
+    call = call.with_second(_second_column(call.frame, after) if after else None)
+    of_second = _matched_to(call.frame, after) if after else None
+    check_roles_suit(zoning, call.roles, call.history)
     step = CutoffStep(call, zoning, own_direction=any(entry.sign for entry in frozen.every_entry))
 
     def find(table: Table) -> Found:
         if one_assay:
             _check_one_assay(table.groups.biomarkers)
-        return _look_up(table, frozen, step.values(table), zoning.on_risk, personal)
+        found = _look_up(table, frozen, step.values(table), zoning.on_risk, personal)
+        return _with_second(found, table, of_second) if of_second else found
 
     def warn(table: Table, _: Found, flags: Sequence[Sequence[str]]) -> None:
         name_of = table.groups.first_row if personal else table.groups.name
@@ -119,6 +126,25 @@ def _matched_to(frame: Frame, table: CutoffTable) -> GroupCutoffs:
             keys[name] = column
     cutoffs = table.grouped(keys)
     return replace(cutoffs, vary_with=find_columns("The cutoffs table", cutoffs.vary_with, frame))
+
+
+def _second_column(frame: Frame, table: CutoffTable) -> str:
+    [name] = same_names(table.biomarkers, columns := names_of(frame))
+    if name not in columns:
+        raise OptionError(
+            f"These cutoffs send the gray zone to {name!r}, which the frame lacks. If nobody has had that test yet, "
+            f"add it as nulls: .with_columns(pl.lit(None).alias({name!r}))."
+        )
+    return str(name)
+
+
+def _with_second(first: Found, table: Table, frozen: GroupCutoffs) -> Found:
+    own = table.of_second_test
+    second, cutoffs = _look_up(own, frozen, own.marker, on_risk=False, personal=False), []
+    for before, after in zip(first.cutoffs, second.cutoffs, strict=True):
+        flags = ("second_direction_unclear" if flag == "opposite_direction" else flag for flag in after.flags)
+        cutoffs.append(replace(before, second=(after.rule_out, after.rule_in)).flagged(*flags))
+    return replace(first, cutoffs=cutoffs, second=SecondTest(table, second.signs))
 
 
 def _check_scale(table: CutoffTable, on_risk: bool) -> None:

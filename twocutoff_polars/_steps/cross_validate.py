@@ -1,5 +1,6 @@
 """Out-of-sample zones: each row classified by cutoffs that were derived without it."""
 
+from collections import defaultdict
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from twocutoff_polars._errors import DataError, OptionError, check_integer, chec
 from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.checks import check_for_summary, check_verification
 from twocutoff_polars._frame.columns import check_plain, find_column
-from twocutoff_polars._frame.direction import check_one_direction
+from twocutoff_polars._frame.direction import check_one_direction, direction_column
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, CUTOFF_COLUMNS
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import (
@@ -24,10 +25,10 @@ from twocutoff_polars._frame.roles import (
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._model.fitting import assign
-from twocutoff_polars._runtime.arrays import Integers
+from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import deal_folds
-from twocutoff_polars._steps.cutoff_step import checksum_schema, zone_schema
+from twocutoff_polars._steps.cutoff_step import checksum_schema, reflex_column, zone_schema
 from twocutoff_polars._steps.rederivation import Choice, Rederivation, refits_model
 from twocutoff_polars._steps.requirements import check_risk_suits, check_roles_suit
 
@@ -52,7 +53,7 @@ def cross_validate(
     `evaluate` then gives out-of-sample performance. A role that is not given is taken from the earlier steps.
 
     Args:
-        frame: The result of `cutoffs_percentile`, `cutoffs_sensspec`, `cutoffs_empirical` or `cutoffs_single`.
+        frame: The result of a step that derives cutoffs, such as `cutoffs_empirical`.
         folds: The number of stratified folds.
         leave_out: In place of folds, a column such as the site. It shows whether pooled cutoffs hold at a new one.
         seed: Seeds the folds.
@@ -87,12 +88,12 @@ def cross_validate(
         leave_out = find_column("leave_out", leave_out, call.frame)
         _check_leave_out(call, leave_out)
     model_columns = call.model_columns if refits else ()
-    call.require("marker", "outcome", "subject")
+    call.require("marker", "outcome", "subject", "second")
     call.require_columns("c_L", "direction", "cutoff_flags", *model_columns, *zoning.vary_with)
     how = {"folds": folds, "seed": seed} if leave_out is None else {"leave_out": leave_out}
     after = replace(call.history, roles=call.roles, zoning=replace(zoning, cross_validation=how))
     schema: dict[str, Any] = {"p_disease": pl.Float64, "adjusted_risk": pl.Float64} if refits else {}
-    schema |= {**zone_schema(zoning.rule), "fold": pl.Int16, **checksum_schema(call)}
+    schema |= {**zone_schema(zoning.rule, call.roles), "fold": pl.Int16, **checksum_schema(call)}
 
     def compute(table: Table) -> dict[str, pl.Series]:
         _check_rows(table)
@@ -153,7 +154,7 @@ def _sites(table: Table, leave_out: str) -> Integers:
 
 
 def _held_out(again: Rederivation, fold: Integers) -> dict[str, pl.Series]:
-    table, groups, rule = again.table, again.table.groups, again.zoning.rule
+    table, groups = again.table, again.table.groups
     count, once = int(fold.max(initial=-1)) + 1, np.ones(table.height, np.intp)
 
     def without(number: int) -> Choice:
@@ -164,9 +165,7 @@ def _held_out(again: Rederivation, fold: Integers) -> dict[str, pl.Series]:
 
     # A group that had no cutoffs, such as one that opposes the direction, gets none now.
     had = ~np.isnan(table.floats("c_L"))
-    values = {
-        name: np.full(table.height, np.nan) for name in ("c_L", "c_H", *rule.columns, "p_disease", "adjusted_risk")
-    }
+    values: dict[str, Floats] = defaultdict(lambda: np.full(table.height, np.nan))
     texts: list[str] = []
     doubts = [own & {"uncertain_direction"} for own in table.flags()]
     flags: list[set[str]] = [set() for _ in range(len(groups))]
@@ -182,7 +181,10 @@ def _held_out(again: Rederivation, fold: Integers) -> dict[str, pl.Series]:
                 flags[group].update(rerun.cutoffs[group].flags)
     _flags.announce(flags, groups.name)
     columns = {name: pl.Series(column, nan_to_null=True) for name, column in values.items()}
-    columns["zone"] = ZONES.column(again.zones(values["c_L"], values["c_H"], values["adjusted_risk"]))
+    columns["zone"] = ZONES.column(again.zones(values, values["adjusted_risk"]))
+    if second := again.solver.second:
+        columns["reflex"] = reflex_column(again.first_zones(values, values["adjusted_risk"]))
+        columns["second_direction"] = direction_column(groups, second.signs)
     fresh = pl.Series(texts or [""]).gather(np.where(had, fold.astype(np.intp) * len(groups) + groups.ids, 0))
     columns["cutoff_flags"] = fresh.zip_with(pl.Series(had), table.column("cutoff_flags").cast(pl.String))
     columns["fold"] = pl.Series(fold + np.int16(1))

@@ -10,14 +10,21 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.call import Call
-from twocutoff_polars._frame.checks import check_for_step
+from twocutoff_polars._frame.checks import check_for_step, check_selection
 from twocutoff_polars._frame.direction import direction_column, model_signs
-from twocutoff_polars._frame.history import CHECKSUM_COLUMN, CUTOFF_COLUMNS, TABLE_COLUMN, Zoning
+from twocutoff_polars._frame.history import (
+    CHECKSUM_COLUMN,
+    CUTOFF_COLUMNS,
+    REFLEX_COLUMNS,
+    SECOND_CUTOFFS,
+    TABLE_COLUMN,
+    Zoning,
+)
 from twocutoff_polars._frame.lazy import Frame
+from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import TABLE_DTYPE, Covariates, table_column
-from twocutoff_polars._frame.verification import stop_if_biased
-from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, zone_rule
+from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, after_second_test, zone_rule
 from twocutoff_polars._rules.base import Cutoffs, Rule
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.covariate_cutoffs import Lookup
@@ -25,6 +32,28 @@ from twocutoff_polars._stats.proportions import GRAY, NEGATIVE, POSITIVE
 from twocutoff_polars._stats.sample import CASE, CONTROL
 
 _TINY_ZONE = 0.02  # of a class; even a useless marker puts 5% of it beyond a 95% cutoff
+
+
+@dataclass(frozen=True)
+class SecondTest:
+    """The test that a table's gray zone is sent to, with each group's sign."""
+
+    table: Table
+    signs: Integers
+
+    @property
+    def rising(self) -> Floats:
+        return self.table.second * self.table.groups.on_rows(self.signs, 0)
+
+    def cutoff_values(self, cutoffs: Sequence[Cutoffs]) -> dict[str, Floats]:
+        """Each group's, on the test's own scale."""
+        return dict(zip(SECOND_CUTOFFS, _on_own_scale([own.second for own in cutoffs], self.signs), strict=True))
+
+    def final_zones(self, zone: Integers, cutoffs: Mapping[str, Floats], closed: str) -> Integers:
+        """Given each row's first zone and its cutoffs."""
+        low, high = (cutoffs[name] for name in SECOND_CUTOFFS)
+        signs = self.table.groups.on_rows(self.signs, 0)
+        return after_second_test(zone, zone_rule(self.table.second, low, high, signs, closed))
 
 
 @dataclass(frozen=True)
@@ -36,6 +65,7 @@ class Found:
     used: Mask  # the rows that gave the cutoffs
     barred: Mask  # the rows that get none
     covariates: Covariates | None = None  # by which the cutoffs are looked up
+    second: SecondTest | None = None
 
 
 def zoning_of(call: Call[Any], rule: Rule) -> Zoning:
@@ -47,8 +77,16 @@ def zoning_of(call: Call[Any], rule: Rule) -> Zoning:
     return Zoning(rule, on_risk)
 
 
-def zone_schema(rule: Rule) -> dict[str, Any]:
-    return {**dict.fromkeys(("c_L", "c_H", *rule.columns), pl.Float64), "zone": ZONES.dtype, "cutoff_flags": pl.String}
+def zone_schema(rule: Rule, roles: Roles) -> dict[str, Any]:
+    schema: dict[str, Any] = dict.fromkeys(("c_L", "c_H", *rule.columns), pl.Float64)
+    if roles.second:
+        schema |= zip(REFLEX_COLUMNS, (DIRECTIONS.dtype, pl.Float64, pl.Float64, pl.Boolean), strict=True)
+    return schema | {"zone": ZONES.dtype, "cutoff_flags": pl.String}
+
+
+def reflex_column(first_zone: Integers) -> pl.Series:
+    """Who needs the second test; null without a zone."""
+    return pl.Series(first_zone == GRAY).set(pl.Series(first_zone < 0), None)
 
 
 def checksum_schema(call: Call[Any]) -> dict[str, Any]:
@@ -58,10 +96,16 @@ def checksum_schema(call: Call[Any]) -> dict[str, Any]:
 
 def cutoff_values(rule: Rule, cutoffs: Sequence[Cutoffs], signs: Integers) -> dict[str, Floats]:
     """Each group's `c_L` and `c_H`, on the marker's own scale, and its values for the rule's own columns."""
-    pairs = np.array([(c.rule_out, c.rule_in) for c in cutoffs]).reshape(-1, 2)
-    low, high = (np.where(signs[:, None] < 0, -pairs[:, ::-1], pairs) + 0.0).T
+    low, high = _on_own_scale([(own.rule_out, own.rule_in) for own in cutoffs], signs)
     extras = {name: np.array([c.extras.get(name, np.nan) for c in cutoffs]) for name in rule.columns}
     return {"c_L": low, "c_H": high, **extras}
+
+
+def _on_own_scale(rising: Sequence[tuple[float, float]], signs: Integers) -> Floats:
+    """The lower cutoffs and the upper ones, from pairs of rule-out and rule-in cutoffs."""
+    pairs = np.array(rising).reshape(-1, 2)
+    own: Floats = np.where(signs[:, None] < 0, -pairs[:, ::-1], pairs) + 0.0
+    return own.T
 
 
 def lookups_of(cutoffs: Sequence[Cutoffs], signs: Integers) -> list[Lookup | None]:
@@ -87,7 +131,7 @@ class CutoffStep[FrameT: Frame]:
         call, zoning = self.call, self.zoning
         after = replace(call.history, roles=call.roles, zoning=zoning)
         schema: dict[str, Any] = {"fit_direction": DIRECTIONS.dtype} if self._may_leave_model() else {}
-        schema |= {"direction": DIRECTIONS.dtype, **zone_schema(zoning.rule)}
+        schema |= {"direction": DIRECTIONS.dtype, **zone_schema(zoning.rule, call.roles)}
         schema |= {"cutoff_rows": pl.UInt32} if zoning.rule.from_data else {}
         schema |= {TABLE_COLUMN: TABLE_DTYPE} if zoning.vary_with else {}
         schema |= checksum_schema(call)
@@ -119,6 +163,7 @@ class CutoffStep[FrameT: Frame]:
     def _columns(self, table: Table, found: Found) -> tuple[dict[str, pl.Series], list[list[str]]]:
         groups, rule, barred = table.groups, self.zoning.rule, found.barred
         values = cutoff_values(rule, found.cutoffs, found.signs)
+        values |= found.second.cutoff_values(found.cutoffs) if found.second else {}
         low, high = (groups.on_rows(values[name], np.nan) for name in ("c_L", "c_H"))
         columns = {name: groups.broadcast(_or_none(own), pl.Float64) for name, own in values.items()}
         uncovered = np.zeros(0, bool)
@@ -128,12 +173,17 @@ class CutoffStep[FrameT: Frame]:
             columns |= {"c_L": pl.Series(low, nan_to_null=True), "c_H": pl.Series(high, nan_to_null=True)}
             uncovered = np.isnan(low) & groups.on_rows(np.array([own is not None for own in lookups], bool), False)
         zone = zone_rule(self.values(table), low, high, groups.on_rows(found.signs, 0) * ~barred, rule.boundary)
+        if second := found.second:
+            of_rows = {name: groups.on_rows(values[name], np.nan) for name in SECOND_CUTOFFS}
+            columns["reflex"], zone = reflex_column(zone), second.final_zones(zone, of_rows, rule.boundary)
         if barred.any():
             columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
         if self.checks_selection and table.roles.verification is None:
-            stop_if_biased(table, "zones", rule.promises, zone)
+            check_selection(table, "zones", rule.promises, zone)
         flags = self._flags(table, found, (zone + 1) * found.used - 1)
         columns["direction"], columns["zone"] = direction_column(groups, found.signs), ZONES.column(zone)
+        if second:
+            columns["second_direction"] = direction_column(groups, second.signs)
         columns["cutoff_flags"] = groups.flag_column(flags, opposite_direction=barred, no_cutoffs=uncovered)
         for group in np.flatnonzero(groups.count(uncovered)).tolist() if uncovered.any() else ():
             flags[group].append("no_cutoffs")

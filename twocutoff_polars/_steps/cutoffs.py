@@ -1,13 +1,18 @@
 """The public steps that derive cutoffs from the rows."""
 
-from typing import Literal, Unpack
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack, cast
 
 from twocutoff_polars._errors import check_keywords
-from twocutoff_polars._frame.call import prepare
-from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Names, Overrides, RolesWithDirection
+from twocutoff_polars._frame.call import Call, prepare
+from twocutoff_polars._frame.columns import find_column
+from twocutoff_polars._frame.direction import check_direction_names
+from twocutoff_polars._frame.labels import same_names
+from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
+from twocutoff_polars._frame.roles import Direction, Names, Overrides, RareRoles, RolesWithDirection
 from twocutoff_polars._rules.empirical import Empirical
 from twocutoff_polars._rules.percentile import Percentile
+from twocutoff_polars._rules.reflex import Reflex
 from twocutoff_polars._rules.sensspec import SensSpec
 from twocutoff_polars._rules.single import Single
 from twocutoff_polars._steps.derivation import derive_cutoffs
@@ -192,3 +197,56 @@ def cutoffs_single(
     rule = Single(sens_target, spec_target, estimator)
     overrides = Overrides(biomarker, outcome, by, **roles)
     return derive_cutoffs(prepare(frame, overrides), rule, borrow=borrow)
+
+
+@check_keywords
+def cutoffs_reflex(
+    frame: FrameT | ArrowStream,
+    first: str,
+    second: str,
+    outcome: str | None = None,
+    *,
+    sens_target: float = 0.95,
+    spec_target: float = 0.95,
+    first_share: float = 0.5,
+    direction: Direction | None = None,
+    by: Names | None = None,
+    **roles: Unpack[RareRoles],
+) -> FrameT:
+    """Cutoffs for a first test, and for a second that settles its gray zone. The targets hold for the whole pathway.
+
+    Those who need the second test and lack it stay Indeterminate. The targets hold once they have it, too.
+    A role that is not given is taken from the earlier steps.
+
+    Args:
+        frame: A Polars frame, or anything that exports an Arrow stream.
+        first: The column of the test that everyone gets.
+        second: The column of the test that the gray zone is sent to. It may be missing for everyone else.
+        outcome: The column that says who has the disease.
+        sens_target: The share of cases that neither test may rule out.
+        spec_target: The share of controls that neither test may rule in.
+        first_share: The share of the allowed errors that the first test makes.
+        direction: "auto", "higher" or "lower" for both tests, or a mapping from a test's column to one.
+        by: Key columns, such as the site. `by=[]` pools all rows.
+        **roles: The rarer roles, such as `subject` and `weights`.
+
+    Returns:
+        The columns of `cutoffs_empirical`, with the final `zone`; `reflex`, which says who needs the second test; and
+        `second_direction`, `second_c_L` and `second_c_H`.
+
+    Examples:
+        >>> zones = tc.cutoffs_reflex(tc.datasets.registry(1, 2000), "gfap", "ptau217", "amyloid")
+        >>> found = tc.evaluate(zones).row(0, named=True)
+        >>> found["pct_indeterminate"] < found["pct_reflex"] / 2
+        True
+    """
+    rows = as_frame(frame)
+    first, second = find_column("first", first, rows), find_column("second", second, rows)
+    of_first, of_second = direction, direction or "auto"
+    if isinstance(direction, Mapping):
+        ways = dict(zip(same_names(list(map(str, direction)), (first, second)), direction.values(), strict=True))
+        check_direction_names(ways, (first, second))
+        of_first, of_second = ways.get(first), ways.get(second, "auto")
+    rule = Reflex(sens_target, spec_target, first_share, second_direction=str(of_second))
+    call: Call[Any] = prepare(rows, Overrides(first, outcome, by, direction=of_first, **roles))
+    return cast(FrameT, derive_cutoffs(call, rule, borrow=False, second=second))

@@ -12,34 +12,46 @@ from twocutoff_polars._errors import OptionError, check_switch
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.confounders import Confounder
-from twocutoff_polars._frame.direction import Evidence, asked_signs, barred_rows, doubtful, signs_for_cutoffs
+from twocutoff_polars._frame.direction import (
+    SIGNS,
+    Evidence,
+    asked_signs,
+    barred_rows,
+    doubtful,
+    found_signs,
+    signs_for_cutoffs,
+)
 from twocutoff_polars._frame.history import Zoning, history_of
 from twocutoff_polars._frame.lazy import FrameT
-from twocutoff_polars._frame.quality import data_flags
+from twocutoff_polars._frame.quality import codes_by_group, data_flags
 from twocutoff_polars._frame.roles import Names
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates, holds_categories
 from twocutoff_polars._model.fitting import nothing_usable
 from twocutoff_polars._pooling.class_model import PooledClasses, pools_among, rests_on_others
 from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule
-from twocutoff_polars._runtime.arrays import Array, Mask
+from twocutoff_polars._runtime.arrays import Array, Floats, Mask
 from twocutoff_polars._runtime.threads import serial_blas
 from twocutoff_polars._stats.covariate_cutoffs import too_few_for_bands, varying_cutoffs
 from twocutoff_polars._stats.sample import Ranked, Sample
-from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, zoning_of
+from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, SecondTest, zoning_of
 from twocutoff_polars._steps.requirements import check_risk_suits, check_roles_suit
 
 
 class Solver:
-    def __init__(self, table: Table, zoning: Zoning) -> None:
-        self._table, self._zoning = table, zoning
+    def __init__(self, table: Table, zoning: Zoning, second: SecondTest | None = None) -> None:
+        self._table, self._zoning, self.second = table, zoning, second
         self.covariates = Covariates.read(table, zoning) if zoning.vary_with else None
 
-    def sample(self, values: Array) -> Sample:
-        """All rows, with what the cutoffs depend on."""
+    def sample(self, values: Array, risk: Floats | None = None) -> Sample:
+        """All rows, with what the cutoffs depend on. `risk` takes the place of their own."""
         zoning = self._zoning
         uses = {*zoning.rule.needs, *(["subject"] if zoning.borrow or zoning.vary_with else [])}
         sample = self._table.sample(values, *uses)
+        if risk is not None and "risk" in uses:
+            sample = replace(sample, risk=risk)
+        if self.second:
+            sample = replace(sample, second=self.second.rising)
         return replace(sample, confounders=self.covariates.values) if self.covariates else sample
 
     def pools(
@@ -101,10 +113,16 @@ def _classes(pools: Iterator[tuple[list[int], PooledClasses]]) -> dict[int, Call
 
 
 def derive_cutoffs(
-    call: Call[FrameT], rule: Rule, *, whole: bool = True, borrow: bool | None = None, vary_with: Names | None = None
+    call: Call[FrameT],
+    rule: Rule,
+    *,
+    whole: bool = True,
+    borrow: bool | None = None,
+    vary_with: Names | None = None,
+    second: str | None = None,
 ) -> FrameT:
     """Unless the frame is the `whole` of the data, nothing is raised or warned for its groups."""
-    options = call.history.fit_options
+    call, options = call.with_second(second), call.history.fit_options
     rule = rule.after_recipe(options.recipe if options else None)
     names = () if vary_with is None else find_columns("vary_with", vary_with, call.frame)
     zoning = replace(zoning_of(call, rule), borrow=_borrows(call, rule, borrow), vary_with=names)
@@ -144,7 +162,8 @@ def _find(step: CutoffStep[Any], table: Table) -> Found:
     check_risk_suits(zoning, table)
     barred = barred_rows(table)
     used = ~np.isnan(values) & table.train & table.counted & ~barred
-    solver = Solver(table, zoning)
+    second, of_second = _second_test(table, zoning.rule) if table.roles.second else (None, [[]] * len(groups))
+    solver = Solver(table, zoning, second)
     samples = table.samples(solver.sample(values), used)
     evidence = None if zoning.on_risk or table.provenance.same_as_model else Evidence(samples)
     signs = np.ones(len(groups), np.int8) if zoning.on_risk else signs_for_cutoffs(table, zoning.uses_risk, evidence)
@@ -159,8 +178,20 @@ def _find(step: CutoffStep[Any], table: Table) -> Found:
     found = solver.solve(oriented, ~refused, lending(table, opposed))
     for group, cutoffs in enumerate(found):
         reasons = _flags.raised(opposite_direction=opposed[group], unverified_range=uncorrectable[group])
-        found[group] = cutoffs.flagged(*flags[group], *reasons)
-    return Found(found, signs, used, barred, solver.covariates)
+        found[group] = cutoffs.flagged(*flags[group], *of_second[group], *reasons)
+    return Found(found, signs, used, barred, solver.covariates, second)
+
+
+def _second_test(table: Table, rule: Rule) -> tuple[SecondTest, list[list[str]]]:
+    """With its direction, and each group's flags for it. The targets hold whichever way it is taken to point."""
+    own, asked = table.of_second_test, SIGNS[vars(rule)["second_direction"]]
+    groups, evidence = own.groups, Evidence(own.samples(own.sample(own.marker), own.train))
+    signs = np.full(len(groups), asked, np.int8) if asked else found_signs(groups.biomarkers, evidence.wilcoxons)
+    unclear = np.array(evidence.opposed(signs), bool)
+    if not asked:
+        unclear |= doubtful(own.roles, groups.biomarkers, evidence.wilcoxons)
+    found = zip(codes_by_group(own, groups, ()), unclear, strict=True)
+    return SecondTest(table, signs), [_flags.raised(missing_codes=a, second_direction_unclear=b) for a, b in found]
 
 
 def _input_flags(table: Table, evidence: Evidence | None, covariates: Sequence[Confounder]) -> list[list[str]]:

@@ -1,6 +1,6 @@
 """Deriving a frame's cutoffs again, model included, from other choices of its rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -19,7 +19,7 @@ from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import resample_counts
 from twocutoff_polars._stats.sample import Sample
-from twocutoff_polars._steps.cutoff_step import cutoff_values, lookups_of
+from twocutoff_polars._steps.cutoff_step import SecondTest, cutoff_values, lookups_of
 from twocutoff_polars._steps.derivation import Solver, lending, opposed_in
 
 _ROWS_AT_ONCE = 1_000_000
@@ -58,7 +58,9 @@ class Rederivation:
 
     @cached_property
     def solver(self) -> Solver:
-        return Solver(self.table, self.zoning)
+        table = self.table
+        second = SecondTest(table, table.signs("second_direction")) if table.roles.second else None
+        return Solver(table, self.zoning, second)
 
     @cached_property
     def lending(self) -> Mask:
@@ -116,6 +118,7 @@ class Rederivation:
     def on_rows(self, rerun: Rerun, rows: Mask | None = None) -> dict[str, Floats]:
         """The rerun's `c_L`, `c_H` and the rule's own columns for each row. Only `rows` need be right."""
         groups, of_groups = self.table.groups, cutoff_values(self.zoning.rule, rerun.cutoffs, self.signs)
+        of_groups |= self.solver.second.cutoff_values(rerun.cutoffs) if self.solver.second else {}
         values = {name: groups.on_rows(own, np.nan) for name, own in of_groups.items()}
         if covariates := self.solver.covariates:
             plain = np.column_stack([of_groups["c_L"], of_groups["c_H"]])
@@ -124,16 +127,18 @@ class Rederivation:
             ).T
         return values
 
-    def zones(self, low: Floats, high: Floats, risk: Floats) -> Integers:
-        score = risk if self.zoning.on_risk else self.table.marker
-        return zone_rule(score, low, high, self.table.groups.on_rows(self.signs, 0), self.zoning.rule.boundary)
+    def first_zones(self, cutoffs: Mapping[str, Floats], risk: Floats) -> Integers:
+        """Given each row's cutoffs, as `on_rows` has them."""
+        score, signs = risk if self.zoning.on_risk else self.table.marker, self.table.groups.on_rows(self.signs, 0)
+        return zone_rule(score, cutoffs["c_L"], cutoffs["c_H"], signs, self.zoning.rule.boundary)
+
+    def zones(self, cutoffs: Mapping[str, Floats], risk: Floats) -> Integers:
+        zone, second = self.first_zones(cutoffs, risk), self.solver.second
+        return second.final_zones(zone, cutoffs, self.zoning.rule.boundary) if second else zone
 
     def _derive(self, choice: Choice, risk: Floats) -> list[Cutoffs]:
-        table, rule = self.table, self.zoning.rule
-        sample = table.sample(risk if self.zoning.on_risk else table.marker, "subject")
-        sample = replace(sample, risk=risk) if "risk" in rule.needs else sample
-        if covariates := self.solver.covariates:
-            sample = replace(sample, confounders=covariates.values)
+        table = self.table
+        sample = self.solver.sample(risk if self.zoning.on_risk else table.marker, risk)
         copies = choice.copies * (choice.train & self.usable & ~np.isnan(sample.marker))
 
         picks = (np.repeat(rows, copies[rows]) for rows in map(table.groups.row_numbers, range(len(table.groups))))

@@ -11,6 +11,11 @@ MOST_VARYING = 3  # columns in `vary_with`
 def check_roles_suit(zoning: Zoning, roles: Roles, history: History) -> None:
     """Before any row is read."""
     rule = zoning.rule
+    if roles.second and (zoning.on_risk or roles.name_column or zoning.vary_with):
+        raise OptionError(
+            "A second test follows one marker with one pair of cutoffs for each group, so not a risk, a list of "
+            "biomarkers, long data or cutoffs that vary. Give each of the two tests a column of its own."
+        )
     if not rule.from_data:
         return
     if rule.targets["confidence"] and any(roles.weighting):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from itertools import compress, product
 from typing import Any
 
@@ -12,7 +13,7 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_proportion
 from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.checks import check_for_summary, check_verification
-from twocutoff_polars._frame.history import history_of
+from twocutoff_polars._frame.history import SECOND_CUTOFFS, history_of
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
 from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
@@ -33,6 +34,7 @@ def classified(data: FrameT | ArrowStream, overrides: Overrides) -> Call[FrameT]
     if history.zoning:
         score = history.roles.risk if history.on_risk else call.roles.marker
         call.require_columns(score, "c_L", "c_H", "direction", "zone")
+        call.require_columns(*((call.roles.second, "second_direction", *SECOND_CUTOFFS) if call.roles.second else ()))
     elif not call.has("zone") or "zone" in history.columns:
         before = history_of(frame)
         if before.zoning and before.roles.stacked and {*call.roles.markers} < {*before.roles.markers}:
@@ -74,6 +76,12 @@ def zoned_sample(table: Table, *uses: str) -> Sample:
 
 def counts_of(table: Table, *uses: str) -> Counts:
     return Counts(zoned_sample(table, *uses), table.groups.ids, len(table.groups), table.describes_everyone)
+
+
+def counts_before_reflex(table: Table, *uses: str) -> Counts:
+    """Of the first test's zones, whose gray share is that of the people who need the second."""
+    sample = replace(zoned_sample(table, *uses), zone=table.first_zone)
+    return Counts(sample, table.groups.ids, len(table.groups), table.describes_everyone)
 
 
 def texts(values: Iterable[str | None], times: int = 1) -> pl.Series:

@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import check_keywords
-from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, RANGE_COLUMNS, band_schema, rows_of
+from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, RANGE_COLUMNS, STAGE_COLUMN, band_schema, rows_of
 from twocutoff_polars._frame.direction import WORDS
-from twocutoff_polars._frame.history import RULE_COLUMNS, TABLE_COLUMN
+from twocutoff_polars._frame.history import RULE_COLUMNS, SECOND_CUTOFFS, TABLE_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
 from twocutoff_polars._frame.study_range import StudyRange
@@ -45,7 +45,8 @@ def cutoffs(
         A row for each group: its keys, `method`, `direction`, `c_L`, `c_H`, `T_L`, `T_H`, the boundary rule
         `closed`, what the cutoffs `applies_to`, the rule's targets, `flags`, `risk_from`, by which `to_sql` knows the
         model of a risk, and `study_low` and `study_high`, by which `classify` knows a wrong unit. Cutoffs that vary
-        with the patient have a row for each band, and one with no band for patients who lack a value.
+        with the patient have a row for each band, and one with no band for patients who lack a value. Those of
+        `cutoffs_reflex` have a row for each `reflex_stage`.
 
     Examples:
         >>> zones = tc.classify(pl.DataFrame({"ptau217": [0.1, 0.5]}), "ptau217", 0.223, 0.378)
@@ -74,10 +75,10 @@ def cutoffs_table(table: Table) -> pl.DataFrame:
 
 
 def rule_table(table: Table) -> pl.DataFrame:
-    """`cutoffs_table`, with the origin of its risk, the study's range, and a row for each band of varying cutoffs."""
-    ends = zip(RANGE_COLUMNS, np.array(_study_ranges(table), float).reshape(-1, 2).T, strict=True)
-    ranges = [pl.Series(name, own, nan_to_null=True) for name, own in ends]
-    summary = cutoffs_table(table).hstack([texts(origins(table)).alias(ORIGIN_COLUMN), *ranges])
+    """`cutoffs_table`, with the origin of its risk, the study's range, and a row for each band or stage."""
+    summary = cutoffs_table(table).hstack([texts(origins(table)).alias(ORIGIN_COLUMN), *_study_ranges(table, table)])
+    if table.roles.second:
+        return _with_second_stage(summary, table)
     if table.history.zoning is None or not table.ours(TABLE_COLUMN):
         return summary
     names = table.history.vary_with
@@ -95,16 +96,32 @@ def rule_table(table: Table) -> pl.DataFrame:
     return pl.DataFrame([*summary[:, :place], *pl.DataFrame(bands, schema), *summary[:, place:]])
 
 
-def _study_ranges(table: Table) -> list[StudyRange]:
-    """A group's is known if its cutoffs are on the marker, and it still has all the rows that they came from."""
+def _with_second_stage(summary: pl.DataFrame, table: Table) -> pl.DataFrame:
+    """Each group's row, followed by that of its second test."""
+    low, high = (pl.Series(table.common(name), nan_to_null=True) for name in SECOND_CUTOFFS)
+    second = summary.with_columns(
+        *_study_ranges(table, table.of_second_test),
+        biomarker=pl.lit(table.roles.second),
+        direction=texts(WORDS[sign] for sign in table.signs("second_direction").tolist()),
+        c_L=low,
+        c_H=high,
+    )
+    in_turn = np.arange(2 * summary.height).reshape(2, -1).T.ravel()
+    both = pl.concat([summary, second])[in_turn]
+    stage = pl.Series(STAGE_COLUMN, [1, 2] * summary.height, pl.Int8)
+    return both.insert_column(both.columns.index("method") + 1, stage)
+
+
+def _study_ranges(table: Table, of: Table) -> list[pl.Series]:
+    """Those of one of the table's tests. A group's is known if it still has all the rows that gave its cutoffs."""
     zoning, needed = table.history.zoning, filter(None, ("cutoff_rows", table.roles.weights))
-    if zoning is None or not zoning.in_sample or zoning.on_risk or not all(map(table.has, needed)):
-        return [StudyRange()] * len(table.groups)
-    samples = table.samples(table.plain_sample(table.marker), ~np.isnan(table.floats("c_L")) & table.train)
-    return [
-        StudyRange.of(sample) if len(sample) >= rows else StudyRange()
-        for sample, rows in zip(samples, table.common("cutoff_rows").tolist(), strict=True)
-    ]
+    ranges = np.full((len(table.groups), 2), np.nan)
+    if zoning and zoning.in_sample and not zoning.on_risk and all(map(table.has, needed)):
+        used = ~np.isnan(table.floats("c_L") + table.marker) & table.train & table.counted
+        samples = of.samples(of.plain_sample(of.marker), used)
+        for group in np.flatnonzero(table.groups.count(used) >= table.common("cutoff_rows")).tolist():
+            ranges[group] = StudyRange.of(samples[group])
+    return [pl.Series(name, own, nan_to_null=True) for name, own in zip(RANGE_COLUMNS, ranges.T, strict=True)]
 
 
 def printable_cutoffs(table: Table) -> Floats:
@@ -120,4 +137,14 @@ def printable_cutoffs(table: Table) -> Floats:
                 cutoffs[group] = shortest(cutoffs[group, 0], cutoffs[group, 1], sample.marker)
         if table.history.derived_rule.boundary == "positive":  # its one cutoff is shortened on the rule-out side
             cutoffs[:] = np.where(table.signs() > 0, cutoffs[:, 0], cutoffs[:, 1])[:, None]
+    return cutoffs
+
+
+def printable_second_cutoffs(table: Table) -> Floats:
+    """The same for a second test."""
+    cutoffs = np.column_stack([table.common(name) for name in SECOND_CUTOFFS])
+    if table.history.derived_rule and table.has("cutoff_rows"):
+        intact = table.groups.count(~np.isnan(table.marker) & table.counted) >= table.common("cutoff_rows")
+        for group in np.flatnonzero(intact).tolist():
+            cutoffs[group] = shortest(cutoffs[group, 0], cutoffs[group, 1], table.second[table.groups.rows(group)])
     return cutoffs

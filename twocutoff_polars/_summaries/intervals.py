@@ -22,21 +22,20 @@ from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.inference import percentile_limits
-from twocutoff_polars._stats.proportions import METRICS
+from twocutoff_polars._stats.proportions import GRAY_SHARE, METRICS
 from twocutoff_polars._steps.rederivation import Rederivation, refits_model
 from twocutoff_polars._summaries.borrowing import borrowed_limits
 from twocutoff_polars._summaries.common import (
     SMALL_SAMPLE,
     checked_prevalence,
     classified,
+    counts_before_reflex,
     counts_of,
     flags_where,
     method_column,
     summarise,
     texts,
 )
-
-ITEMS = [*METRICS, "c_L", "c_H"]
 
 
 @dataclass(frozen=True)
@@ -113,28 +112,33 @@ def intervals_table(
     if rule and len(groups):
         limits, failed = _cutoff_limits(table, rule, level, bootstrap)
     fewest = counts.smaller_class()[:, None]
-    small_for_metrics = np.repeat((fewest > 0) & (fewest < SMALL_SAMPLE), len(METRICS), axis=1)
+    names, figures = METRICS, np.array([counts.estimates(prevalence), *counts.limits(level, prevalence)])
+    if table.roles.second:
+        first = counts_before_reflex(table, "subject")
+        of_first = np.array([first.estimates(prevalence), *first.limits(level, prevalence)])
+        names, figures = [*METRICS, "pct_reflex"], np.concatenate([figures, of_first[..., [GRAY_SHARE]]], axis=2)
+    items, (estimate, lower, upper) = [*names, "c_L", "c_H"], figures
+    small_for_metrics = np.repeat((fewest > 0) & (fewest < SMALL_SAMPLE), len(names), axis=1)
     small_for_cutoffs = ~np.isnan(failed) & (fewest < SMALL_SAMPLE)
     of_cutoffs = np.column_stack([small_for_cutoffs.any(axis=1), (failed > 0).any(axis=1)])
     _flags.announce([_flags.raised(small_sample=a, failed_resamples=b) for a, b in of_cutoffs], groups.name)
-    failed = np.hstack([np.full((len(groups), len(METRICS)), np.nan), failed])
+    failed = np.hstack([np.full((len(groups), len(names)), np.nan), failed])
     conditions = {
         "small_sample": np.hstack([small_for_metrics, small_for_cutoffs]),
         "failed_resamples": failed > 0,
         "unverified_range": table.uncorrectable[:, None],
         "these_sites_only": table.provenance.pools_sites[:, None],
     }
-    lower, upper = counts.limits(level, prevalence)
     columns = {
-        "method": method_column(table, len(ITEMS)),
-        "metric": texts(ITEMS, len(groups)),
-        "estimate": np.column_stack([counts.estimates(prevalence), table.common("c_L"), table.common("c_H")]),
+        "method": method_column(table, len(items)),
+        "metric": texts(items, len(groups)),
+        "estimate": np.column_stack([estimate, table.common("c_L"), table.common("c_H")]),
         "lower": np.hstack([lower, limits[:, :, 0]]),
         "upper": np.hstack([upper, limits[:, :, 1]]),
         "n_failed": pl.Series(failed.ravel(), nan_to_null=True).cast(pl.Int64),
         "flags": flags_where(conditions),
     }
-    return groups.table(columns, each=len(ITEMS))
+    return groups.table(columns, each=len(items))
 
 
 def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap) -> tuple[Floats, Floats]:

@@ -63,7 +63,8 @@ def monitor(
     Returns:
         A row for each group and `metric`: the number of results `n`, `estimate`, `lower`, `upper` and `flags`.
         `bias` is a proportion, as in `robustness` (0.2 reads 20% high). `prevalence` is the share of cases.
-        `rule_out_sensitivity` and `rule_in_specificity` are null for zones on risk and for cutoffs that vary.
+        `rule_out_sensitivity` and `rule_in_specificity` are null for zones on risk, for cutoffs that vary, and
+        where there is a second test.
 
     Examples:
         >>> rows = tc.datasets.registry(1, 3000)
@@ -145,7 +146,7 @@ def _frozen_cutoffs(table: Table) -> tuple[Floats, Mask, Integers]:
     The cutoffs are NaN unless one pair on the marker serves all of the group's rows.
     """
     low, high, signs = table.common("c_L"), table.common("c_H"), table.signs()
-    known = (signs != 0) & (not table.history.on_risk and not table.history.vary_with)
+    known = (signs != 0) & (not (table.history.on_risk or table.history.vary_with or table.roles.second))
     sides = [(zone_rule(own, low, high, signs, table.history.boundary) - GRAY) * signs for own in (low, high)]
     cutoffs = np.where(known[:, None], np.column_stack([low, high]), np.nan)
     return cutoffs, np.column_stack([sides[0] < 0, sides[1] <= 0]), signs

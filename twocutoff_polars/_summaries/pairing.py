@@ -183,8 +183,7 @@ def _resamples(compared: Compared, seeds: Integers) -> Iterator[Sample]:
     again = Rederivation(as_derived, Workers(progress=False), refit="outcome" not in history.zoning.rule.needs)
     choices = (Choice(own, table.train, resampled=True) for own in poisson_copies(seeds, _RESAMPLES))
     for copies, rerun in zip(poisson_copies(seeds, _RESAMPLES), again.run(choices, lambda _: None), strict=True):
-        cutoffs = again.on_rows(rerun)
-        yield replace(sample, weight=weight * copies, zone=again.zones(cutoffs["c_L"], cutoffs["c_H"], rerun.risk))
+        yield replace(sample, weight=weight * copies, zone=again.zones(again.on_rows(rerun), rerun.risk))
 
 
 def _seeds_of_people(compared: Sequence[Compared]) -> list[Integers]:

@@ -15,11 +15,12 @@ from twocutoff_polars._frame.roles import (
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES
-from twocutoff_polars._stats.proportions import METRICS
+from twocutoff_polars._stats.proportions import GRAY_SHARE, METRICS
 from twocutoff_polars._steps.cutoffs import cutoffs_percentile, cutoffs_sensspec
 from twocutoff_polars._summaries.common import (
     checked_prevalence,
     classified,
+    counts_before_reflex,
     counts_of,
     flags_column,
     flags_where,
@@ -57,7 +58,8 @@ def evaluate(
     Returns:
         A row for each group: its keys, `method`, `c_L`, `c_H`, `n`, `n_excluded`, the metrics, `apparent` and
         `flags`. `apparent` marks rows that set their own cutoffs, which do less well on new patients. It is null
-        for zones that were made outside the package.
+        for zones that were made outside the package. With a second test, the metrics are those of the final zones,
+        `c_L` and `c_H` are the first test's, and `pct_reflex` is the percent who need the second.
 
     Examples:
         >>> rows = pl.DataFrame({"x": [1, 2, 3, 4, 5], "ill": [0, 0, 1, 0, 1]})
@@ -77,7 +79,9 @@ def _evaluated(frame: FrameT | ArrowStream, roles: Overrides, prevalence: float 
 
 
 def evaluate_table(table: Table, prevalence: float | None = None) -> pl.DataFrame:
-    counts = counts_of(table)
+    counts, of_reflex = counts_of(table), {}
+    if table.roles.second:
+        of_reflex["pct_reflex"] = counts_before_reflex(table).estimates(prevalence)[:, GRAY_SHARE]
     return table.groups.table(
         {
             "method": method_column(table),
@@ -86,6 +90,7 @@ def evaluate_table(table: Table, prevalence: float | None = None) -> pl.DataFram
             "n": counts.rows.sum(axis=1),
             "n_excluded": table.groups.sizes - counts.rows.sum(axis=1),
             **dict(zip(METRICS, counts.estimates(prevalence).T, strict=True)),
+            **of_reflex,
             "apparent": table.provenance.apparent,
             "flags": flags_column(table.flags()),
         }

@@ -110,6 +110,8 @@ def _panels_of(
         panels.append(_Panel(place, analysis.method, site, biomarker, on_risk, samples[group], cutoffs, own, labels))
     if table.weight is not None or table.correction:
         note += " Points and counts are rows, without their weights."
+    if table.roles.second:
+        note += f" Points between the lines have the colour that {table.roles.second} gave them, if it was measured."
     return panels, note.strip()
 
 

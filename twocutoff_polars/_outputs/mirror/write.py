@@ -35,6 +35,7 @@ from twocutoff_polars._outputs.mirror.database import (
 )
 from twocutoff_polars._sql.query import to_sql
 from twocutoff_polars._sql.triage import check_model
+from twocutoff_polars._steps.cutoff_step import reflex_column
 from twocutoff_polars._summaries.analysis import SUMMARIES, Analysis, analyses
 from twocutoff_polars._summaries.baseline import Baseline
 from twocutoff_polars._summaries.monitor import monitor_table
@@ -176,7 +177,9 @@ def _queries_for(analyses: Sequence[Analysis], model: Model) -> list[Query]:
                 f"model= is not the model that gave the risk in the frame of the method {analysis.method!r}. Derive "
                 "the cutoffs from model.data or model.predict(), or store that frame in a run of its own."
             )
-        for (biomarker,), cutoffs in analysis.summary("rule").group_by("biomarker", maintain_order=True):
+        rule, roles = analysis.summary("rule"), analysis.table.roles
+        tests = {(roles.marker,): rule} if roles.second else rule.partition_by("biomarker", as_dict=True)
+        for (biomarker,), cutoffs in tests.items():
             if cutoffs.select(pl.col("c_L").is_not_null().any()).item():
                 queries.append(Query(analysis.method, biomarker, to_sql(cutoffs, model=model, table="tc_samples")))
     if not queries:
@@ -193,7 +196,8 @@ def _clear(connection: Connection, run: str) -> tuple[int, bool | None]:
         return int(max(runs.values(), default=0) + 1), None
     rows = f"tc_stored_rows_{int(runs[run])}"
     # Its columns differ if it kept some, or if it is of format 1, which stored the subjects' own identifiers.
-    identifying = column_types(connection, rows) != column_types(connection, "tc_stored_rows")
+    own, usual = (set(column_types(connection, table).items()) for table in (rows, "tc_stored_rows"))
+    identifying = not own <= usual or ("sampling_weight", "DOUBLE") not in own
     connection.execute(f"DROP TABLE {rows}")
     return int(runs[run]), identifying
 
@@ -302,6 +306,8 @@ class _RowWriter:
             "zone_code": pl.Series(table.zone).replace(-1, None),
             "sampling_weight": pl.Series(table.floats(roles.weights), nan_to_null=True) if roles.weights else None,
             "outcome_chance": pl.Series(table.p_verified, nan_to_null=True) if table.correction else None,
+            "reflex": reflex_column(table.first_zone) if roles.second else None,
+            "second_value": pl.Series(table.second, nan_to_null=True) if roles.second else None,
         }
 
 

@@ -24,6 +24,7 @@ from twocutoff_polars._outputs.figures.zones import draw_zones
 from twocutoff_polars._outputs.printing import method_name
 from twocutoff_polars._outputs.report import tables
 from twocutoff_polars._outputs.report.disclosure import counted, described, evaluated
+from twocutoff_polars._outputs.report.flow import flow
 from twocutoff_polars._outputs.report.tables import Subgroups, row_names
 from twocutoff_polars._outputs.report.text import Verdicts, methods, sentences
 from twocutoff_polars._rules.base import percent
@@ -124,6 +125,7 @@ def _of_cutoffs(whole: Analysis, analysis: Analysis, judged: Analysis | None, re
         "verified": judged and tables.verified(judged),
         "zone_counts": None if all_judged else tables.zone_counts(zoned),
         "methods": methods(judged or analysis, judged is not None),
+        "flow": flow(zoned.table, judged is analysis) if table.roles.second else None,
         "zones": _image(lambda: draw_zones([drawn], None, labels, add_table=False)),
         "sites": _image(lambda: draw_sites(analysis)) if compares_cutoffs else None,
         "steps": _image(lambda: draw_lookups(table.together)) if lookups and not hidden_bands else None,

@@ -28,6 +28,7 @@ from twocutoff_polars._summaries.analysis import Analysis, labels_in
 from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
 from twocutoff_polars._summaries.cohort import FEWEST_PEOPLE, cohort_table
 from twocutoff_polars._summaries.comparisons import subgroups_table
+from twocutoff_polars._summaries.cutoffs import printable_second_cutoffs
 
 _STYLE = Style()
 FEW_GROUPS = 6  # so many get a sentence, or a cohort table, each
@@ -195,6 +196,10 @@ def cutoffs(analysis: Analysis) -> Grid | None:
     for side, heading in enumerate(_CUTOFFS.values()):
         rows = zip(analysis.printed_cutoffs[:, side].tolist(), limits[:, side].tolist(), strict=True)
         columns[heading] = [_cutoff_cell(value, *ends) for value, ends in rows]
+    if second := analysis.table.roles.second:
+        columns[f"{second}: disease goes with"] = _directions(analysis.summary("rule").filter(reflex_stage=2))
+        for heading, own in zip(_CUTOFFS.values(), printable_second_cutoffs(analysis.table.together).T, strict=True):
+            columns[f"{second}: {heading.lower()}"] = list(map(_cutoff_cell, own.tolist()))
     return Grid(group_names(analysis.table.together.groups), columns)
 
 

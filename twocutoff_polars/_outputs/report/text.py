@@ -5,7 +5,7 @@ What a zone is worth is for the verdict alone to say. The methods are true of th
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -20,6 +20,7 @@ from twocutoff_polars._rules.base import percent
 from twocutoff_polars._stats.base_margin import FOLDS
 from twocutoff_polars._steps.rederivation import refits_model
 from twocutoff_polars._summaries.analysis import Analysis
+from twocutoff_polars._summaries.cutoffs import printable_second_cutoffs
 from twocutoff_polars._summaries.verdict import ALPHA, MISSED, VERDICTS, Targets, intended_prevalence, verdict_table
 
 _TARGETS = {  # a metric's name in a sentence, and the zone that rests on it
@@ -96,23 +97,31 @@ class Verdicts:
 
 def sentences(analysis: Analysis) -> list[tuple[str, str]]:
     """Names, each with its sentence. Many groups, or cutoffs that differ between rows, share one."""
-    groups, history = analysis.table.together.groups, analysis.table.history
+    table = analysis.table.together
+    groups, history = table.groups, table.history
     directions, pairs = analysis.summary("cutoffs")["direction"].to_list(), analysis.printed_cutoffs.tolist()
     if history.vary_with and history.zoning and history.zoning.cross_validation:
         return [("Every group", "Each held-out part had its own look-up table, so none is shown.")]
     if len(groups) > FEW_GROUPS or history.vary_with:
-        ways = [way for way in ("higher", "lower") if way in directions]
         subject = "A risk" if history.on_risk else "A value"
         return [
             (
                 f"Where disease goes with {way} values",
                 _sentence(subject, way, "the lower cutoff", "the upper cutoff", history),
             )
-            for way in ways
+            for way in ("higher", "lower")
+            if way in directions
         ]
-    rows = zip(group_names(groups), groups.shown_labels, directions, pairs, strict=True)
-    named = [(name, _of_group(str(label[0]), way, *pair, history=history)) for name, label, way, pair in rows]
-    return [("Every group", named[0][1])] if len(named) > len({text for _, text in named}) == 1 else named
+    rows = zip(groups.shown_labels, directions, pairs, strict=True)
+    texts = [_of_group(str(label[0]), way, *pair, history=history) for label, way, pair in rows]
+    if second := table.roles.second:
+        last = replace(history, roles=replace(history.roles, second=None))
+        ways = analysis.summary("rule").filter(reflex_stage=2)["direction"]
+        for group, (way, pair) in enumerate(zip(ways, printable_second_cutoffs(table).tolist(), strict=True)):
+            if not math.isnan(pair[0]):
+                texts[group] += " " + _of_group(second, way, *pair, history=last)
+    named = list(zip(group_names(groups), texts, strict=True))
+    return [("Every group", texts[0])] if len(texts) > len(set(texts)) == 1 else named
 
 
 def methods(analysis: Analysis, judged: bool) -> list[str]:
@@ -174,7 +183,8 @@ def _sentence(subject: str, direction: str, low: str | None, high: str | None, h
     first = f"{subject} {below} {low} is {if_low}" if low else f"No value is {if_low}"
     second = f"one {above} {high} is {if_high}" if high else f"no value is {if_high}"
     nothing_between = low is not None and low == high and closed != "both"
-    return f"{first}; {second}." + ("" if nothing_between else " Anything else is Indeterminate.")
+    rest = f"goes on to {history.roles.second}" if history.roles.second else "is Indeterminate"
+    return f"{first}; {second}." + ("" if nothing_between else f" Anything else {rest}.")
 
 
 def _rows(roles: Roles, judged: bool) -> Iterator[str]:
@@ -245,6 +255,8 @@ def _cutoffs(history: History) -> Iterator[str]:
         return
     describe = zoning.rule.describe_borrowed if zoning.borrow else zoning.rule.describe
     yield describe("adjusted risk" if zoning.on_risk else "biomarker")
+    if second := history.roles.second:
+        yield f"The first gray zone was classified by “{second}”, and stayed Indeterminate where that was missing."
     if zoning.rule.from_data:
         yield from _derivation(zoning, history.roles)
     elif zoning.vary_with:

@@ -1,0 +1,137 @@
+"""Cutoffs for a first test, and for a second that its gray zone is sent to. The targets are those of the whole pathway.
+
+Each side has a share of errors to spend. The first test spends its part as `Empirical` would. The second gets what is
+left, among the people in the gray zone. By Tukey's rule for blocks, each error that either test makes in the sample
+stands for 1/(n + 1) of the class, however the tests correlate.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from twocutoff_polars._errors import check_choice, check_proportion
+from twocutoff_polars._rules.base import Cutoffs, Rule, percent
+from twocutoff_polars._rules.empirical import Empirical
+from twocutoff_polars._runtime.arrays import Floats, Mask
+from twocutoff_polars._stats.quantiles import SHORTFALL, population_quantile
+from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
+from twocutoff_polars._stats.values import distinct, storable, sums_by
+from twocutoff_polars._stats.variance import effective_rows
+
+_STRATA, _PER_STRATUM = 5, 10  # five remove most confounding by a number, as Cochran showed
+_MOST_BEYOND = 0.4  # of the gray zone. With less, the targets hold in benchmarks/reflex_study.py
+
+
+@dataclass(frozen=True)
+class Reflex(Rule):
+    name = "reflex"
+    title = "Reflex"
+    tests = 2
+
+    sens_target: float = 0.95
+    spec_target: float = 0.95
+    first_share: float = 0.5
+    second_direction: str = field(default="auto", kw_only=True)  # as it was asked for
+
+    def __post_init__(self) -> None:
+        check_choice("direction", self.second_direction, ("higher", "lower", "auto"))
+        for name in ("sens_target", "spec_target", "first_share"):
+            self._set(name, check_proportion(name, getattr(self, name)))
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("outcome",)
+
+    @property
+    def bootstrapped(self) -> bool:
+        return False
+
+    @property
+    def _first(self) -> Empirical:
+        return Empirical(self._of_first(self.sens_target), self._of_first(self.spec_target))
+
+    def _of_first(self, target: float) -> float:
+        return 1 - self.first_share * (1 - target)
+
+    def describe(self, values: str) -> str:
+        return (
+            f"The cutoffs of both tests were set to give {percent(self.sens_target)} sensitivity and "
+            f"{percent(self.spec_target)} specificity over the whole pathway, on average in the population, as type 6 "
+            f"quantiles. The first test was allowed {percent(self.first_share)} of the errors. The second test's "
+            "cutoffs came from the first gray zone, with the errors that were left. Those there who lacked it were "
+            "represented by people with the same diagnosis and a similar first result."
+        )
+
+    def exact_limits(self, sample: Sample, level: float) -> Floats:
+        return self._first.exact_limits(sample, level)
+
+    def solve(self, sample: Sample) -> Cutoffs:
+        first = self._first.derive(sample)
+        if math.isnan(first.rule_out):
+            return first
+        flags = [flag for flag in first.flags if flag != "small_sample"]  # that is judged by the pathway's targets
+        flags += ["small_sample"] if self._is_small(sample, first) else []
+        if first.rule_out == first.rule_in and first.rule_out not in sample.marker:  # nobody needs the second test
+            return replace(first, flags=tuple(flags), second=(-math.inf, math.inf))
+
+        gray = sample.take((first.rule_out <= sample.marker) & (sample.marker <= first.rule_in))
+        tested, (cases, controls) = _tested(gray), sample.classes
+        gray_cases, gray_controls = tested.classes
+        second = Cutoffs(
+            self._second_rule_out(gray_cases, cases, first.rule_out, self.sens_target),
+            -self._second_rule_out(gray_controls.mirrored(), controls.mirrored(), -first.rule_in, self.spec_target),
+        ).merged()
+        flags += ["second_unreachable"] if math.isinf(second.rule_in - second.rule_out) else []
+        flags += ["second_extrapolated"] if _mostly_beyond(gray) else []
+        assert gray.second is not None
+        return replace(first, flags=tuple(flags), second=storable(second.rule_out, second.rule_in, gray.second))
+
+    def _second_rule_out(self, gray: Ranked, cases: Ranked, first: float, target: float) -> float:
+        """From the `gray` cases' second results, given all `cases` and their `first` cutoff. -∞ if no error is left."""
+        if not len(gray):
+            return -math.inf
+        one = cases.total / len(cases)
+        blocks, below = cases.total + one, float(cases.below(np.array([first]))[0])
+        spent = (1 - self._of_first(target)) * blocks
+        if not below or first in cases.values:  # a cutoff on the lowest case may lose more, and one on a tie less
+            spent = below + one
+        lost = ((1 - target) * blocks - spent) / (gray.total + one)  # as a share of the gray zone's cases
+        least = 1 / (effective_rows(gray) + 1)  # what even the lowest of them loses
+        if (least - lost) * gray.total / cases.total > SHORTFALL:
+            return -math.inf
+        return population_quantile(gray, min(max(1 - lost, 0), 1))
+
+
+def _tested(gray: Sample) -> Sample:
+    """Those who have the second test, with it as their marker, weighted to stand for their whole class in the zone.
+
+    The weights are post-stratified on the first test, which often decides who gets the second.
+    """
+    assert gray.second is not None
+    has, weight = ~np.isnan(gray.second), gray.label_weight
+    if not has.all():
+        weight = gray.label_weight_or_ones().copy()
+        for label in (CASE, CONTROL):
+            if (has & (rows := gray.outcome == label)).any():
+                weight[rows] *= _inverse_shares(gray.marker[rows], has[rows], weight[rows])
+    return Sample(gray.second, gray.outcome, weight=weight).take(has)
+
+
+def _inverse_shares(first: Floats, has: Mask, weight: Floats) -> Floats:
+    """For each row, one over the share of its stratum that has the second test. Every stratum has some who do."""
+    known = np.sort(first[has])
+    strata = min(max(len(known) // _PER_STRATUM, 1), _STRATA)
+    edges = distinct(known[np.arange(strata) * len(known) // strata])[1:]
+    stratum = edges.searchsorted(first, "right")
+    return (sums_by(stratum, weight) / sums_by(stratum, weight * has))[stratum]
+
+
+def _mostly_beyond(gray: Sample) -> bool:
+    """Whether much of the gray zone lies beyond the first results of all who have the second test, at one end."""
+    assert gray.second is not None
+    known = gray.marker[~np.isnan(gray.second)]
+    if not len(known):
+        return False
+    beyond = max(np.count_nonzero(gray.marker < known.min()), np.count_nonzero(gray.marker > known.max()))
+    return bool(beyond > _MOST_BEYOND * len(gray))
