@@ -117,9 +117,9 @@ class Medians(Rule):
     def describe(self, values):
         return f"The cutoffs are the medians of the {values} in the two classes."
 
-    def solve(self, sample):
-        cases, controls = sample.classes
-        return Cutoffs(np.median(controls.values), np.median(cases.values))
+    def solve(self, samples):
+        cases, controls = ([np.median(one.classes[place].values) for one in samples] for place in (0, 1))
+        return Cutoffs(np.array(controls), np.array(cases))
 
 
 def test_a_new_rule_is_one_class_and_one_entry(registry, monkeypatch, tmp_path):

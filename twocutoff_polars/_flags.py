@@ -3,10 +3,11 @@
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from twocutoff_polars._errors import TwoCutoffWarning, listing
+from twocutoff_polars._runtime.arrays import Mask
 
 # What a flag is about decides where it carries over. That of "rows" never does, and is found anew for other rows. That
 # of a "model" goes with its predictions, and that of its "fit" does so without a warning. That of a "result" also goes
@@ -200,6 +201,15 @@ FLAGS = {
 def raised(**conditions: object) -> list[str]:
     """The flags whose conditions hold."""
     return [flag for flag, holds in conditions.items() if holds]
+
+
+def of_groups(count: int, conditions: Mapping[str, Mask]) -> list[list[str]]:
+    """Each group's flags, given the groups for which each flag's condition holds."""
+    flags: list[list[str]] = [[] for _ in range(count)]
+    for flag, holds in conditions.items():
+        for group in holds.nonzero()[0].tolist():
+            flags[group].append(flag)
+    return flags
 
 
 def joined(flags: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ to the column `direction`. A step that may depart from the model's answer first 
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,8 +18,8 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import DIRECTIONS
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
-from twocutoff_polars._stats.roc import Wilcoxon, falls_clearly, outlying, wilcoxon
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.roc import falls_clearly, outlying, wilcoxons
+from twocutoff_polars._stats.sample import Samples
 
 SIGNS = {"higher": 1, "lower": -1, "auto": 0}
 WORDS = {1: "higher", -1: "lower", 0: None}
@@ -35,29 +35,30 @@ def check_direction_names(direction: object, biomarkers: Collection[str]) -> Non
             raise OptionError(f"direction names {name!r}, which is not a biomarker. {suggestion(name, biomarkers)}")
 
 
-def asked_signs(roles: Roles, biomarkers: Iterable[str | None]) -> Integers:
-    asked = roles.direction
-    ways = (asked if isinstance(asked, str) else asked.get(str(name), "auto") for name in biomarkers)
-    return np.array([SIGNS[way] for way in ways], np.int8)
+def asked_signs(roles: Roles, biomarkers: Sequence[str | None]) -> Integers:
+    if isinstance(asked := roles.direction, str):
+        return np.full(len(biomarkers), SIGNS[asked], np.int8)
+    return np.array([SIGNS[asked.get(str(name), "auto")] for name in biomarkers], np.int8)
 
 
-def _z_scores(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> Floats:
+def _z_scores(biomarkers: Sequence[str | None], wilcoxons: Floats) -> Floats:
     """For each group, the evidence of all the groups of its biomarker."""
-    evidence = defaultdict(list)
-    for name, own in zip(biomarkers, wilcoxons, strict=True):
-        evidence[name].append(own)
-    totals = {name: tuple(map(math.fsum, zip(*own, strict=True))) for name, own in evidence.items()}
-    return np.array([totals[name][0] / math.sqrt(totals[name][1] or math.nan) for name in biomarkers])
+    names = {name: place for place, name in enumerate(dict.fromkeys(biomarkers))}
+    which, scores = np.array([names[name] for name in biomarkers], np.intp), np.empty(len(names))
+    for place in names.values():
+        value, variance = map(math.fsum, wilcoxons[which == place].T.tolist())
+        scores[place] = value / math.sqrt(variance or math.nan)
+    return scores[which]
 
 
-def found_signs(biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> Integers:
+def found_signs(biomarkers: Sequence[str | None], wilcoxons: Floats) -> Integers:
     return np.where(_z_scores(biomarkers, wilcoxons) < 0, -1, 1).astype(np.int8)
 
 
-def doubtful(roles: Roles, biomarkers: Sequence[str | None], wilcoxons: Iterable[Wilcoxon]) -> list[bool]:
+def doubtful(roles: Roles, biomarkers: Sequence[str | None], wilcoxons: Floats) -> Mask:
     """Which groups have a direction that had to be found, and could as well be the other."""
-    unclear = np.abs(_z_scores(biomarkers, wilcoxons)) < 1.96
-    return list(map(bool, unclear & (asked_signs(roles, biomarkers) == 0)))
+    unclear: Mask = np.abs(_z_scores(biomarkers, wilcoxons)) < 1.96
+    return unclear & (asked_signs(roles, biomarkers) == 0)
 
 
 def first_known(preferred: Integers, fallback: Integers) -> Integers:
@@ -67,19 +68,23 @@ def first_known(preferred: Integers, fallback: Integers) -> Integers:
 class Evidence:
     """What the outcomes of each group's usable rows say of a marker."""
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        self._samples = [replace(one, p_verified=None) if one.p_verified is not None else one for one in samples]
-        self.wilcoxons = [wilcoxon(sample) for sample in self._samples]
+    def __init__(self, samples: Samples) -> None:
+        if samples.rows.p_verified is not None:
+            samples = Samples(replace(samples.rows, p_verified=None), samples.groups)
+        self._samples, self.wilcoxons = samples, wilcoxons(samples)
 
-    def opposed(self, signs: Integers, pools: Sequence[str | None] | None = None) -> list[bool]:
+    def opposed(self, signs: Integers, pools: Sequence[str | None] | None = None) -> Mask:
         """Which groups clearly point against their sign.
 
         Among many tiny sites some do so by chance. So where the groups of each of the `pools` borrow from each
         other, a group must also be at odds with the rest of them.
         """
-        odd = [True] * len(signs) if pools is None else outlying(self.wilcoxons, pools)
-        groups = zip(self._samples, self.wilcoxons, signs.tolist(), odd, strict=True)
-        return [own.value * sign < 0 and far and falls_clearly(one.oriented(sign)) for one, own, sign, far in groups]
+        against = self.wilcoxons[:, 0] * signs < 0
+        if pools is not None:
+            against &= outlying(self.wilcoxons, pools)
+        if against.any():
+            against[against] = falls_clearly(self._samples.only(against).oriented(signs[against]))
+        return np.asarray(against)
 
 
 def decide(table: Table, evidence: Evidence | None = None, earlier: Integers | None = None) -> Integers:

@@ -1,6 +1,6 @@
 """The groups of a frame: each biomarker at each combination of keys."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -14,7 +14,7 @@ from twocutoff_polars._frame.labels import as_text, is_text, key_text, name_labe
 from twocutoff_polars._frame.numbers import picked
 from twocutoff_polars._frame.privacy import shown_keys, shown_labels
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
-from twocutoff_polars._runtime.threads import cores, map_on_threads
+from twocutoff_polars._stats.ranked import Segments
 
 MOST_GROUPS = 100_000
 
@@ -90,6 +90,13 @@ class Groups:
         if mask is None or (wanted := mask[rows]).all():
             return rows
         return start + np.flatnonzero(wanted) if self._order is None else self._order[start:end][wanted]
+
+    def select(self, mask: Mask) -> tuple[Integers | Mask | slice, Integers]:
+        """The marked rows, group by group, and how many each group has."""
+        if self._order is None:
+            return (slice(None), self.sizes) if mask.all() else (mask, self.count(mask))
+        marked = mask[self._order]
+        return self._order[marked], Segments(self.sizes).count(marked)
 
     def row_numbers(self, group: int, mask: Mask | None = None) -> Integers:
         rows = self.rows(group, mask)
@@ -195,10 +202,6 @@ class Groups:
             return [0] * len(self)
         places = {label: place for place, label in enumerate(zip(*theirs, strict=True))}
         return [places.get(label) for label in zip(*own, strict=True)]
-
-    def each[R](self, function: Callable[[int], R]) -> list[R]:
-        """The function of every group. Work on a large group is mostly NumPy's, which threads can share."""
-        return map_on_threads(function, range(len(self)), cores() if self.height > 20_000 * len(self) else 1)
 
     def table(self, columns: Mapping[str, Any], each: int | Integers = 1) -> pl.DataFrame:
         """A summary: each group's keys `each` times (or those of the groups listed), then the columns, NaN as null."""

@@ -9,8 +9,10 @@ import numpy as np
 from twocutoff_polars import _flags
 from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.labels import is_text
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Array, thinned
+from twocutoff_polars._runtime.arrays import Array, Floats, Mask, thinned
+from twocutoff_polars._stats.ranked import Segments
 from twocutoff_polars._stats.values import distinct
 
 _HANDFUL = 5  # rows
@@ -22,17 +24,15 @@ def codes_by_group(table: Table, groups: Groups, confounders: Sequence[Confounde
     found: list[list[str]] = [[] for _ in range(len(groups) + 1)]
     if not len(groups):
         return []
-    values, starts = groups.ordered(table.marker)
-    extremes = zip(np.fmin.reduceat(values, starts).tolist(), np.fmax.reduceat(values, starts).tolist(), strict=True)
-    for group, (low, high) in enumerate(extremes):
-        own = values[starts[group] : starts[group] + groups.sizes[group]]
-        for code in suspected_codes(own, low, high)[:_MOST_CODES]:
-            found[group].append(_text(groups.biomarkers[group], code, int((own == code).sum())))
+    values, segments = groups.ordered(table.marker)[0], Segments(groups.sizes)
+    for group, codes in _suspects(values, segments).items():
+        own = values[segments[group]]
+        found[group] += [_text(groups.biomarkers[group], code, int((own == code).sum())) for code in codes]
     measured = ~np.isnan(table.marker)
     for confounder in confounders:
         if confounder.exact is not None and measured.any():
-            own = confounder.exact[measured]
-            for code in suspected_codes(own, float(np.fmin.reduce(own)), float(np.fmax.reduce(own)))[:_MOST_CODES]:
+            own = confounder.exact if measured.all() else confounder.exact[measured]
+            for code in _suspects(own, Segments.whole(len(own))).get(0, ()):
                 for group, count in Counter(groups.ids[measured][own == code].tolist()).items():
                     found[group].append(_text(confounder.name, code, count))
     return found[:-1]
@@ -50,13 +50,15 @@ def _lookalikes(names: Iterable[str | None]) -> set[str]:
     return {name for name, fold in folded.items() if counts[fold] > 1}
 
 
-def _name_flags(groups: Groups) -> list[list[str]]:
-    """Flags for groups that lack a key, or whose key is another's but for case or spaces."""
-    alike = [_lookalikes(names) for names in zip(*groups.labels, strict=True)]
-    return [
-        _flags.raised(no_site=None in label[1:], similar_names=any(n in a for n, a in zip(label, alike, strict=True)))
-        for label in groups.labels
-    ]
+def _name_flags(groups: Groups) -> dict[str, Mask]:
+    """Which groups lack a key, and which have one that is another's but for case or spaces."""
+    lacking, alike = np.zeros((2, len(groups)), bool)
+    for name, key in groups.keys.items():
+        if key.null_count() and name != "biomarker":
+            lacking |= key.is_null().to_numpy()
+        if is_text(key.dtype) and len(groups) > 1 and (similar := _lookalikes(key.unique())):
+            alike |= [label in similar for label in key]
+    return {"no_site": lacking, "similar_names": alike}
 
 
 def _without_a_confounder(groups: Groups, confounders: Sequence[Confounder]) -> list[int]:
@@ -73,7 +75,8 @@ def data_flags(
 ) -> list[list[str]]:
     """Each group's flags for its keys, its marker and these confounders."""
     codes = codes_by_group(table, groups, confounders) if codes is None else codes
-    flags = [own + _flags.raised(missing_codes=found) for own, found in zip(_name_flags(groups), codes, strict=True)]
+    coded = np.array(list(map(bool, codes)), bool)
+    flags = _flags.of_groups(len(groups), {**_name_flags(groups), "missing_codes": coded})
     for group in _without_a_confounder(groups, confounders):
         flags[group].append("empty_confounder")
     for confounder in confounders:
@@ -97,9 +100,30 @@ _MANY = 10  # distinct values, from which a column is a measurement rather than 
 _ABSURD = 100  # times further from the median than any other value
 
 
-def suspected_codes(values: Array, low: float, high: float) -> list[float]:
-    """The suspects among a column's values, given its extremes."""
-    found = _far_out(values, low, high)
+def _suspects(values: Array, groups: Segments) -> dict[int, list[float]]:
+    """The first few suspected codes of each group that may have some. Most are cleared at a glance."""
+    low, high = (groups.reduce(end, values, np.nan) for end in (np.fmin, np.fmax))
+    wide = ~(high - low < _ABSURD / 2 * _middle_half(values, groups))
+    at_an_end = np.isin([low, high], list(_ANY_PRECISION)).any(axis=0) | (low <= _SAS_ZERO)
+    return {
+        group: _suspected_codes(values[groups[group]], float(low[group]), float(high[group]), wide[group])[:_MOST_CODES]
+        for group in np.flatnonzero(wide | at_an_end).tolist()
+    }
+
+
+def _middle_half(values: Array, groups: Segments) -> Floats:
+    """Roughly, each group's interquartile range: that of up to 16 evenly spaced values."""
+    places = np.arange(16) * -(-groups.sizes[:, None] // 16)
+    some = np.where(places < groups.sizes[:, None], values.take(groups.starts[:, None] + places, mode="clip"), np.nan)
+    some.sort()
+    count, rows = np.count_nonzero(~np.isnan(some), axis=1), np.arange(len(groups))
+    spread: Floats = some[rows, count - 1 - count // 4] - some[rows, count // 4]
+    return spread
+
+
+def _suspected_codes(values: Array, low: float, high: float, wide: bool) -> list[float]:
+    """The suspects among some values, given their extremes. Only a `wide` range can have any far out."""
+    found = _far_out(values, low, high) if wide else []
     if abs(low) == _SAS_ZERO or (low <= 0 and (values == np.float64(_SAS_ZERO)).any()):
         found.append(_SAS_ZERO)
     if found:
@@ -112,10 +136,6 @@ def suspected_codes(values: Array, low: float, high: float) -> list[float]:
 
 def _far_out(values: Array, low: float, high: float) -> list[float]:
     """Values beyond a gap that is out of all proportion, even to the long tail of a skewed marker."""
-    some = sorted(value for value in thinned(values, 16).tolist() if value == value)
-    middle_half = some[-1 - len(some) // 4] - some[len(some) // 4] if some else 0
-    if high - low < _ABSURD / 2 * middle_half:  # the usual case, seen at a glance
-        return []
     if high - low <= _MANY and low == np.floor(low):  # a scale of scores
         return []
     different = distinct(values[np.isfinite(values)].astype(float))

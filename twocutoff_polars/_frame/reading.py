@@ -17,7 +17,7 @@ from twocutoff_polars._frame.outcomes import read_outcome, read_verified
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.zones import SPLITS, ZONES, sign_codes, zone_rule
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
-from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample, Samples
 
 NO_HISTORY, NO_OVERRIDES = History(), Overrides()
 _WIDEST = 1e12  # the largest ratio of two weights. Beyond it, a sum in double precision loses the lighter rows
@@ -254,12 +254,10 @@ class Reader:
         named = {name: getattr(self, name) for name in uses if name != "outcome"}
         return Sample(values, self.outcome, weight=self.weight, **named)
 
-    def samples(self, sample: Sample, usable: Mask | bool = True) -> list[Sample]:
+    def samples(self, sample: Sample, usable: Mask | bool = True) -> Samples:
         """Each group's observations: its usable rows that have a value."""
-        wanted = ~np.isnan(sample.marker) & (usable & self.counted)
-        return [
-            sample.take(self.groups.rows(group, wanted)).without_even_weights() for group in range(len(self.groups))
-        ]
+        rows, sizes = self.groups.select(~np.isnan(sample.marker) & (usable & self.counted))
+        return Samples.of(sample.take(rows), sizes)
 
     def common(self, name: str) -> Floats:
         """Each group's value of a column of cutoffs; NaN where it has none, or several."""

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from twocutoff_polars._frame.table import Table
-from twocutoff_polars._runtime.arrays import Floats
-from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
+from twocutoff_polars._runtime.arrays import Floats, Integers
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CASE, CONTROL, Samples
 
 _TAIL = 0.025  # the share of each class that may lie beyond either end
 _FEWEST = 5  # values in a class, for a range
@@ -40,27 +41,28 @@ class StudyRange(NamedTuple):
     @classmethod
     def spanning(cls, values: Floats, rows: int) -> StudyRange:
         """From the lowest to the highest of some statistics of so many rows, and further if those are few."""
-        values = values[np.isfinite(values) & (values != 0)]
-        if not len(values):
-            return cls()
-        low, high, factor = float(values.min()), float(values.max()), 1 + _STUDY_MARGIN / rows
-        return cls(min(low / factor, low * factor), max(high / factor, high * factor))
-
-    @classmethod
-    def of(cls, sample: Sample) -> StudyRange:
-        """It spans the middle 95% of each class, so that prevalence, weights and case-control sampling hardly count."""
-        classes = [sample.marker[sample.outcome == own] for own in (CONTROL, CASE)]
-        if any(map(len, classes)) and min(map(len, classes)) < _FEWEST:
-            return cls()
-        if sum(map(len, classes)) < len(sample):  # those with an outcome may have been chosen by their values
-            classes.append(sample.marker)
-        ordered = [own for values in classes if len(own := np.sort(values[values != 0])) >= _FEWEST]
-        ends = [end for own in ordered for end in cls.spanning(_outer_quantiles(own), len(own))]
-        return cls(min(ends), max(ends)).rounded() if ends else cls()
+        return cls(*_spanning(values, rows).tolist())
 
     def rounded(self) -> StudyRange:
         """Outward, to two significant digits."""
         return StudyRange(_rounded_down(self.low), -_rounded_down(-self.high))
+
+
+def study_ranges(samples: Samples) -> list[StudyRange]:
+    """Each spans the middle 95% of both classes, so that prevalence, weights and case-control sampling hardly count."""
+    marker, outcome, groups = samples.rows.marker, samples.rows.outcome, samples.groups
+    classes = [outcome == CONTROL, outcome == CASE]
+    sizes = np.array([groups.count(members) for members in classes])
+    known = (sizes.min(axis=0) >= _FEWEST) | (sizes.max(axis=0) == 0)
+    # Everyone counts too where those with an outcome may have been chosen by their values.
+    classes.append(groups.marked(sizes.sum(axis=0) < groups.sizes))
+    low, high = np.full((2, len(groups)), np.nan)
+    for members in classes:
+        own = Ranked.of(marker, None, members & (marker != 0), groups)
+        own = own.only(enough := known & (own.sizes >= _FEWEST))
+        lower, upper = _spanning(_outer_quantiles(own), own.sizes)
+        low[enough], high[enough] = np.fmin(low[enough], lower), np.fmax(high[enough], upper)
+    return [StudyRange(*ends).rounded() for ends in zip(low.tolist(), high.tolist(), strict=True)]
 
 
 def far_from_study(table: Table, ranges: Sequence[StudyRange]) -> list[bool]:
@@ -91,10 +93,18 @@ def _mostly_outside(values: Floats, study: StudyRange, people: int) -> bool:
     return bool(2 * max(np.count_nonzero(side & (values != 0)) for side in (above, below)) > len(values))
 
 
-def _outer_quantiles(ordered: Floats) -> Floats:
-    """Each is the mean of three neighbours, and so nobody's own value."""
-    skipped = int(_TAIL * len(ordered))
-    return np.array([own[skipped : skipped + 3].mean(dtype=float) for own in (ordered, ordered[::-1])])
+def _outer_quantiles(own: Ranked) -> Floats:
+    """The low and the high ones. Each is the mean of three neighbours, and so nobody's own value."""
+    places = (_TAIL * own.sizes).astype(np.intp) + np.arange(3)[:, None]
+    return np.array([own.at(places).mean(axis=0), own.at(own.sizes - 1 - places).mean(axis=0)])
+
+
+def _spanning(values: Floats, rows: Integers | int) -> Floats:
+    """From the lowest to the highest along the first axis, and further for few rows. NaN where there is none."""
+    values = np.where(np.isfinite(values) & (values != 0), values, np.nan)
+    low, high = (end.reduce(values, initial=np.nan) for end in (np.fmin, np.fmax))
+    factor = 1 + _STUDY_MARGIN / rows
+    return np.array([np.minimum(low / factor, low * factor), np.maximum(high / factor, high * factor)])
 
 
 def _rounded_down(value: float) -> float:

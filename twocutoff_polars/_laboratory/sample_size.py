@@ -13,7 +13,7 @@ lazy from scipy.stats import binom
 from twocutoff_polars._errors import OptionError, check_keywords, check_proportion
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.quantiles import sample_quantile
-from twocutoff_polars._stats.sample import Ranked
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._summaries.common import checked_prevalence
 
 _MOST_CASES = 200_000  # a limit on time, since every size up to it is tried
@@ -122,7 +122,7 @@ def _probability_of_at_most(misses: Integers, cases: Integers, sensitivity: floa
 def _cases_below_cutoff(cases: Integers, target: float) -> Integers:
     """How many of its own cases an empirical cutoff rules out: its place among them, from 0."""
     places = np.arange(cases.max())
-    return np.array([sample_quantile(Ranked(places[:count]), target) for count in cases.tolist()], np.int64)
+    return np.array([sample_quantile(Ranked(places[:count]), target).item() for count in cases.tolist()], np.int64)
 
 
 def _enough_to_test(expected: float, floor: float, power: float, alpha: float) -> float:

@@ -21,7 +21,7 @@ from twocutoff_polars._frame.confounders import in_own_order
 from twocutoff_polars._frame.direction import SIGNS, WORDS
 from twocutoff_polars._frame.history import decode_roles
 from twocutoff_polars._frame.roles import Roles
-from twocutoff_polars._frame.study_range import StudyRange
+from twocutoff_polars._frame.study_range import StudyRange, study_ranges
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._pooling.alignment import Alignment
 from twocutoff_polars._risk.boosting import Forest
@@ -33,7 +33,7 @@ from twocutoff_polars._risk.stages import GroupFit
 from twocutoff_polars._runtime.arrays import Array, Floats, Mask
 from twocutoff_polars._stats.base_margin import BaseMargin, ConstantMargin, LogisticMargin
 from twocutoff_polars._stats.design import Bend, Design, Dummy, Line, Product
-from twocutoff_polars._stats.roc import area
+from twocutoff_polars._stats.roc import areas
 from twocutoff_polars._stats.scale import Scale
 from twocutoff_polars._version import __version__
 
@@ -69,7 +69,7 @@ class Stored:
         summary = _summary(fitting, scores, fits)
         train = fitting.training.train
         samples = table.samples(table.plain_sample(table.marker), True if train is None else train)
-        ranges = _completed(list(map(StudyRange.of, samples)), scorers, summary)
+        ranges = _completed(study_ranges(samples), scorers, summary)
         return cls(table.roles, fitting.options, levels, shown, summary, scorers, trees, newcomers, ranges)
 
 
@@ -105,7 +105,7 @@ def _summary(fitting: Fitting, scores: Scores, fits: Sequence[GroupFit]) -> pl.D
         return pl.Series([fit.scorer and read(fit.scorer) for fit in fits], dtype=dtype)
 
     def aucs(wanted: Mask | bool) -> Array:
-        return np.array([area(sample) for sample in table.samples(table.sample(scores.risk), wanted)])
+        return areas(table.samples(table.sample(scores.risk), wanted))
 
     return table.groups.table(
         {

@@ -135,11 +135,11 @@ class Fitting:
         table, groups, evidence = self.table, self.groups, self.evidence()
         signs, doubts = decided or (
             decide(table, evidence),
-            doubtful(table.roles, groups.biomarkers, evidence.wilcoxons),
+            doubtful(table.roles, groups.biomarkers, evidence.wilcoxons).tolist(),
         )
         rows = [groups.rows(group, self.measured) for group in range(len(groups))]
         samples = [self.training.take(own).oriented(sign) for own, sign in zip(rows, signs, strict=True)]
-        opposed = evidence.opposed(signs, groups.biomarkers if self.options.borrow else None)
+        opposed = evidence.opposed(signs, groups.biomarkers if self.options.borrow else None).tolist()
         with self.workers.bar(len(groups), "group") as advance:
             fits = self.fit(samples, opposed, advance, keep)
         if repeated := [group for group, fit in enumerate(fits) if "visits_ignored" in fit.flags]:

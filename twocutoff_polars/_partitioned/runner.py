@@ -218,9 +218,9 @@ def _decide(roles: Roles, surveys: Sequence[Survey]) -> Decisions:
     """Each biomarker's direction, by a Wilcoxon test that is stratified by site."""
     biomarkers = [name for survey in surveys for name in survey.biomarkers]
     check_direction_names(roles.direction, [str(name) for name in dict.fromkeys(biomarkers)])
-    wilcoxons = [wilcoxon for survey in surveys for wilcoxon in survey.wilcoxons]
+    wilcoxons = np.array([wilcoxon for survey in surveys for wilcoxon in survey.wilcoxons]).reshape(-1, 2)
     signs = first_known(asked_signs(roles, biomarkers), found_signs(biomarkers, wilcoxons)).tolist()
-    return dict(zip(biomarkers, zip(signs, doubtful(roles, biomarkers, wilcoxons), strict=True), strict=True))
+    return dict(zip(biomarkers, zip(signs, doubtful(roles, biomarkers, wilcoxons).tolist(), strict=True), strict=True))
 
 
 def _each[R](workers: Workers, tasks: Sequence[Callable[[], R]]) -> list[R]:

@@ -24,7 +24,6 @@ from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._partitioned.folders import METADATA, RESULT, SCRATCH, DataFile, metadata_of, scan_results
 from twocutoff_polars._rules.base import Rule
 from twocutoff_polars._rules.empirical import Empirical
-from twocutoff_polars._stats.roc import Wilcoxon
 from twocutoff_polars._steps.adjust import Adjustment, FitRequest, plan_adjustment
 from twocutoff_polars._steps.derivation import derive_cutoffs
 from twocutoff_polars._summaries.common import classified, summarise
@@ -42,7 +41,7 @@ class Survey:
 
     fingerprint: str
     biomarkers: list[str | None]  # of each group
-    wilcoxons: list[Wilcoxon]
+    wilcoxons: list[list[float]]
     labels: list[str]  # of the outcome
     selection: list[tuple[str | None, list[list[float]]]]  # each biomarker's evidence of selective verification
 
@@ -81,7 +80,7 @@ class Site:
             adjustment = self.job.adjustment(self.scan())
             call = adjustment.call
             table = call.table(gather(call.frame, call.reads(*call.roles.confounders)))
-        wilcoxons = Fitting(table, adjustment.options, adjustment.workers).evidence().wilcoxons
+        wilcoxons = Fitting(table, adjustment.options, adjustment.workers).evidence().wilcoxons.tolist()
         labels = distinct_outcomes(table.column(str(call.roles.outcome))).cast(pl.String).to_list()
         selection = (
             []
@@ -168,7 +167,6 @@ def _encode(survey: Survey, signs: list[int], doubts: list[int]) -> str:
 
 
 def _decode(stored: Mapping[str, Any]) -> tuple[Survey, list[int], list[int]]:
-    wilcoxons = [Wilcoxon(*own) for own in stored["leans"]]
     selection = [(name, own) for name, own in stored["selection"]]
-    survey = Survey(stored["fingerprint"], stored["biomarkers"], wilcoxons, stored["labels"], selection)
+    survey = Survey(stored["fingerprint"], stored["biomarkers"], stored["leans"], stored["labels"], selection)
     return survey, stored["signs"], stored["doubts"]

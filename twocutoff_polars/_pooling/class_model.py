@@ -21,7 +21,8 @@ lazy from scipy.special import ndtr, ndtri
 from twocutoff_polars._pooling.shrinkage import Shrunk, shrink
 from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._stats.inference import z_score
-from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
 from twocutoff_polars._stats.scale import (
     Cells,
     LogOdds,
@@ -271,7 +272,7 @@ def _trust(size: Floats | float, share: Floats | float) -> Floats:
 
 
 def _at(own: Ranked, share: float) -> float:
-    return float(own.values[min(own.count_within(share), len(own) - 1)])
+    return float(own.values[min(own.count_within(np.array([share])).item(), len(own) - 1)])
 
 
 def _evened_in_ties(values: Floats, cells: Cells) -> Floats:

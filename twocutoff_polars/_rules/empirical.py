@@ -1,7 +1,7 @@
 """Cutoffs that are empirical quantiles of the cases and the controls, or that meet a predictive value."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from twocutoff_polars._stats.quantiles import (
     rate_limits,
     sample_predictive_cutoff,
 )
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.resampling import one_row_per_subject
-from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, Samples
 from twocutoff_polars._stats.variance import Tails, design_effect_at, design_effect_of
 
 _Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share
@@ -87,54 +88,56 @@ class Empirical(Rule):
             text += " in the population, on average, by counting one unseen error beyond each (the type 6 quantile)"
         return text + "." if self.predictive else text + ". Any cutoffs that crossed were replaced by their midpoint."
 
-    def solve(self, sample: Sample) -> Cutoffs:
-        if not all(map(len, sample.classes)):
-            return Cutoffs(flags=("too_few",))
-        if self.confidence is not None:
-            sample = one_row_per_subject(sample, self.seed)
-        cutoffs = self._of_classes(*sample.classes)
-        return cutoffs.flagged("small_sample") if self._is_small(sample, cutoffs) else cutoffs
+    def solve(self, samples: Samples) -> Cutoffs:
+        if self.confidence is not None and samples.rows.subject is not None:
+            chosen = [replace(one_row_per_subject(one, self.seed), subject=None) for one in samples]
+            return self.derive(Samples.joined(chosen))
+        cutoffs = self._of_classes(*samples.classes)
+        return cutoffs.flagged(unreachable=cutoffs.infinite, small_sample=self._is_small(samples, cutoffs))
 
-    def exact_limits(self, sample: Sample, level: float) -> Floats:
-        cases, controls = sample.classes
-        if not len(cases) or not len(controls):
-            return np.full((2, 2), np.nan)
-        plain = sample.subject is None and cases.is_even and controls.is_even
-        if self.sens_target and self.spec_target and plain:  # which needs no `Tails`
-            rule_out = quantile_interval(cases, self.sens_target, level)
-            rule_in = quantile_interval(controls.mirrored(), self.spec_target, level)
-        else:
-            tails = Tails.of(cases, controls)
-            rule_out = _limits(tails, self._rule_out, level, sample, CASE)
-            rule_in = _limits(tails.mirrored(), self._rule_in, level, sample, CONTROL)
-        limits = np.array([rule_out, (-rule_in[1], -rule_in[0])])
+    def exact_limits(self, samples: Samples, level: float) -> Floats:
+        (cases, controls), limits = samples.classes, np.empty((len(samples), 2, 2))
+        plain = cases.even & controls.even & (samples.rows.subject is None and not self.predictive)
+        if self.sens_target and self.spec_target:  # order statistics, which are all that plain rows need
+            limits[:, 0] = quantile_interval(cases, self.sens_target, level)
+            limits[:, 1] = quantile_interval(controls.mirrored(), self.spec_target, level)
+        for group in np.flatnonzero(~plain).tolist():
+            sample, tails = samples[group], Tails.of(cases.group(group), controls.group(group))
+            limits[group, 0] = _limits(tails, self._rule_out, level, sample, CASE)
+            limits[group, 1] = _limits(tails.mirrored(), self._rule_in, level, sample, CONTROL)
+        limits[:, 1] = -limits[:, 1, ::-1]
         for end in (0, 1):  # the limits of crossed cutoffs merge, as the cutoffs do
-            merged = Cutoffs(*limits[:, end]).merged()
-            limits[:, end] = merged.rule_out, merged.rule_in
+            limits[:, :, end] = Cutoffs(limits[:, 0, end], limits[:, 1, end]).merged().pairs
         return limits
 
     def _of_classes(self, cases: Ranked, controls: Ranked) -> Cutoffs:
-        def rule_out(limit: float = math.inf) -> float:
-            return self._side(cases, controls, self._rule_out, limit)
+        def up_to(limits: Cutoffs) -> Cutoffs:
+            return Cutoffs(
+                self._side(cases, controls, self._rule_out, limits.rule_out),
+                -self._side(controls.mirrored(), cases.mirrored(), self._rule_in, -limits.rule_in),
+            )
 
-        def rule_in(limit: float = -math.inf) -> float:
-            return -self._side(controls.mirrored(), cases.mirrored(), self._rule_in, -limit)
-
-        cutoffs = Cutoffs(rule_out(), rule_in()).merged()
-        if cutoffs.flags and self.predictive:
+        endless = np.full(len(cases.groups), np.inf)
+        cutoffs = up_to(Cutoffs(endless, -endless)).merged()
+        if self.predictive and (crossed := cutoffs.flags["single_cutoff"]).any():
             # A smaller zone need not keep its predictive value, so each side is solved again up to the midpoint.
-            low, high = rule_out(cutoffs.rule_out), rule_in(cutoffs.rule_in)
-            cutoffs = cutoffs if low == high else Cutoffs(low, high)
-        return cutoffs.flagged("unreachable") if math.isinf(cutoffs.rule_in - cutoffs.rule_out) else cutoffs
+            again = up_to(Cutoffs(*np.where(crossed, cutoffs.rule_out, [endless, -endless])))
+            return again.flagged(single_cutoff=crossed & (again.rule_out == again.rule_in))
+        return cutoffs
 
-    def _side(self, kept: Ranked, cleared: Ranked, goal: _Goal, limit: float) -> float:
-        rate, predictive, prevalence = goal
+    def _side(self, kept: Ranked, cleared: Ranked, goal: _Goal, limits: Floats) -> Floats:
+        (rate, predictive, prevalence), estimator = goal, ESTIMATORS[self.estimator]
         if rate is None:
             assert predictive is not None
-            return ESTIMATORS[self.estimator].predictive_cutoff(kept, cleared, predictive, prevalence, limit)
+            return np.array(
+                [
+                    estimator.predictive_cutoff(kept.group(group), cleared.group(group), predictive, prevalence, limit)
+                    for group, limit in enumerate(limits.tolist())
+                ]
+            )
         if self.confidence is not None:
             return highest_guaranteeing(kept, rate, self.confidence)
-        return min(ESTIMATORS[self.estimator].quantile(kept, rate), limit)
+        return np.minimum(estimator.quantile(kept, rate), limits)
 
 
 def _limits(tails: Tails, goal: _Goal, level: float, sample: Sample, kept: int) -> tuple[float, float]:

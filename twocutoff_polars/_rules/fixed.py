@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from twocutoff_polars._errors import check_choice
 from twocutoff_polars._rules.base import Cutoffs, Rule
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.sample import Samples
 
 CLOSED = ("both", "left", "right", "none", "positive")
 
@@ -39,6 +41,6 @@ class Fixed(Rule):
     def describe(self, values: str) -> str:
         return f"The cutoffs on the {values} were given, and were not derived in this analysis."
 
-    def solve(self, sample: Sample) -> Cutoffs:
+    def solve(self, samples: Samples) -> Cutoffs:
         """No sample yields them: `classify` looks them up."""
-        return Cutoffs(flags=("no_cutoffs",))
+        return Cutoffs.gathered(len(samples), []).flagged(no_cutoffs=np.ones(len(samples), bool))

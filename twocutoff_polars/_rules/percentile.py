@@ -10,7 +10,8 @@ from twocutoff_polars._rules.base import FEWEST, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.proportions import METRICS, estimates, tabulate
 from twocutoff_polars._stats.quantiles import quantile
-from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import Sample, Samples
 
 _LOW_ACCURACY = 0.80  # the default targets of the sens/spec rule, since this one has none
 _PROMISES = [METRICS.index("rule_out_sensitivity"), METRICS.index("rule_in_specificity")]
@@ -49,22 +50,28 @@ class Percentile(Rule):
         low: Mask = np.any(estimates(tables)[:, _PROMISES] < _LOW_ACCURACY, axis=1)
         return {"low_accuracy": low}
 
-    def solve(self, sample: Sample) -> Cutoffs:
+    def has_enough(self, samples: Samples) -> Mask:
+        assert samples.rows.risk is not None
+        return samples.groups.count(~np.isnan(samples.rows.risk)) > 0
+
+    def solve(self, samples: Samples) -> Cutoffs:
+        rule_out, rule_in, fallback, crossed = np.array(samples.each(self._of_group)).T
+        return Cutoffs(rule_out, rule_in, {"fallback": fallback > 0, "crossed": crossed > 0})
+
+    def _of_group(self, sample: Sample) -> tuple[float, float, bool, bool]:
+        """The cutoffs, whether they are the fallback's, and whether that is because the rule's own crossed."""
         marker, risk = sample.marker, sample.risk
-        if risk is None or np.isnan(risk).all():
-            return Cutoffs(flags=("too_few",))
+        assert risk is not None
         low, high = (
             Ranked.of(marker, sample.weight, own) for own in (risk < self.low_thresh, risk >= self.high_thresh)
         )
-        flags: tuple[str, ...] = ("fallback",)
-        if min(len(low), len(high)) >= FEWEST:
+        if enough := min(len(low), len(high)) >= FEWEST:
             rule_out = _off_the_floor(marker, quantile(low, self.low_quantile))
             rule_in = -_off_the_floor(-marker, -quantile(high, self.high_quantile))
             if rule_out <= rule_in:
-                return Cutoffs(rule_out, rule_in)
-            flags = ("crossed", "fallback")
+                return rule_out, rule_in, False, False
         everyone = Ranked.of(marker, sample.weight, np.ones(len(marker), bool))
-        return Cutoffs(quantile(everyone, 0.05), quantile(everyone, 0.95), flags)
+        return quantile(everyone, 0.05), quantile(everyone, 0.95), True, enough
 
 
 def _off_the_floor(marker: Floats, cutoff: float) -> float:

@@ -5,17 +5,17 @@ left, among the people in the gray zone. By Tukey's rule for blocks, each error 
 stands for 1/(n + 1) of the class, however the tests correlate.
 """
 
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from twocutoff_polars._errors import check_choice, check_proportion
-from twocutoff_polars._rules.base import Cutoffs, Rule, percent
+from twocutoff_polars._rules.base import SECOND, Cutoffs, Rule, percent
 from twocutoff_polars._rules.empirical import Empirical
 from twocutoff_polars._runtime.arrays import Floats, Mask
 from twocutoff_polars._stats.quantiles import SHORTFALL, population_quantile
-from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, Samples
 from twocutoff_polars._stats.values import distinct, storable, sums_by
 from twocutoff_polars._stats.variance import effective_rows
 
@@ -63,44 +63,59 @@ class Reflex(Rule):
             "represented by people with the same diagnosis and a similar first result."
         )
 
-    def exact_limits(self, sample: Sample, level: float) -> Floats:
-        return self._first.exact_limits(sample, level)
+    def exact_limits(self, samples: Samples, level: float) -> Floats:
+        return self._first.exact_limits(samples, level)
 
-    def solve(self, sample: Sample) -> Cutoffs:
-        first = self._first.derive(sample)
-        if math.isnan(first.rule_out):
-            return first
-        flags = [flag for flag in first.flags if flag != "small_sample"]  # that is judged by the pathway's targets
-        flags += ["small_sample"] if self._is_small(sample, first) else []
-        if first.rule_out == first.rule_in and first.rule_out not in sample.marker:  # nobody needs the second test
-            return replace(first, flags=tuple(flags), second=(-math.inf, math.inf))
+    def solve(self, samples: Samples) -> Cutoffs:
+        first, (cases, controls) = self._first.derive(samples), samples.classes
+        low, high = map(samples.groups.on_rows, (first.rule_out, first.rule_in))
+        gray = samples.take((low <= samples.rows.marker) & (samples.rows.marker <= high))
+        tested = Samples.joined([_tested(one) for one in gray])
+        (gray_cases, gray_controls), both = tested.classes, tested.smaller_class > 0
+        second = Cutoffs(np.full(len(both), -np.inf), np.full(len(both), np.inf))
+        if both.any():
+            second.rule_out[both] = self._second_rule_out(
+                gray_cases.only(both), cases.only(both), first.rule_out[both], self.sens_target
+            )
+            second.rule_in[both] = -self._second_rule_out(
+                gray_controls.only(both).mirrored(),
+                controls.only(both).mirrored(),
+                -first.rule_in[both],
+                self.spec_target,
+            )
+        assert gray.rows.second is not None
+        rule_out, rule_in = storable(second.merged().pairs, gray.rows.second, gray.groups).T
+        values, groups = tested.rows.marker, tested.groups
+        settled = np.minimum(
+            groups.count(values < groups.on_rows(rule_out)), groups.count(values > groups.on_rows(rule_in))
+        )
+        flags = {
+            **first.flags,
+            "small_sample": self._is_small(samples, first),  # by the pathway's targets
+            "second_unreachable": (first.rule_out < first.rule_in)
+            & (second.infinite | (settled == 0) & _is_piled(tested)),
+            "second_extrapolated": np.array([_mostly_beyond(one) for one in gray], bool),
+        }
+        return Cutoffs(first.rule_out, first.rule_in, flags, dict(zip(SECOND, (rule_out, rule_in), strict=True)))
 
-        gray = sample.take((first.rule_out <= sample.marker) & (sample.marker <= first.rule_in))
-        tested, (cases, controls) = _tested(gray), sample.classes
-        gray_cases, gray_controls = tested.classes
-        second = Cutoffs(
-            self._second_rule_out(gray_cases, cases, first.rule_out, self.sens_target),
-            -self._second_rule_out(gray_controls.mirrored(), controls.mirrored(), -first.rule_in, self.spec_target),
-        ).merged()
-        flags += ["second_unreachable"] if math.isinf(second.rule_in - second.rule_out) else []
-        flags += ["second_extrapolated"] if _mostly_beyond(gray) else []
-        assert gray.second is not None
-        return replace(first, flags=tuple(flags), second=storable(second.rule_out, second.rule_in, gray.second))
-
-    def _second_rule_out(self, gray: Ranked, cases: Ranked, first: float, target: float) -> float:
+    def _second_rule_out(self, gray: Ranked, cases: Ranked, first: Floats, target: float) -> Floats:
         """From the `gray` cases' second results, given all `cases` and their `first` cutoff. -∞ if no error is left."""
-        if not len(gray):
-            return -math.inf
-        one = cases.total / len(cases)
-        blocks, below = cases.total + one, float(cases.below(np.array([first]))[0])
-        spent = (1 - self._of_first(target)) * blocks
-        if not below or first in cases.values:  # a cutoff on the lowest case may lose more, and one on a tie less
-            spent = below + one
-        lost = ((1 - target) * blocks - spent) / (gray.total + one)  # as a share of the gray zone's cases
+        one = cases.totals / cases.sizes
+        blocks, below = cases.totals + one, cases.below(first)
+        # A cutoff on the lowest case may lose more than it was allowed, and one on a tie less.
+        on_a_case = (below == 0) | (cases.count_below(first, "right") > cases.count_below(first))
+        spent = np.where(on_a_case, below + one, (1 - self._of_first(target)) * blocks)
+        lost = ((1 - target) * blocks - spent) / (gray.totals + one)  # as a share of the gray zone's cases
         least = 1 / (effective_rows(gray) + 1)  # what even the lowest of them loses
-        if (least - lost) * gray.total / cases.total > SHORTFALL:
-            return -math.inf
-        return population_quantile(gray, min(max(1 - lost, 0), 1))
+        too_few = (least - lost) * gray.totals / cases.totals > SHORTFALL
+        return np.where(too_few, -np.inf, population_quantile(gray, (1 - lost).clip(0, 1)))
+
+
+def _is_piled(tested: Samples) -> Mask:
+    """Where a tenth of the results are tied at one end, so that a cutoff there has nobody beyond it."""
+    values, groups = tested.rows.marker, tested.groups
+    ends = (groups.on_rows(groups.reduce(end, values, 0.0)) for end in (np.minimum, np.maximum))
+    return np.maximum(*(groups.count(values == end) for end in ends)) > np.maximum(groups.sizes / 10, 1)
 
 
 def _tested(gray: Sample) -> Sample:

@@ -1,15 +1,16 @@
 """Cutoffs from risk thresholds that meet a sensitivity and a specificity, mapped to the marker."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from twocutoff_polars._errors import check_choice, check_proportion, check_switch
 from twocutoff_polars._rules.base import ESTIMATORS, FEWEST, Cutoffs, Rule, percent
-from twocutoff_polars._runtime.arrays import Floats
+from twocutoff_polars._runtime.arrays import Floats, Mask
 from twocutoff_polars._stats.quantiles import sample_quantile
-from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, Samples
 from twocutoff_polars._stats.smoothing import Curve, risk_curve
 from twocutoff_polars._stats.values import storable
 
@@ -54,46 +55,61 @@ class SensSpec(Rule):
             "Any cutoffs that crossed were replaced by their midpoint."
         )
 
-    def solve(self, sample: Sample) -> Cutoffs:
-        assert sample.risk is not None
-        by_risk = sample.of_risk()
-        if min(map(len, by_risk.classes)) < FEWEST:
-            return Cutoffs(flags=("too_few",))
-        thresholds, empirical = self._meeting_targets(by_risk, "sample"), self._meeting_targets(sample, self.estimator)
-        extras = dict(zip(self.columns, storable(*thresholds, by_risk.marker), strict=True))
-        if sample.borrowed:  # a site's own curve would be noisier than these, so equal quantiles are matched
-            return Cutoffs(*empirical, extras=extras).merged()
-        scored = sample if len(by_risk) == len(sample) else sample.take(~np.isnan(sample.risk))
-        curve = risk_curve(scored, self.literal or np.array_equal(scored.marker, by_risk.marker))
-        (cases, controls), (case_risks, control_risks) = sample.classes, by_risk.classes
-        rule_out = self._mapped(curve, cases, case_risks, self.sens_target)
-        rule_in = -self._mapped(curve.mirrored(), controls.mirrored(), control_risks.mirrored(), self.spec_target)
-        flags: tuple[str, ...] = ("isotonic",) if curve.isotonic else ()
-        if self.enforce_targets and (rule_out > empirical[0] or rule_in < empirical[1]):
-            rule_out, rule_in, flags = min(rule_out, empirical[0]), max(rule_in, empirical[1]), (*flags, "widened")
+    def has_enough(self, samples: Samples) -> Mask:
+        if samples.borrowed_risk:
+            return np.ones(len(samples), bool)
+        rows = samples.rows
+        assert rows.risk is not None
+        usable = ~np.isnan(rows.risk) & (rows.label_weight_or_ones() > 0)
+        cases, controls = (samples.groups.count(usable & (rows.outcome == label)) for label in (CASE, CONTROL))
+        return np.minimum(cases, controls) >= FEWEST
+
+    def solve(self, samples: Samples) -> Cutoffs:
+        assert samples.rows.risk is not None
+        by_risk = samples.of_risk()
+        thresholds, empirical = self._meeting_targets(by_risk, "sample"), self._meeting_targets(samples, self.estimator)
+        extras = dict(zip(self.columns, storable(thresholds.pairs, by_risk.rows.marker, by_risk.groups).T, strict=True))
+        if samples.borrowed:  # a site's own curve would be noisier than these, so equal quantiles are matched
+            return replace(empirical, extras=extras).merged()
+        curves = samples.take(~np.isnan(samples.rows.risk)).each(self._curve)
+        (cases, controls), (case_risks, control_risks) = samples.classes, by_risk.classes
+        mirrored = [curve.mirrored() for curve in curves]
+        rule_out = self._mapped(curves, cases, case_risks, self.sens_target)
+        rule_in = -self._mapped(mirrored, controls.mirrored(), control_risks.mirrored(), self.spec_target)
+        flags = {"isotonic": np.array([curve.isotonic for curve in curves], bool)}
+        if self.enforce_targets:
+            flags["widened"] = (rule_out > empirical.rule_out) | (rule_in < empirical.rule_in)
+            rule_out, rule_in = np.minimum(rule_out, empirical.rule_out), np.maximum(rule_in, empirical.rule_in)
         found = Cutoffs(rule_out, rule_in, flags, extras).merged()
-        if self.enforce_targets and self._is_small(sample, found):
-            found = found.flagged("small_sample")
-        if rule_out > rule_in and not self.literal:
-            single = _off_the_values(found.rule_out, rule_out, sample.marker)
-            return replace(found, rule_out=single, rule_in=single)
+        if self.enforce_targets:
+            found = found.flagged(small_sample=self._is_small(samples, found))
+        for group in () if self.literal else np.flatnonzero(rule_out > rule_in).tolist():
+            values = samples.rows.marker[samples.groups[group]]
+            found.rule_out[group] = found.rule_in[group] = _off_the_values(
+                found.rule_out[group], rule_out[group], values
+            )
         return found
 
-    def _mapped(self, curve: Curve, values: Ranked, risks: Ranked, target: float) -> float:
-        """The rule-out cutoff of a target. Where the curve never meets the threshold, the values give it."""
-        threshold = sample_quantile(risks, target)
-        mapped = curve.first_reaching(threshold)
-        if self.literal:
-            return sample_quantile(values, target) if math.isnan(mapped) else mapped
-        if math.isnan(mapped):
-            mapped = -math.inf if threshold < curve.risk[0] else float(curve.marker[-1])
-        # Targets from here on lie below the curve. A looser one must not rule out fewer people than they do.
-        off_the_curve = 1 - float(risks.below(curve.risk[:1])[0]) / risks.total + 1e-9
-        return max(mapped, sample_quantile(values, max(target, off_the_curve))) if off_the_curve <= 1 else mapped
+    def _curve(self, sample: Sample) -> Curve:
+        assert sample.risk is not None
+        return risk_curve(sample, self.literal or np.array_equal(sample.marker, sample.risk))
 
-    def _meeting_targets(self, sample: Sample, estimator: str) -> tuple[float, float]:
-        (cases, controls), quantile = sample.classes, ESTIMATORS[estimator].quantile
-        return quantile(cases, self.sens_target), -quantile(controls.mirrored(), self.spec_target)
+    def _mapped(self, curves: Sequence[Curve], values: Ranked, risks: Ranked, target: float) -> Floats:
+        """The rule-out cutoffs of a target. Where a curve never meets the threshold, the values give it."""
+        thresholds = sample_quantile(risks, target)
+        mapped = np.array(list(map(Curve.first_reaching, curves, thresholds.tolist(), strict=True)))
+        if self.literal:
+            return np.where(np.isnan(mapped), sample_quantile(values, target), mapped)
+        lowest_risk, last_marker = np.array([(curve.risk[0], curve.marker[-1]) for curve in curves]).T
+        mapped = np.where(np.isnan(mapped), np.where(thresholds < lowest_risk, -np.inf, last_marker), mapped)
+        # Targets from here on lie below the curve. A looser one must not rule out fewer people than they do.
+        off_the_curve = 1 - risks.below(lowest_risk) / risks.totals + 1e-9
+        strictest = sample_quantile(values, off_the_curve.clip(target, 1))
+        return np.where(off_the_curve <= 1, np.maximum(mapped, strictest), mapped)
+
+    def _meeting_targets(self, samples: Samples, estimator: str) -> Cutoffs:
+        (cases, controls), quantile = samples.classes, ESTIMATORS[estimator].quantile
+        return Cutoffs(quantile(cases, self.sens_target), -quantile(controls.mirrored(), self.spec_target))
 
 
 def _off_the_values(cutoff: float, limit: float, values: Floats) -> float:

@@ -1,6 +1,5 @@
 """One cutoff, which leaves nobody Indeterminate."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +8,8 @@ from twocutoff_polars._errors import OptionError, check_choice, check_proportion
 from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.quantiles import rate_limits, sample_quantile
-from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, Samples
 from twocutoff_polars._stats.values import STORED_DIGITS
 from twocutoff_polars._stats.variance import Tails, design_effect_at
 
@@ -56,40 +56,40 @@ class Single(Rule):
             goal = "has the highest sum of sensitivity and specificity (Youden's index)"
         return f"The one cutoff is the value of the {values} that {goal}. A value on it is Positive."
 
-    def derive(self, sample: Sample) -> Cutoffs:
+    def derive(self, samples: Samples) -> Cutoffs:
         """Rounding moves the two ends apart. The lower one keeps a value that lay on the cutoff Positive."""
-        found = super().derive(sample)
+        found = super().derive(samples)
         return replace(found, rule_in=found.rule_out)
 
-    def solve(self, sample: Sample) -> Cutoffs:
-        cases, controls = sample.classes
-        if not len(cases) or not len(controls):
-            return Cutoffs(flags=("too_few",))
-        quantile = ESTIMATORS[self.estimator].quantile
+    def solve(self, samples: Samples) -> Cutoffs:
+        (cases, controls), quantile = samples.classes, ESTIMATORS[self.estimator].quantile
         if self.sens_target:
             cutoff = quantile(cases, self.sens_target)
         elif self.spec_target:
-            past_a_control = _next_above(-sample_quantile(controls.mirrored(), self.spec_target), sample)
-            cutoff = max(past_a_control, -quantile(controls.mirrored(), self.spec_target))
+            past_a_control = _next_above(-sample_quantile(controls.mirrored(), self.spec_target), samples)
+            cutoff = np.maximum(past_a_control, -quantile(controls.mirrored(), self.spec_target))
         else:
-            cutoff = _youden(cases, controls)
-        cutoffs = Cutoffs(cutoff, cutoff, ("unreachable",) if math.isinf(cutoff) else ())
-        return cutoffs.flagged("small_sample") if self._is_small(sample, cutoffs) else cutoffs
+            cutoff = np.array([_youden(cases.group(group), controls.group(group)) for group in range(len(samples))])
+        cutoffs = Cutoffs(cutoff, cutoff)
+        return cutoffs.flagged(unreachable=cutoffs.infinite, small_sample=self._is_small(samples, cutoffs))
 
-    def exact_limits(self, sample: Sample, level: float) -> Floats:
+    def exact_limits(self, samples: Samples, level: float) -> Floats:
         """Youden's cutoff gets none. It is the place of a flat maximum, for which the bootstrap does not hold."""
-        cases, controls = sample.classes
-        lower = upper = math.nan
-        if len(cases) and len(controls):
-            tails = Tails.of(cases, controls)
-            if self.sens_target:
-                effect = design_effect_at(sample, CASE, self.sens_target)
-                lower, upper = rate_limits(tails, self.sens_target, level, effect)
-            elif self.spec_target:
-                effect = design_effect_at(sample, CONTROL, self.spec_target)
-                mirrored = rate_limits(tails.mirrored(), self.spec_target, level, effect)
-                lower, upper = -mirrored[1], _next_above(-mirrored[0], sample)
-        return np.array([(lower, upper), (lower, upper)])
+        limits = np.full((len(samples), 2), np.nan)
+        if self.sens_target:
+            limits[:] = [_rate_limits(one, CASE, self.sens_target, level) for one in samples]
+        elif self.spec_target:
+            lower, upper = -np.array([_rate_limits(one, CONTROL, self.spec_target, level) for one in samples]).T[::-1]
+            limits[:, 0], limits[:, 1] = lower, _next_above(upper, samples)
+        return np.stack([limits, limits], axis=1)
+
+
+def _rate_limits(sample: Sample, kept: int, target: float, level: float) -> tuple[float, float]:
+    """For the class that is `kept`. Those for the controls are mirrored."""
+    tails = Tails.of(*sample.classes)
+    return rate_limits(
+        tails if kept == CASE else tails.mirrored(), target, level, design_effect_at(sample, kept, target)
+    )
 
 
 def _youden(cases: Ranked, controls: Ranked) -> float:
@@ -98,7 +98,10 @@ def _youden(cases: Ranked, controls: Ranked) -> float:
     return float(cases.values[index >= index.max() - _TIE][-1])
 
 
-def _next_above(value: float, sample: Sample) -> float:
-    """The lowest value of a case or a control that, as a stored cutoff, leaves `value` Negative; else infinity."""
-    clear = value + abs(value) * _LAST_DIGITS
-    return float(min(own.values.min(where=own.values > clear, initial=math.inf) for own in sample.classes))
+def _next_above(values: Floats, samples: Samples) -> Floats:
+    """The lowest value of a case or a control that, as a stored cutoff, leaves `values` Negative; else infinity."""
+    clear, lowest = values * (1 + np.sign(values) * _LAST_DIGITS), np.full(len(values), np.inf)
+    for own in samples.classes:
+        place = own.count_below(clear, "right")
+        lowest = np.where(place < own.sizes, np.minimum(lowest, own.at(np.minimum(place, own.sizes - 1))), lowest)
+    return lowest

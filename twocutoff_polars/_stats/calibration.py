@@ -14,7 +14,8 @@ from twocutoff_polars._runtime.arrays import Floats, Mask, expit
 from twocutoff_polars._stats.inference import ratio, wald
 from twocutoff_polars._stats.logistic import fit_with_offset
 from twocutoff_polars._stats.proportions import Counts
-from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED, Sample
 from twocutoff_polars._stats.smoothing import by_marker, loess
 from twocutoff_polars._stats.values import sums_by, tie_starts
 from twocutoff_polars._stats.variance import Subjects

@@ -51,7 +51,7 @@ class Contrast:
             observed = np.array([np.square(of_first).sum(), np.square(of_second).sum()])
             people = both._effective_people()
             parts = _floored_variances(observed, (a, b), people[:, :2]) + [
-                unseen_variance(own) for own in both._samples
+                unseen_variance(*own.classes).item() for own in both._samples
             ]
             variance += (parts - observed).sum()
             if parts.any():

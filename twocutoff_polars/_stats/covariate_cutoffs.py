@@ -14,12 +14,13 @@ lazy from scipy.special import log_ndtr
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, thinned
 from twocutoff_polars._stats.empirical_bayes import mackay_variance
-from twocutoff_polars._stats.sample import CASE, CONTROL, Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
 from twocutoff_polars._stats.scale import Cells, LogOdds, Scale, choose_scale, detection_limits, sorted_into
 from twocutoff_polars._stats.values import sums_by
 from twocutoff_polars._stats.variance import worst_design_effect
 
-Quantile = Callable[[Ranked, float], float]  # the value with this share of a class at or above it
+Quantile = Callable[[Ranked, float], Floats]  # the value with this share of a class at or above it
 
 # The bands. These keep the table short enough for a laboratory to print.
 _MOST_BANDS = {1: 14, 2: 10, 3: 8}  # of a numeric column, by the number of columns
@@ -310,7 +311,7 @@ def _side(
         shift = total / np.maximum(size, 1e-9)
         lowered = np.minimum(lowered, np.expand_dims(shift, [other for other in range(mean.ndim) if other != axis]))
     cases = Ranked.of(residuals - lowered[cell], sample.label_weight, is_case)
-    return mean + spread * (lowered + quantile(cases, target))
+    return mean + spread * (lowered + quantile(cases, target).item())
 
 
 def _printable(scaled: Floats, scale: Scale, sd: float) -> Floats:

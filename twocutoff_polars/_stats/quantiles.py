@@ -1,5 +1,7 @@
 """Quantiles as cutoffs, and their confidence limits. Each function is written for the rule-out side.
 
+Those that give arrays take many groups at once, each with a value. Those that give numbers take one group.
+
 The limits are order statistics where rows weigh the same. Otherwise they invert a score test: they enclose the cutoffs
 at which it cannot tell the metric from its target.
 """
@@ -11,9 +13,9 @@ from functools import lru_cache
 import numpy as np
 lazy from scipy.special import betaincc
 
-from twocutoff_polars._runtime.arrays import Floats
-from twocutoff_polars._stats.inference import z_score
-from twocutoff_polars._stats.sample import Ranked
+from twocutoff_polars._runtime.arrays import Floats, Mask
+from twocutoff_polars._stats.inference import ratio, z_score
+from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.values import distinct, rank_edges, tie_starts
 from twocutoff_polars._stats.variance import Tails, with_pseudo_observation
 
@@ -38,12 +40,13 @@ def quantile(own: Ranked, share: float) -> float:
     return float(low + part * (high - low))
 
 
-def sample_quantile(cases: Ranked, share: float) -> float:
-    """The largest value with at least `share` of `cases` at or above it."""
-    return float(cases.values[_cases_lost(cases, share)])
+def sample_quantile(cases: Ranked, share: Floats | float) -> Floats:
+    """For each group, the largest value with at least `share` of `cases` at or above it."""
+    lost = cases.count_within((1 - share + _ROUNDING) * cases.totals)
+    return cases.at(np.minimum(lost, cases.sizes - 1))
 
 
-def population_quantile(cases: Ranked, share: float) -> float:
+def population_quantile(cases: Ranked, share: Floats | float) -> Floats:
     """The value that has `share` of the population at or above it, on average. It is never above `sample_quantile`.
 
     This is Hyndman and Fan's type 6: the k-th of n values has k/(n + 1) of the population below it. Under weights, k is
@@ -51,44 +54,42 @@ def population_quantile(cases: Ranked, share: float) -> float:
     were sampled more thinly than that value, a case among them may have been missed, and room is left for part of one.
     """
     value, step = _type_6(cases, share)
-    thinner = _weight_of_one(value, cases) - step
-    return _type_6(cases, min(share + _MISSED * thinner / cases.total, 1))[0] if thinner > 0 else value
+    thinner = np.maximum(_weight_of_one(value, cases) - step, 0)
+    return _type_6(cases, np.minimum(share + _MISSED * thinner / cases.totals, 1))[0] if thinner.any() else value
 
 
-def _type_6(cases: Ranked, share: float) -> tuple[float, float]:
+def _type_6(cases: Ranked, share: Floats | float) -> tuple[Floats, Floats]:
     """The quantile, and the weight of the case at it or just above it."""
     value = sample_quantile(cases, share)
-    first, end = (int(cases.values.searchsorted(value, side)) for side in ("left", "right"))
-    below, through = cases.mass(np.array([first, end])).tolist()
-    step = (through - below) / (end - first)  # tied values share their weight, so that their order cannot matter
-    part = ((1 - share) * cases.total * (1 + 1 / len(cases)) - below) / step
-    if first == 0 or part > 1 - _ROUNDING:
-        return value, step
-    previous = float(cases.values[first - 1])
-    return previous + max(part, 0) * (value - previous), step
+    first, end = cases.count_below(value), cases.count_below(value, "right")
+    below = cases.mass(first)
+    step = (cases.mass(end) - below) / (end - first)  # tied values share their weight, so their order cannot matter
+    part = ((1 - share) * cases.totals * (1 + 1 / cases.sizes) - below) / step
+    previous = cases.at(np.maximum(first - 1, 0))
+    return np.where(part > 1 - _ROUNDING, value, previous + np.maximum(part, 0) * (value - previous)), step
 
 
-def _weight_of_one(cutoff: float, cases: Ranked) -> float:
+def _weight_of_one(cutoffs: Floats, cases: Ranked) -> Floats:
     """What a case up to the cutoff is expected to weigh, judging by both classes. 0 if weights are even."""
     if cases.other_class is None:
-        return 0
-    return float(Tails.of(cases, cases.other_class).below(np.array([np.nextafter(cutoff, np.inf)]))[2][0, 1])
+        return np.zeros(len(cutoffs))
+    expected = Tails.of(cases, cases.other_class).below(np.nextafter(cutoffs, np.inf))[2][:, 1]
+    return np.where(cases.even & cases.other_class.even, 0.0, expected)
 
 
-def too_few_for(share: float, cutoff: float, cases: Ranked) -> bool:
-    """Whether even the lowest case would, on average, have less than `share` of the population above it.
+def too_few_for(share: float, cutoffs: Floats, cases: Ranked) -> Mask:
+    """Where even the lowest case would, on average, have less than `share` of the population above it.
 
     Under weights, the cases count by what one weighs up to the cutoff. Controls show that too, if none was drawn.
     """
-    one = _weight_of_one(cutoff, cases)
-    size = min(len(cases), cases.total / one) if one else len(cases)
+    size: Floats = np.minimum(cases.sizes, ratio(cases.totals, _weight_of_one(cutoffs, cases)))
     return size / (size + 1) < share - SHORTFALL
 
 
-def highest_guaranteeing(cases: Ranked, share: float, confidence: float) -> float:
+def highest_guaranteeing(cases: Ranked, share: float, confidence: float) -> Floats:
     """The largest value with `share` of the population at or above it, at that confidence; else minus infinity."""
-    rank = _safe_rank(len(cases), share, 1 - confidence)
-    return float(cases.values[rank - 1]) if rank else -math.inf
+    rank = np.array([_safe_rank(size, share, 1 - confidence) for size in cases.sizes.tolist()], np.intp)
+    return np.where(rank > 0, cases.at(np.maximum(rank - 1, 0)), -np.inf)
 
 
 def sample_predictive_cutoff(
@@ -112,18 +113,19 @@ def population_predictive_cutoff(
     return max(last + (end - last) / 100, math.nextafter(last, end))
 
 
-def quantile_interval(cases: Ranked, share: float, level: float) -> tuple[float, float]:
-    """Limits for the value that has `share` of the population at or above it. Rows must weigh the same."""
+def quantile_interval(cases: Ranked, share: float, level: float) -> Floats:
+    """Each group's limits for the value that has `share` of the population at or above it. Rows must weigh the same."""
     confidence = 0.5 + level / 2
     lower = highest_guaranteeing(cases, share, confidence)
     upper = -highest_guaranteeing(cases.mirrored(), 1 - share, confidence)
-    return lower, upper
+    return np.column_stack([lower, upper])
 
 
 def rate_limits(tails: Tails, target: float, level: float, effect: float = 1) -> tuple[float, float]:
     """For the cutoff that keeps `target` of the cases, whatever they weigh. `effect` is that of repeat visits."""
-    if tails.cases.is_even and effect == 1:
-        return quantile_interval(tails.cases, target, level)
+    if tails.cases.even.all() and effect == 1:
+        [[lower, upper]] = quantile_interval(tails.cases, target, level).tolist()
+        return lower, upper
     cases, cutoffs = tails.cases, _candidates(tails)
     totals, squares, expected = tails.below(cutoffs)
     lost = _typical_weights(totals, squares, expected)[:, 1]
@@ -146,10 +148,6 @@ def predictive_limits(
     return _not_rejected(
         cutoffs, factor * totals[:, 1] - (1 - target) * size, effect * variance, effect * wrong / 2, level
     )
-
-
-def _cases_lost(cases: Ranked, share: float) -> int:
-    return min(cases.count_within((1 - share + _ROUNDING) * cases.total), len(cases) - 1)
 
 
 def _largest_zone(

@@ -1,6 +1,6 @@
-"""One group's observations, as every statistic takes them, and each class's values in order."""
+"""Observations as every statistic takes them: one group's, or those of many groups together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,79 +8,13 @@ from typing import Any, Self
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask, module_of, to_host
+from twocutoff_polars._runtime.threads import cores, map_on_threads
+from twocutoff_polars._stats.ranked import Ranked, Segments
 
 CASE, CONTROL, UNLABELLED = 1, 0, -1
 LARGEST = 1e30  # no measurement is this large, so the powers of a sample's values cannot overflow
 _COLUMNS = ("marker", "outcome", "subject", "train", "risk", "zone", "weight", "p_verified", "site", "second")
 _MIX = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, as in Fibonacci hashing
-
-
-@dataclass(frozen=True)
-class Ranked:
-    """One class's values in order, with their weights."""
-
-    values: Floats  # ascending
-    weights: Floats | None = None  # positive; None means that each counts once
-    other_class: Ranked | None = None  # under uneven weights, where it shows how thinly each range was sampled
-
-    @classmethod
-    def of(cls, values: Floats, weights: Floats | None, members: Mask) -> Ranked:
-        """The values of the members, in any order. A row without weight is no member."""
-        if weights is None:
-            own = values.compress(members)
-            own.sort()
-            return cls(own)
-        rows = (members & (weights > 0)).nonzero()[0]
-        own = values.take(rows)
-        order = own.argsort()
-        return cls(own.take(order), weights.take(rows).take(order))
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def mirrored(self) -> Ranked:
-        """The negated values. This turns the rule-in side into the rule-out side."""
-        weights = None if self.weights is None else self.weights[::-1]
-        return Ranked(-self.values[::-1], weights, None if self.other_class is None else self.other_class.mirrored())
-
-    @cached_property
-    def _cumulative(self) -> Floats:
-        assert self.weights is not None
-        return _running(self.weights)
-
-    @cached_property
-    def _cumulative_squares(self) -> Floats:
-        assert self.weights is not None
-        return _running(self.weights**2)
-
-    def mass(self, count: Integers) -> Array:
-        """The weight of the lowest `count` values."""
-        return count if self.weights is None else self._cumulative[count]
-
-    def count_within(self, mass: float) -> int:
-        """How many of the lowest values weigh no more than this together."""
-        return int(mass) if self.weights is None else int(self._cumulative.searchsorted(mass, "right")) - 1
-
-    def squares(self, count: Integers) -> Array:
-        """The sum of the squared weights of the lowest `count` values."""
-        return count if self.weights is None else self._cumulative_squares[count]
-
-    @property
-    def total(self) -> float:
-        return float(len(self) if self.weights is None else self._cumulative[-1])
-
-    def below(self, cutoffs: Floats) -> Array:
-        """The weight of the values below each cutoff."""
-        return self.mass(self.values.searchsorted(cutoffs))
-
-    def mean(self, of_rows: Floats) -> float:
-        return float(of_rows.mean() if self.weights is None else np.einsum("i,i", of_rows, self.weights) / self.total)
-
-    @property
-    def is_even(self) -> bool:
-        """Whether all rows weigh the same."""
-        weights = self.weights
-        return weights is None or not len(self) or bool(weights[0] == weights[-1] and weights.min() == weights.max())
 
 
 @dataclass(frozen=True)
@@ -99,8 +33,6 @@ class Sample:
     p_verified: Floats | None = None  # the probability of verification, where that is corrected for
     site: Integers | None = None  # codes from 0, in a sample that pools several
     second: Floats | None = None  # a second test that rises with disease, NaN where it was not done
-    borrowed: tuple[Ranked, Ranked] | None = None  # the classes as all sites show them, in place of these rows' own
-    borrowed_risk: tuple[Ranked, Ranked] | None = None  # likewise, of `risk`
     copied: bool = False  # `subject` marks a resample's copies of a row, and not a person's visits
 
     def __len__(self) -> int:
@@ -131,12 +63,6 @@ class Sample:
         """The sample with a falling marker negated, so that it rises with disease."""
         return self if sign > 0 else replace(self, marker=-self.marker)
 
-    def of_risk(self) -> Self:
-        """The rows that have a risk, with that as their marker."""
-        assert self.risk is not None
-        unscored, by_risk = np.isnan(self.risk), replace(self, marker=self.risk)
-        return replace(by_risk.take(~unscored) if unscored.any() else by_risk, borrowed=self.borrowed_risk)
-
     @property
     def trained(self) -> Mask:
         """Which rows are training rows with an outcome."""
@@ -155,13 +81,7 @@ class Sample:
     @cached_property
     def classes(self) -> tuple[Ranked, Ranked]:
         """The markers of the training cases, and those of the training controls."""
-        if self.borrowed:
-            return self.borrowed
-        outcome = self.outcome if self.train is None else np.where(self.train, self.outcome, np.int8(UNLABELLED))
-        cases, controls = (Ranked.of(self.marker, self.label_weight, outcome == label) for label in (CASE, CONTROL))
-        if cases.is_even and controls.is_even:
-            return cases, controls
-        return replace(cases, other_class=controls), replace(controls, other_class=cases)
+        return Samples(self, Segments.whole(len(self))).classes
 
     def without_even_weights(self) -> Self:
         """Weights that are all the same are no weights."""
@@ -233,6 +153,96 @@ class Sample:
         return row_hash([self.outcome + 2, *parts])
 
 
+@dataclass(frozen=True)
+class Samples:
+    """Many groups' samples, in columns that hold their rows group by group."""
+
+    rows: Sample
+    groups: Segments
+    borrowed: tuple[Ranked, Ranked] | None = None  # the classes as all sites show them, in place of these rows' own
+    borrowed_risk: tuple[Ranked, Ranked] | None = None  # likewise, of the risk
+
+    @classmethod
+    def of(cls, rows: Sample, sizes: Integers) -> Samples:
+        """Weights that are all the same in a group are no weights."""
+        groups = Segments(sizes)
+        if rows.weight is not None and not (uneven := groups.varies(rows.weight)).all():
+            rows = replace(rows, weight=np.where(groups.marked(uneven), rows.weight, 1.0) if uneven.any() else None)
+        return cls(rows, groups)
+
+    @classmethod
+    def joined(cls, samples: Sequence[Sample]) -> Samples:
+        return cls.of(replace(Sample.joined(samples), site=None), np.array([len(one) for one in samples]))
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, group: int) -> Sample:
+        return self.rows.take(self.groups[group]).without_even_weights()
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self.rows.take(rows).without_even_weights() for rows in self.groups)
+
+    @property
+    def threads(self) -> int:
+        """Those worth using. Work on a large group is mostly NumPy's, which threads can share."""
+        return cores() if len(self.rows) > 20_000 * len(self) else 1
+
+    def each[R](self, function: Callable[[Sample], R]) -> list[R]:
+        return map_on_threads(lambda group: function(self[group]), range(len(self)), self.threads)
+
+    def take(self, rows: Mask) -> Samples:
+        """The same groups, with only these rows."""
+        return self if rows.all() else Samples.of(self.rows.take(rows), self.groups.count(rows))
+
+    def only(self, groups: Mask) -> Samples:
+        if groups.all():
+            return self
+        rows, sizes = self.rows.take(self.groups.marked(groups)), self.groups.sizes[groups]
+        classes, of_risk = (own and _only(own, groups) for own in (self.borrowed, self.borrowed_risk))
+        some = Samples(rows, Segments(sizes), classes, of_risk)
+        if "classes" in vars(self):  # they are sorted already
+            vars(some)["classes"] = _only(self.classes, groups)
+        return some
+
+    def oriented(self, signs: Integers) -> Samples:
+        """With each falling marker negated, so that all rise with disease."""
+        if (signs > 0).all():
+            return self
+        marker = self.rows.marker * self.groups.on_rows(np.where(signs > 0, 1.0, -1.0))
+        return Samples(replace(self.rows, marker=marker), self.groups)
+
+    def of_risk(self) -> Samples:
+        """The rows that have a risk, with that as their marker."""
+        assert self.rows.risk is not None
+        by_risk = Samples(replace(self.rows, marker=self.rows.risk), self.groups).take(~np.isnan(self.rows.risk))
+        return replace(by_risk, borrowed=self.borrowed_risk)
+
+    @cached_property
+    def classes(self) -> tuple[Ranked, Ranked]:
+        """The markers of the training cases, and those of the training controls."""
+        if self.borrowed:
+            return self.borrowed
+        rows = self.rows
+        outcome = rows.outcome if rows.train is None else np.where(rows.train, rows.outcome, np.int8(UNLABELLED))
+        cases, controls = (
+            Ranked.of(rows.marker, rows.label_weight, outcome == label, self.groups) for label in (CASE, CONTROL)
+        )
+        if cases.even.all() and controls.even.all():
+            return cases, controls
+        return replace(cases, other_class=controls), replace(controls, other_class=cases)
+
+    @property
+    def smaller_class(self) -> Integers:
+        """The number of rows in it."""
+        cases, controls = self.classes
+        return np.minimum(cases.sizes, controls.sizes)
+
+
+def _only(classes: tuple[Ranked, Ranked], groups: Mask) -> tuple[Ranked, Ranked]:
+    return classes[0].only(groups), classes[1].only(groups)
+
+
 def row_hash(parts: Sequence[Integers]) -> Integers:
     """A 64-bit hash of each row of some integer columns."""
     digest = parts[0].astype(np.uint64) * _MIX
@@ -241,12 +251,6 @@ def row_hash(parts: Sequence[Integers]) -> Integers:
         digest += part.astype(np.uint64)
         digest *= _MIX
     return digest
-
-
-def _running(weights: Floats) -> Floats:
-    sums = np.zeros(len(weights) + 1)
-    weights.cumsum(out=sums[1:])
-    return sums
 
 
 def _bits(column: Floats) -> Integers:

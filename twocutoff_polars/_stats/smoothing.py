@@ -7,7 +7,8 @@ import numpy as np
 lazy from scipy.optimize import isotonic_regression
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, expit
-from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.values import rank_edges, tie_starts
 
 _SPAN = 0.75  # the default of R's loess

@@ -6,6 +6,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
 import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers
+from twocutoff_polars._stats.ranked import Segments
 
 STORED_DIGITS = 15  # what R and spreadsheets write
 
@@ -38,14 +39,15 @@ def rank_edges(n: int, bins: int) -> Integers:
     return distinct(np.rint(np.concatenate([body, tail, n - tail]))).astype(np.intp)
 
 
-def storable(low: float, high: float, values: Floats) -> tuple[float, float]:
-    """Cutoffs of at most 15 digits. One that lies on a longer value moves outward, so the value stays in between."""
-    near_low, near_high = (_rounded(cutoff, STORED_DIGITS, ROUND_HALF_EVEN) for cutoff in (low, high))
-    if near_low > low and _between(values, low, near_low):
-        near_low = _rounded(low, STORED_DIGITS, ROUND_FLOOR)
-    if near_high < high and _between(values, math.nextafter(near_high, math.inf), math.nextafter(high, math.inf)):
-        near_high = _rounded(high, STORED_DIGITS, ROUND_CEILING)
-    return near_low, near_high
+def storable(pairs: Floats, values: Floats, groups: Segments) -> Floats:
+    """Each group's cutoffs in 15 digits. One that lies on a longer value moves outward, so the value stays between."""
+    near = np.array([float(f"{cutoff:.{STORED_DIGITS}g}") for cutoff in pairs.ravel().tolist()]).reshape(-1, 2)
+    (low, high), (near_low, near_high) = map(groups.on_rows, pairs.T), map(groups.on_rows, near.T)
+    passed = (values >= low) & (values < near_low), (values <= high) & (values > near_high)
+    for side, mode in enumerate((ROUND_FLOOR, ROUND_CEILING)):
+        for group in np.flatnonzero(groups.count(passed[side])).tolist():
+            near[group, side] = _rounded(pairs[group, side], STORED_DIGITS, mode)
+    return near
 
 
 def shortest(low: float, high: float, values: Floats, digits: int = 4) -> tuple[float, float]:
@@ -56,11 +58,6 @@ def shortest(low: float, high: float, values: Floats, digits: int = 4) -> tuple[
 
 def _rounded(value: float, digits: int, mode: str) -> float:
     return float(Context(digits, mode).create_decimal(repr(float(value))))
-
-
-def _between(values: Floats, a: float, b: float) -> bool:
-    """Whether a value is below one of the two cutoffs and not below the other."""
-    return a != b and bool(((values >= min(a, b)) & (values < max(a, b))).any())
 
 
 def _shortest(low: float, values: Floats, least: int) -> float:

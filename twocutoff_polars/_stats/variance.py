@@ -13,9 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.sample import CONTROL, Ranked, Sample
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import CONTROL, Sample
 from twocutoff_polars._stats.values import sums_by
 
 
@@ -31,9 +32,13 @@ def scaled_to_effective_size(weights: Floats) -> Floats:
     return weights * (float(weights.sum()) / squares) if squares else weights
 
 
-def effective_rows(own: Ranked) -> float:
-    """The effective sample size of one class, with its rows taken as independent."""
-    return len(own) if own.weights is None else effective_size(own.weights)
+def effective_rows(own: Ranked) -> Floats:
+    """The effective sample size of each group's class, with its rows taken as independent."""
+    if own.weights is None:
+        return own.totals
+    totals, squares = (own.groups.reduce(np.add, own.weights**power, 0.0) for power in (1, 2))
+    sizes: Floats = totals**2 / np.where(squares > 0, squares, 1)
+    return sizes
 
 
 def mean_and_sd(values: Floats, weights: Floats) -> tuple[float, float]:
@@ -78,7 +83,7 @@ def design_effect_at(sample: Sample, label: int, share: float) -> float:
     if sample.subject is None or not len(own):
         return 1
     own, marker = (own.mirrored(), -sample.marker) if label == CONTROL else (own, sample.marker)
-    cutoff = own.values[min(own.count_within((1 - share) * own.total), len(own) - 1)]
+    cutoff = own.at(np.minimum(own.count_within((1 - share) * own.totals), len(own) - 1))
     return design_effect_of(sample, sample.outcome == label, marker <= cutoff)
 
 
@@ -120,7 +125,7 @@ class Subjects:
 
 @dataclass(frozen=True)
 class Tails:
-    """The weights of the rows below a cutoff."""
+    """The weights of the rows below a cutoff. Every group has both classes."""
 
     cases: Ranked
     controls: Ranked
@@ -129,11 +134,14 @@ class Tails:
     @classmethod
     def of(cls, cases: Ranked, controls: Ranked) -> Tails:
         # Five strata remove most of the confounding by a continuous variable, as Cochran showed.
-        quintiles = (own.values[:: -(-len(own) // 5)] for own in (cases, controls))
-        edges = np.sort(np.concatenate([*quintiles, [np.inf]]))
-        rows = np.array([own.values.searchsorted(edges) for own in (controls, cases)])
+        quintiles = [np.full((1, len(cases.groups)), np.inf)]
+        for own in (cases, controls):
+            places = np.arange(5)[:, None] * -(-own.sizes // 5)
+            quintiles.append(np.where(places < own.sizes, own.at(np.minimum(places, own.sizes - 1)), np.inf))
+        edges = np.sort(np.vstack(quintiles), axis=0)
+        rows = np.array([own.count_below(edges) for own in (controls, cases)])
         totals = np.array([controls.mass(rows[0]), cases.mass(rows[1])])
-        return cls(cases, controls, _case_weight(np.diff(rows).T, np.diff(totals).T))
+        return cls(cases, controls, _case_weight(np.diff(rows, axis=1).T, np.diff(totals, axis=1).T))
 
     def mirrored(self) -> Tails:
         """For the rule-in side, where controls take the place of cases."""
@@ -141,17 +149,17 @@ class Tails:
 
     def below(self, cutoffs: Floats) -> tuple[Floats, Floats, Floats]:
         """For each cutoff, as (controls, cases): the rows' weight, its squares, and a pseudo-observation's weight."""
-        counted = [(own, own.values.searchsorted(cutoffs)) for own in (self.controls, self.cases)]
+        counted = [(own, own.count_below(cutoffs)) for own in (self.controls, self.cases)]
         totals = np.array([own.mass(count) for own, count in counted], float).T
         squares = np.array([own.squares(count) for own, count in counted], float).T
-        return totals, squares, _expected_weights(totals, squares, np.asarray(self.of_a_case))
+        return totals, squares, _expected_weights(totals, squares, self.of_a_case)
 
 
 def pseudo_weights(rows: Floats, totals: Floats, squares: Floats) -> Floats:
     """The weight of a pseudo-observation in each cell of 3×2 tables, given as the sums of 1, w and w² in six cells."""
     shape = rows.shape
     rows, totals, squares = (table.reshape(-1, 3, 2) for table in (rows, totals, squares))
-    return _expected_weights(totals, squares, _case_weight(rows, totals)).reshape(shape)
+    return _expected_weights(totals, squares, _case_weight(rows, totals)[:, None]).reshape(shape)
 
 
 def with_pseudo_observation(totals: Floats, squares: Floats, weight: Floats) -> tuple[Floats, Floats]:
@@ -159,7 +167,7 @@ def with_pseudo_observation(totals: Floats, squares: Floats, weight: Floats) -> 
     return totals + weight, squares + weight**2
 
 
-def _case_weight(rows: Floats, totals: Floats) -> Floats:
+def _case_weight(rows: Array, totals: Floats) -> Floats:
     """The ratio of a case's weight to a control's at the same marker value, pooled as by Mantel and Haenszel.
 
     The last two axes of the rows' numbers and total weights are ranges of the marker, and (controls, cases).
@@ -172,7 +180,6 @@ def _case_weight(rows: Floats, totals: Floats) -> Floats:
 
 def _expected_weights(totals: Floats, squares: Floats, of_a_case: Floats) -> Floats:
     """The weight that a control and a case would have in each range, judging by both classes there. 0 without rows."""
-    of_a_case = of_a_case[..., None]
     size = totals[..., 0] + totals[..., 1] / of_a_case
     of_a_control = (squares[..., 0] + squares[..., 1] / of_a_case**2) / np.where(size > 0, size, 1)
     return np.stack([of_a_control, of_a_control * of_a_case], axis=-1)

@@ -21,7 +21,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates
 from twocutoff_polars._frame.zones import check_cutoffs
 from twocutoff_polars._model.origin import check_columns_of
-from twocutoff_polars._rules.base import Cutoffs
+from twocutoff_polars._rules.base import SECOND, Cutoffs
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, SecondTest, zoning_of
@@ -140,11 +140,10 @@ def _second_column(frame: Frame, table: CutoffTable) -> str:
 
 def _with_second(first: Found, table: Table, frozen: GroupCutoffs) -> Found:
     own = table.of_second_test
-    second, cutoffs = _look_up(own, frozen, own.marker, on_risk=False, personal=False), []
-    for before, after in zip(first.cutoffs, second.cutoffs, strict=True):
-        flags = ("second_direction_unclear" if flag == "opposite_direction" else flag for flag in after.flags)
-        cutoffs.append(replace(before, second=(after.rule_out, after.rule_in)).flagged(*flags))
-    return replace(first, cutoffs=cutoffs, second=SecondTest(table, second.signs))
+    second = _look_up(own, frozen, own.marker, on_risk=False, personal=False)
+    cutoffs = replace(first.cutoffs, extras=dict(zip(SECOND, second.cutoffs.pairs.T, strict=True)))
+    flags = [[*own, *more] for own, more in zip(first.flags, second.flags, strict=True)]
+    return replace(first, cutoffs=cutoffs, flags=flags, second=SecondTest(table, second.signs))
 
 
 def _check_scale(table: CutoffTable, on_risk: bool) -> None:
@@ -179,17 +178,18 @@ def _look_up(table: Table, frozen: GroupCutoffs, values: Floats, on_risk: bool, 
     """Each group's cutoffs, turned so that disease goes with higher values."""
     groups, entries = table.groups, frozen.of(table.groups)
     signs: Integers = np.ones(len(groups), np.int8)
-    opposed = [False] * len(groups)
+    opposed = np.zeros(len(groups), bool)
     if not on_risk:
         signs = signs_for_fixed_cutoffs(table, np.array([entry.sign for entry in entries], np.int8))
     if table.roles.outcome and not on_risk:
         opposed = Evidence(table.samples(table.sample(values))).opposed(signs)
     covariates = Covariates.like(table, frozen.vary_with, frozen.axes) if frozen.vary_with else None
-    cutoffs, of_data = [], data_flags(table, groups, covariates.columns if covariates else ())
+    flags, of_data = [], data_flags(table, groups, covariates.columns if covariates else ())
     far = far_from_study(table, [entry.study for entry in entries])
-    for entry, sign, own, against, is_far in zip(entries, signs.tolist(), of_data, opposed, far, strict=True):
+    for entry, own, against, is_far in zip(entries, of_data, opposed.tolist(), far, strict=True):
         own = [flag for flag in own if not (personal and flag in ("no_site", "similar_names"))]
-        flags = (*entry.flags, *own, *_flags.raised(opposite_direction=against, far_from_study=is_far))
-        pair = (entry.low, entry.high) if sign > 0 else (-entry.high, -entry.low)
-        cutoffs.append(Cutoffs(*pair, flags, lookup=entry.lookup and entry.lookup.oriented(sign)))
-    return Found(cutoffs, signs, ~np.isnan(values), np.zeros(table.height, bool), covariates)
+        flags.append([*entry.flags, *own, *_flags.raised(opposite_direction=against, far_from_study=is_far)])
+    low, high = np.array([(entry.low, entry.high) for entry in entries]).reshape(-1, 2).T
+    lookups = [entry.lookup and entry.lookup.oriented(sign) for entry, sign in zip(entries, signs, strict=True)]
+    cutoffs = Cutoffs(np.where(signs > 0, low, -high), np.where(signs > 0, high, -low), lookups=lookups)
+    return Found(cutoffs, signs, flags, ~np.isnan(values), np.zeros(table.height, bool), covariates)

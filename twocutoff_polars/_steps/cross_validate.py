@@ -176,9 +176,10 @@ def _held_out(again: Rederivation, fold: Integers) -> dict[str, pl.Series]:
             for name, column in again.on_rows(rerun, fold == number).items():
                 values[name][rows] = column[rows]
             values["p_disease"][rows], values["adjusted_risk"][rows] = rerun.p_disease[rows], rerun.risk[rows]
-            texts += [_flags.joined({*own.flags, *kept}) for own, kept in zip(rerun.cutoffs, doubts, strict=True)]
+            raised = _flags.of_groups(len(groups), rerun.cutoffs.flags)
+            texts += [_flags.joined({*own, *kept}) for own, kept in zip(raised, doubts, strict=True)]
             for group in np.flatnonzero(np.bincount(own)).tolist():
-                flags[group].update(rerun.cutoffs[group].flags)
+                flags[group].update(raised[group])
     _flags.announce(flags, groups.name)
     columns = {name: pl.Series(column, nan_to_null=True) for name, column in values.items()}
     columns["zone"] = ZONES.column(again.zones(values, values["adjusted_risk"]))

@@ -25,7 +25,7 @@ from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import TABLE_DTYPE, Covariates, table_column
 from twocutoff_polars._frame.zones import DIRECTIONS, ZONES, after_second_test, zone_rule
-from twocutoff_polars._rules.base import Cutoffs, Rule
+from twocutoff_polars._rules.base import SECOND, Cutoffs, Rule
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.covariate_cutoffs import Lookup
 from twocutoff_polars._stats.proportions import GRAY, NEGATIVE, POSITIVE
@@ -45,9 +45,10 @@ class SecondTest:
     def rising(self) -> Floats:
         return self.table.second * self.table.groups.on_rows(self.signs, 0)
 
-    def cutoff_values(self, cutoffs: Sequence[Cutoffs]) -> dict[str, Floats]:
+    def cutoff_values(self, cutoffs: Cutoffs) -> dict[str, Floats]:
         """Each group's, on the test's own scale."""
-        return dict(zip(SECOND_CUTOFFS, _on_own_scale([own.second for own in cutoffs], self.signs), strict=True))
+        rising = np.column_stack([cutoffs.extra(name) for name in SECOND])
+        return dict(zip(SECOND_CUTOFFS, _on_own_scale(rising, self.signs), strict=True))
 
     def final_zones(self, zone: Integers, cutoffs: Mapping[str, Floats], closed: str) -> Integers:
         """Given each row's first zone and its cutoffs."""
@@ -60,8 +61,9 @@ class SecondTest:
 class Found:
     """Each group's cutoffs and sign."""
 
-    cutoffs: Sequence[Cutoffs]
+    cutoffs: Cutoffs
     signs: Integers
+    flags: Sequence[Sequence[str]]  # those that are not the rule's
     used: Mask  # the rows that gave the cutoffs
     barred: Mask  # the rows that get none
     covariates: Covariates | None = None  # by which the cutoffs are looked up
@@ -94,23 +96,22 @@ def checksum_schema(call: Call[Any]) -> dict[str, Any]:
     return {} if call.history.scoring and not call.has(CHECKSUM_COLUMN) else {CHECKSUM_COLUMN: pl.Int64}
 
 
-def cutoff_values(rule: Rule, cutoffs: Sequence[Cutoffs], signs: Integers) -> dict[str, Floats]:
+def cutoff_values(rule: Rule, cutoffs: Cutoffs, signs: Integers) -> dict[str, Floats]:
     """Each group's `c_L` and `c_H`, on the marker's own scale, and its values for the rule's own columns."""
-    low, high = _on_own_scale([(own.rule_out, own.rule_in) for own in cutoffs], signs)
-    extras = {name: np.array([c.extras.get(name, np.nan) for c in cutoffs]) for name in rule.columns}
+    low, high = _on_own_scale(cutoffs.pairs, signs)
+    extras = {name: cutoffs.extra(name) for name in rule.columns}
     return {"c_L": low, "c_H": high, **extras}
 
 
-def _on_own_scale(rising: Sequence[tuple[float, float]], signs: Integers) -> Floats:
+def _on_own_scale(pairs: Floats, signs: Integers) -> Floats:
     """The lower cutoffs and the upper ones, from pairs of rule-out and rule-in cutoffs."""
-    pairs = np.array(rising).reshape(-1, 2)
     own: Floats = np.where(signs[:, None] < 0, -pairs[:, ::-1], pairs) + 0.0
     return own.T
 
 
-def lookups_of(cutoffs: Sequence[Cutoffs], signs: Integers) -> list[Lookup | None]:
+def lookups_of(cutoffs: Cutoffs, signs: Integers) -> list[Lookup | None]:
     """On the marker's own scale."""
-    return [own.lookup and own.lookup.oriented(sign) for own, sign in zip(cutoffs, signs, strict=True)]
+    return [own and own.oriented(sign) for own, sign in zip(cutoffs.lookups, signs, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,7 @@ class CutoffStep[FrameT: Frame]:
     def _flags(self, table: Table, found: Found, zone: Integers) -> list[list[str]]:
         """`zone` has the zones of the rows that were used."""
         groups = table.groups
-        finite = np.isfinite([(c.rule_out, c.rule_in) for c in found.cutoffs]).reshape(-1, 2)
+        finite = np.isfinite(found.cutoffs.pairs)
         empty = np.asarray((finite & _nearly_empty(table, zone)).any(axis=1))
         if self.zoning.borrow:  # the cutoffs are aimed at a population, of which a few rows may miss a zone
             empty &= groups.count(zone >= 0) >= 200
@@ -202,10 +203,8 @@ class CutoffStep[FrameT: Frame]:
         if self.zoning.rule.from_data:
             zoned = replace(table.sample(self.values(table)), zone=zone)
             verdicts = {**verdicts, **self.zoning.rule.judge(zoned, groups.ids, len(groups))}
-        return [
-            [*cutoffs.flags, *_flags.raised(**{flag: own[group] for flag, own in verdicts.items()})]
-            for group, cutoffs in enumerate(found.cutoffs)
-        ]
+        of_rule = _flags.of_groups(len(groups), found.cutoffs.flagged(**verdicts).flags)
+        return [[*own, *others] for own, others in zip(of_rule, found.flags, strict=True)]
 
 
 def _nearly_empty(table: Table, zone: Integers) -> Mask:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import batched
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +12,6 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_switch
 from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.columns import find_columns
-from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.direction import (
     SIGNS,
     Evidence,
@@ -30,12 +30,16 @@ from twocutoff_polars._frame.varying import Covariates, holds_categories
 from twocutoff_polars._model.fitting import nothing_usable
 from twocutoff_polars._pooling.class_model import PooledClasses, pools_among, rests_on_others
 from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule
-from twocutoff_polars._runtime.arrays import Array, Floats, Mask
-from twocutoff_polars._runtime.threads import serial_blas
-from twocutoff_polars._stats.covariate_cutoffs import too_few_for_bands, varying_cutoffs
-from twocutoff_polars._stats.sample import Ranked, Sample
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
+from twocutoff_polars._runtime.threads import map_on_threads, serial_blas
+from twocutoff_polars._stats.covariate_cutoffs import Lookup, too_few_for_bands, varying_cutoffs
+from twocutoff_polars._stats.ranked import Ranked
+from twocutoff_polars._stats.sample import Sample, Samples
 from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, SecondTest, zoning_of
 from twocutoff_polars._steps.requirements import check_risk_suits, check_roles_suit
+
+type _Borrowed = dict[int, Callable[[], tuple[Ranked, Ranked]]]
+_SITES_AT_ONCE = 500  # that borrow; the classes of each take 25 kB, and several copies are made
 
 
 class Solver:
@@ -55,45 +59,54 @@ class Solver:
         return replace(sample, confounders=self.covariates.values) if self.covariates else sample
 
     def pools(
-        self, samples: Sequence[Sample], lending: Mask, of_risk: bool = False
+        self, samples: Samples, lending: Mask, of_risk: bool = False
     ) -> Iterator[tuple[list[int], PooledClasses]]:
         """The groups of each biomarker that borrow from each other, and what they show together."""
         families = [name if lends else None for name, lends in zip(self._table.groups.biomarkers, lending, strict=True)]
-        samples = [one.of_risk() for one in samples] if of_risk else samples
-        for members in pools_among(samples, families).values():
-            yield members, PooledClasses([samples[group] for group in members], of_risk or self._zoning.on_risk)
+        sites = list(samples.of_risk() if of_risk else samples)
+        for members in pools_among(sites, families).values():
+            yield members, PooledClasses([sites[group] for group in members], of_risk or self._zoning.on_risk)
 
-    def solve(self, samples: Sequence[Sample], wanted: Mask, lending: Mask) -> list[Cutoffs]:
+    def solve(self, samples: Samples, wanted: Mask, lending: Mask) -> Cutoffs:
         """The samples rise with disease. Only `wanted` groups get cutoffs, and only those `lending` borrow."""
-        rule, zoning = self._zoning.rule, self._zoning
-        of_marker = _classes(self.pools(samples, lending)) if zoning.borrow else {}
+        parts, alone = list(self._borrowing(samples, wanted, lending)) if self._zoning.borrow else [], wanted.copy()
+        for groups, _ in parts:
+            alone[groups] = False
+        own = self._zoning.rule.derive(samples.only(alone))
+        found = Cutoffs.gathered(len(samples), [*parts, (alone, own)])
+        return self._varied(samples, found) if self.covariates else found
+
+    def _borrowing(self, samples: Samples, wanted: Mask, lending: Mask) -> Iterator[tuple[Integers, Cutoffs]]:
+        """The cutoffs of the groups that borrow, some at a time."""
+        rule, of_marker = self._zoning.rule, _classes(self.pools(samples, lending))
         of_risk = _classes(self.pools(samples, lending, of_risk=True)) if of_marker and "risk" in rule.needs else {}
+        for with_risk in (True, False):
+            members = sorted(group for group in of_marker if wanted[group] and (group in of_risk) == with_risk)
+            for groups in batched(members, _SITES_AT_ONCE, strict=False):
+                some = samples.only(np.isin(np.arange(len(samples)), groups))
+                risks = _joined(of_risk, groups) if with_risk else None
+                found = rule.derive(replace(some, borrowed=_joined(of_marker, groups), borrowed_risk=risks))
+                yield np.array(groups), found.flagged(rests_on_others=np.array(list(map(rests_on_others, some))))
 
-        def of_group(group: int) -> Cutoffs:
-            sample = samples[group]
-            if not wanted[group]:
-                return Cutoffs()
-            if group in of_marker:
-                marker, risk = of_marker[group](), of_risk[group]() if group in of_risk else None
-                cutoffs = rule.derive(replace(sample, borrowed=marker, borrowed_risk=risk))
-                return cutoffs.flagged(*_flags.raised(rests_on_others=rests_on_others(sample)))
-            return self._varied(sample, rule.derive(sample))
+    def _varied(self, samples: Samples, plain: Cutoffs) -> Cutoffs:
+        assert self.covariates is not None
+        zoning, axes, pairs = self._zoning, self.covariates.axes, plain.pairs
+        rates = cast(tuple[float, float], (zoning.rule.targets["sens_target"], zoning.rule.targets["spec_target"]))
+        quantile, solved = ESTIMATORS[vars(zoning.rule)["estimator"]].quantile, ~np.isnan(plain.rule_out)
 
-        return self._table.groups.each(of_group)
+        def of_group(group: int) -> tuple[Lookup | None, bool]:
+            if not solved[group]:
+                return None, False
+            lookup = varying_cutoffs(sample := samples[group], axes, rates, quantile, pairs[group], zoning.on_risk)
+            return lookup, lookup is not None and too_few_for_bands(sample)
 
-    def _varied(self, sample: Sample, plain: Cutoffs) -> Cutoffs:
-        if self.covariates is None or np.isnan(plain.rule_out):
-            return plain
-        targets = self._zoning.rule.targets
-        rates = cast(tuple[float, float], (targets["sens_target"], targets["spec_target"]))
-        quantile = ESTIMATORS[vars(self._zoning.rule)["estimator"]].quantile
-        pair = np.array([plain.rule_out, plain.rule_in])
         with serial_blas():
-            lookup = varying_cutoffs(sample, self.covariates.axes, rates, quantile, pair, self._zoning.on_risk)
-        if lookup is None:
-            return plain.flagged("not_varied")
-        flags = {*plain.flags, *_flags.raised(small_sample=too_few_for_bands(sample))} - {"single_cutoff"}
-        return replace(plain, lookup=lookup, flags=tuple(sorted(flags)))
+            found = map_on_threads(of_group, range(len(samples)), samples.threads)
+        varied = np.array([lookup is not None for lookup, _ in found], bool)
+        flags = {**plain.flags, "single_cutoff": plain.flags.get("single_cutoff", False) & ~varied}
+        small = np.array([few for _, few in found], bool)
+        varying = replace(plain, flags=flags, lookups=[lookup for lookup, _ in found])
+        return varying.flagged(not_varied=solved & ~varied, small_sample=small)
 
 
 def lending(table: Table, opposed: Mask) -> Mask:
@@ -107,9 +120,14 @@ def opposed_in(table: Table, flags: str) -> Mask:
     return table.groups.count(~table.marked(flags, "opposite_direction")) < 1
 
 
-def _classes(pools: Iterator[tuple[list[int], PooledClasses]]) -> dict[int, Callable[[], tuple[Ranked, Ranked]]]:
+def _classes(pools: Iterator[tuple[list[int], PooledClasses]]) -> _Borrowed:
     """For each group that borrows, its cases and controls, which are made when they are needed."""
     return {group: partial(own.classes, site) for members, own in pools for site, group in enumerate(members)}
+
+
+def _joined(borrowed: _Borrowed, groups: Sequence[int]) -> tuple[Ranked, Ranked]:
+    cases, controls = zip(*(borrowed[group]() for group in groups), strict=True)
+    return Ranked.joined(cases), Ranked.joined(controls)
 
 
 def derive_cutoffs(
@@ -139,7 +157,7 @@ def derive_cutoffs(
     def warn(table: Table, found: Found, flags: Sequence[Sequence[str]]) -> None:
         if not whole:
             return
-        if all(np.isnan(cutoffs.rule_out) for cutoffs in found.cutoffs):
+        if np.isnan(found.cutoffs.rule_out).all():
             raise nothing_usable(table, step.values(table), flags)
         if table.provenance.same_as_model:  # `adjust` has warned of its own flags
             flags = [[*{*own} - told] for own, told in zip(flags, table.flags_in("fit_flags"), strict=True)]
@@ -162,45 +180,33 @@ def _find(step: CutoffStep[Any], table: Table) -> Found:
     check_risk_suits(zoning, table)
     barred = barred_rows(table)
     used = ~np.isnan(values) & table.train & table.counted & ~barred
-    second, of_second = _second_test(table, zoning.rule) if table.roles.second else (None, [[]] * len(groups))
+    second, of_second = _second_test(table, zoning.rule) if table.roles.second else (None, {})
     solver = Solver(table, zoning, second)
     samples = table.samples(solver.sample(values), used)
     evidence = None if zoning.on_risk or table.provenance.same_as_model else Evidence(samples)
     signs = np.ones(len(groups), np.int8) if zoning.on_risk else signs_for_cutoffs(table, zoning.uses_risk, evidence)
     opposed = groups.count(barred) == groups.sizes
     if evidence:
-        opposed |= np.array(evidence.opposed(signs, groups.biomarkers if zoning.borrow else None), bool)
+        opposed |= evidence.opposed(signs, groups.biomarkers if zoning.borrow else None)
     uncorrectable = table.uncorrectable & ("outcome" in zoning.rule.needs)
     refused = uncorrectable | (opposed & (asked_signs(table.roles, groups.biomarkers) == 0))
-    flags = _input_flags(table, evidence, solver.covariates.columns if solver.covariates else ())
+    found = solver.solve(samples.oriented(signs), ~refused, lending(table, opposed))
+    found = found.flagged(opposite_direction=opposed, unverified_range=uncorrectable, **of_second)
+    covariates = solver.covariates.columns if solver.covariates else ()
+    # A model has raised the flags of the data and the direction already.
+    flags = data_flags(table, groups, covariates) if covariates or not table.history.scoring else [[]] * len(groups)
+    if evidence and not table.history.scoring:
+        found = found.flagged(uncertain_direction=doubtful(table.roles, groups.biomarkers, evidence.wilcoxons))
+    return Found(found, signs, flags, used, barred, solver.covariates, second)
 
-    oriented = [sample.oriented(sign) for sample, sign in zip(samples, signs.tolist(), strict=True)]
-    found = solver.solve(oriented, ~refused, lending(table, opposed))
-    for group, cutoffs in enumerate(found):
-        reasons = _flags.raised(opposite_direction=opposed[group], unverified_range=uncorrectable[group])
-        found[group] = cutoffs.flagged(*flags[group], *of_second[group], *reasons)
-    return Found(found, signs, used, barred, solver.covariates, second)
 
-
-def _second_test(table: Table, rule: Rule) -> tuple[SecondTest, list[list[str]]]:
-    """With its direction, and each group's flags for it. The targets hold whichever way it is taken to point."""
+def _second_test(table: Table, rule: Rule) -> tuple[SecondTest, dict[str, Mask]]:
+    """With its direction, and the flags for it. The targets hold whichever way it is taken to point."""
     own, asked = table.of_second_test, SIGNS[vars(rule)["second_direction"]]
     groups, evidence = own.groups, Evidence(own.samples(own.sample(own.marker), own.train))
     signs = np.full(len(groups), asked, np.int8) if asked else found_signs(groups.biomarkers, evidence.wilcoxons)
-    unclear = np.array(evidence.opposed(signs), bool)
+    unclear = evidence.opposed(signs)
     if not asked:
         unclear |= doubtful(own.roles, groups.biomarkers, evidence.wilcoxons)
-    found = zip(codes_by_group(own, groups, ()), unclear, strict=True)
-    return SecondTest(table, signs), [_flags.raised(missing_codes=a, second_direction_unclear=b) for a, b in found]
-
-
-def _input_flags(table: Table, evidence: Evidence | None, covariates: Sequence[Confounder]) -> list[list[str]]:
-    """Each group's flags for its data and its direction, unless a model has raised them already."""
-    groups = table.groups
-    if table.history.scoring:
-        return data_flags(table, groups, covariates) if covariates else [[] for _ in range(len(groups))]
-    doubts = doubtful(table.roles, groups.biomarkers, evidence.wilcoxons) if evidence else [False] * len(groups)
-    return [
-        own + _flags.raised(uncertain_direction=doubt)
-        for own, doubt in zip(data_flags(table, groups, covariates), doubts, strict=True)
-    ]
+    coded = np.array([bool(codes) for codes in codes_by_group(own, groups, ())], bool)
+    return SecondTest(table, signs), {"missing_codes": coded, "second_direction_unclear": unclear}

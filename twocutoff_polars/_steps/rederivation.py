@@ -18,7 +18,7 @@ from twocutoff_polars._rules.base import Cutoffs
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import resample_counts
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.sample import Sample, Samples
 from twocutoff_polars._steps.cutoff_step import SecondTest, cutoff_values, lookups_of
 from twocutoff_polars._steps.derivation import Solver, lending, opposed_in
 
@@ -41,7 +41,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Rerun:
-    cutoffs: list[Cutoffs]  # for each group
+    cutoffs: Cutoffs
     p_disease: Floats  # for each row, as is `risk`; of a row's copies, the last counts
     risk: Floats
 
@@ -69,7 +69,7 @@ class Rederivation:
     def pools(self) -> Iterator[tuple[list[int], PooledClasses]]:
         """Those that gave the frame's cutoffs, if these are still the same rows."""
         samples = self.table.samples(self.solver.sample(self.table.score), self.usable)
-        return self.solver.pools(list(map(Sample.oriented, samples, self.signs, strict=True)), self.lending)
+        return self.solver.pools(samples.oriented(self.signs), self.lending)
 
     @cached_property
     def fitting(self) -> Fitting | None:
@@ -102,7 +102,7 @@ class Rederivation:
                 copies[rows] = next(stream)
             yield Choice(copies, table.train, resampled=True)
 
-    def as_derived(self) -> list[Cutoffs]:
+    def as_derived(self) -> Cutoffs:
         """From all rows, with the risk that they have."""
         table = self.table
         risk = table.risk if self.zoning.uses_risk else np.full(table.height, np.nan)
@@ -136,13 +136,14 @@ class Rederivation:
         zone, second = self.first_zones(cutoffs, risk), self.solver.second
         return second.final_zones(zone, cutoffs, self.zoning.rule.boundary) if second else zone
 
-    def _derive(self, choice: Choice, risk: Floats) -> list[Cutoffs]:
+    def _derive(self, choice: Choice, risk: Floats) -> Cutoffs:
         table = self.table
         sample = self.solver.sample(risk if self.zoning.on_risk else table.marker, risk)
         copies = choice.copies * (choice.train & self.usable & ~np.isnan(sample.marker))
 
-        picks = (np.repeat(rows, copies[rows]) for rows in map(table.groups.row_numbers, range(len(table.groups))))
-        samples = [sample.take(rows).oriented(sign) for rows, sign in zip(picks, self.signs, strict=True)]
+        rows, starts = table.groups.ordered(np.arange(table.height))
+        picks, sizes = rows.repeat(copies[rows]), np.add.reduceat(copies[rows], starts)
+        samples = Samples.of(sample.take(picks), sizes).oriented(self.signs)
         everyone = np.ones(len(samples), bool)
         return self.solver.solve(samples, everyone, self.lending if self.zoning.borrow else everyone)
 

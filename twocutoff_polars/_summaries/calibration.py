@@ -17,6 +17,7 @@ from twocutoff_polars._frame.roles import (
     RolesWithDirection,
 )
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._runtime.threads import map_on_threads
 from twocutoff_polars._stats.calibration import MEASURES, Calibration, CalibrationBins, Estimate, calibration_bins
 from twocutoff_polars._summaries.common import SMALL_SAMPLE, flags_column, summarise, texts
 
@@ -76,7 +77,7 @@ def calibration_table(table: Table, level: float = 0.95) -> pl.DataFrame:
             unverified_range=uncorrectable[group],
         )
 
-    found = groups.each(of_group)
+    found = map_on_threads(of_group, range(len(groups)), samples.threads)
     estimate, lower, upper = np.array([measures for measures, _ in found], float).reshape(-1, 3).T
     columns = {
         "metric": texts(MEASURES, len(groups)),

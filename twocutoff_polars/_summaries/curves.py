@@ -7,7 +7,6 @@ from typing import Any, Unpack, cast
 import numpy as np
 import polars as pl
 
-from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_grid, check_keywords, check_proportion, check_switch
 from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.direction import WORDS, Evidence, doubtful, signs_for_summary
@@ -22,14 +21,14 @@ from twocutoff_polars._runtime.arrays import Array, Floats
 from twocutoff_polars._stats.calibration import benefit_of_zones, net_benefit
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.proportions import GRAY, POSITIVE
-from twocutoff_polars._stats.roc import Roc, auc_of, roc_points
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.roc import Roc, aucs_of, roc_points
+from twocutoff_polars._stats.sample import Sample, Samples
 from twocutoff_polars._summaries.common import (
     SMALL_SAMPLE,
     checked_prevalence,
     classified,
     counts_of,
-    flags_column,
+    flags_where,
     summarise,
     texts,
 )
@@ -38,12 +37,11 @@ THRESHOLDS = tuple(percent / 100 for percent in range(1, 61))
 _STRATEGIES = {"treat_positive": POSITIVE, "treat_not_negative": GRAY}  # each with the lowest zone that it treats
 
 
-def _scores(table: Table, *uses: str, only_risk: bool = False) -> dict[str, list[Sample]]:
+def _scores(table: Table, *uses: str, only_risk: bool = False) -> dict[str, Samples]:
     """Each group's observations of the marker and, if there is one, of the risk. Both rise with disease."""
     scores = {}
     if table.roles.marker and not only_risk:
-        samples = zip(table.samples(table.sample(table.marker, *uses)), signs_for_summary(table), strict=True)
-        scores["biomarker"] = [sample.oriented(sign) for sample, sign in samples]
+        scores["biomarker"] = table.samples(table.sample(table.marker, *uses)).oriented(signs_for_summary(table))
     if table.roles.risk:
         scores["adjusted_risk"] = table.samples(table.sample(table.risk, *uses))
     return scores
@@ -88,35 +86,24 @@ def auc(
 
 def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> pl.DataFrame:
     scores = _scores(table, "subject", only_risk=only_risk)
-    by_group = table.groups.each(lambda group: [auc_of(samples[group]) for samples in scores.values()])
-    doubts = [False] * len(table.groups)
+    found, doubts = list(map(aucs_of, scores.values())), np.zeros(len(table.groups), bool)
     if "biomarker" in scores and not table.ours("direction"):
         doubts = doubtful(table.roles, table.groups.biomarkers, Evidence(scores["biomarker"]).wilcoxons)
-    found = [one for own in by_group for one in own]
-    limits = np.array([one.interval(level) for one in found], float).reshape(-1, 2)
+    lower, upper = np.stack([own.intervals(level) for own in found], axis=-1)
+    fewest = np.column_stack([own.fewest for own in found])
+    conditions = {
+        "small_sample": (fewest > 0) & (fewest < SMALL_SAMPLE),
+        "unverified_range": table.uncorrectable[:, None],
+        "uncertain_direction": doubts[:, None],
+        "includes_prevalence": np.outer(table.provenance.pools_models, [name != "biomarker" for name in scores]),
+        "these_sites_only": table.provenance.pools_sites[:, None],
+    }
     columns = {
         "score": texts(scores, len(table.groups)),
-        "auc": np.array([one.value for one in found], float),
-        "lower": limits[:, 0],
-        "upper": limits[:, 1],
-        "flags": flags_column(
-            _flags.raised(
-                small_sample=0 < one.fewest < SMALL_SAMPLE,
-                unverified_range=lacking,
-                uncertain_direction=doubt,
-                includes_prevalence=models and score == "adjusted_risk",
-                these_sites_only=sites,
-            )
-            for own, lacking, doubt, models, sites in zip(
-                by_group,
-                table.uncorrectable,
-                doubts,
-                table.provenance.pools_models,
-                table.provenance.pools_sites,
-                strict=True,
-            )
-            for score, one in zip(scores, own, strict=True)
-        ),
+        "auc": np.column_stack([own.value for own in found]),
+        "lower": lower,
+        "upper": upper,
+        "flags": flags_where(conditions),
     }
     return table.groups.table(columns, each=len(scores))
 

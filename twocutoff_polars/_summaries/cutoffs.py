@@ -11,12 +11,13 @@ from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.history import RULE_COLUMNS, SECOND_CUTOFFS, TABLE_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
-from twocutoff_polars._frame.study_range import StudyRange
+from twocutoff_polars._frame.study_range import study_ranges
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import stored_lookups
 from twocutoff_polars._model.origin import origins
 from twocutoff_polars._rules.base import TARGETS
 from twocutoff_polars._runtime.arrays import Floats
+from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.values import shortest
 from twocutoff_polars._summaries.common import classified, flags_column, method_column, summarise, texts
 
@@ -118,9 +119,9 @@ def _study_ranges(table: Table, of: Table) -> list[pl.Series]:
     ranges = np.full((len(table.groups), 2), np.nan)
     if zoning and zoning.in_sample and not zoning.on_risk and all(map(table.has, needed)):
         used = ~np.isnan(table.floats("c_L") + table.marker) & table.train & table.counted
-        samples = of.samples(of.plain_sample(of.marker), used)
-        for group in np.flatnonzero(table.groups.count(used) >= table.common("cutoff_rows")).tolist():
-            ranges[group] = StudyRange.of(samples[group])
+        intact = table.groups.count(used) >= table.common("cutoff_rows")
+        samples = of.samples(Sample(of.marker, of.outcome), used)
+        ranges[intact] = np.reshape(study_ranges(samples.only(intact)), (-1, 2))
     return [pl.Series(name, own, nan_to_null=True) for name, own in zip(RANGE_COLUMNS, ranges.T, strict=True)]
 
 

@@ -22,7 +22,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.meta_analysis import FEWEST_SITES, Pooled, pool
 from twocutoff_polars._stats.proportions import METRICS, SCALE
-from twocutoff_polars._stats.roc import auc_of, effective_sizes
+from twocutoff_polars._stats.roc import aucs_of, effective_sizes
 from twocutoff_polars._summaries.borrowing import own_part_of_cutoffs
 from twocutoff_polars._summaries.common import classified, counts_of, summarise, texts
 
@@ -129,18 +129,17 @@ class SiteMeasures:
         for group, name in enumerate(groups.biomarkers):
             members[name] += [group] if compared[group] else []
 
-        signs = np.ones(len(groups)) if table.history.on_risk else signs_for_summary(table)
-        samples = table.samples(table.sample(table.score, "subject"))
-        aucs = groups.each(lambda group: auc_of(samples[group].oriented(int(signs[group]))))
+        signs = np.ones(len(groups), np.int8) if table.history.on_risk else signs_for_summary(table)
+        aucs = aucs_of(table.samples(table.sample(table.score, "subject")).oriented(signs))
         sizes = np.zeros(len(groups))
         for own in members.values():
-            sizes[own] = effective_sizes([aucs[group] for group in own])
+            sizes[own] = effective_sizes(aucs, own)
         shares, of_metrics = counts.proportions()
-        limits = np.array([auc.interval(level) for auc in aucs]).reshape(-1, 2).T
+        limits = aucs.intervals(level)
         return cls(
             table,
             list(members.values()),
-            np.column_stack([shares, [auc.value for auc in aucs]]),
+            np.column_stack([shares, aucs.value]),
             np.column_stack([of_metrics, sizes]),
             np.concatenate([counts.limits(level), limits[..., None]], axis=2),
             _own_part(table),

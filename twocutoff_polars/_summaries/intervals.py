@@ -120,8 +120,8 @@ def intervals_table(
     items, (estimate, lower, upper) = [*names, "c_L", "c_H"], figures
     small_for_metrics = np.repeat((fewest > 0) & (fewest < SMALL_SAMPLE), len(names), axis=1)
     small_for_cutoffs = ~np.isnan(failed) & (fewest < SMALL_SAMPLE)
-    of_cutoffs = np.column_stack([small_for_cutoffs.any(axis=1), (failed > 0).any(axis=1)])
-    _flags.announce([_flags.raised(small_sample=a, failed_resamples=b) for a, b in of_cutoffs], groups.name)
+    of_cutoffs = {"small_sample": small_for_cutoffs.any(axis=1), "failed_resamples": (failed > 0).any(axis=1)}
+    _flags.announce(_flags.of_groups(len(groups), of_cutoffs), groups.name)
     failed = np.hstack([np.full((len(groups), len(names)), np.nan), failed])
     conditions = {
         "small_sample": np.hstack([small_for_metrics, small_for_cutoffs]),
@@ -155,19 +155,19 @@ def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap)
         borrowed = borrowed_limits(again, level)
         intact &= borrowed.unchanged
         limits[intact], alone = borrowed.limits[intact], intact & ~borrowed.members
-    for group in np.flatnonzero(alone).tolist():
-        limits[group] = rule.exact_limits(samples[group].oriented(again.signs[group]), level)
+    limits[alone] = rule.limits(samples.oriented(again.signs).only(alone), level)
     if bootstrap.resamples and rule.bootstrapped and np.isnan(limits[intact]).any():
         with bootstrap.workers.bar(bootstrap.resamples, "resample") as advance:
             reruns = again.run(islice(again.resamples(bootstrap.seed), bootstrap.resamples), advance)
-            draws = np.array([[(c.rule_out, c.rule_in) for c in rerun.cutoffs] for rerun in reruns])
+            draws = np.array([rerun.cutoffs.pairs for rerun in reruns])
         for group, side in np.argwhere(intact[:, None] & np.isnan(limits[:, :, 0])).tolist():
             limits[group, side] = percentile_limits(draws[:, group, side], level)
             failed[group, side] = np.isnan(draws[:, group, side]).sum()
     falls = again.signs < 0
     limits[falls], failed[falls] = -limits[falls, ::-1, ::-1], failed[falls, ::-1]
 
-    first = np.array([shown.groups.row_numbers(group)[0] for group in range(len(shown.groups))])
+    rows, starts = shown.groups.ordered(np.arange(table.height))
+    first = rows[starts]
     limits, failed = limits[groups.ids[first]], failed[groups.ids[first]]
     limits[~table.train[first]] = failed[~table.train[first]] = np.nan
     return limits, failed
