@@ -154,6 +154,29 @@ def test_the_summaries_describe_the_final_zones(pathway):
     assert tc.verdict(site)["target"].to_list() == [0.95, 0.95]
 
 
+def test_no_target_is_met_where_the_second_test_was_seldom_done(rows):
+    new = tc.datasets.registry(3, 4000).with_columns(pl.col("ab_ratio") * 1.15)
+    few = new.with_columns(pl.when(pl.col("id") % 20 == 0).then("ab_ratio"))
+    all_tested, seldom = (
+        tc.classify(own, "ptau217", cutoffs=tc.cutoffs(reflex(rows)), outcome="amyloid") for own in (new, few)
+    )
+    assert tc.verdict(all_tested)["verdict"][0] == "missed"
+    assert tc.verdict(seldom)["verdict"].to_list() == ["cannot be told"] * 2
+    assert [tc.evaluate(own)["flags"].item() for own in (all_tested, seldom)] == ["", "second_missing"]
+
+
+@pytest.mark.parametrize("coarse", [pl.col("ab_ratio").lt(0.09).cast(pl.Int8), pl.col("ab_ratio").clip(0.088)])
+def test_a_second_test_that_cannot_settle_one_side_is_flagged(rows, coarse):
+    with pytest.warns(tc.TwoCutoffWarning, match="second_unreachable"):
+        reflex(rows.with_columns(coarse))
+
+
+def test_codes_in_the_second_test_are_listed(rows):
+    with pytest.warns(tc.TwoCutoffWarning, match="(?s)missing_codes.*'ab_ratio'"):
+        zones = reflex(rows.with_columns(pl.col("ab_ratio").fill_null(-999)))
+    assert tc.audit(zones)["missing_codes"].item().startswith("ab_ratio=-999")
+
+
 def test_cross_validation_derives_both_stages_again(rows):
     held = tc.cross_validate(reflex(rows), leave_out="site")
     frozen = tc.classify(rows.filter(site="S1"), "ptau217", cutoffs=tc.cutoffs(reflex(rows.filter(site="S2"))))
@@ -248,9 +271,9 @@ def test_the_report_draws_the_flow(rows, tmp_path):
     named = tc.cutoffs_reflex(rows.rename({"ab_ratio": "<b>"}), "ptau217", "<b>", "amyloid")
     tc.report(named, tmp_path / "report.html")
     page, sent = (tmp_path / "report.html").read_text(encoding="utf-8"), named.filter("reflex")
-    assert f"Gray zone, sent to &lt;b&gt;</strong><br>{sent.height} ({sent['amyloid'].sum()} with disease" in page
+    assert f"Sent on to &lt;b&gt;</strong><br>{sent.height} ({sent['amyloid'].sum()} with disease" in page
     assert f"Not measured, so Indeterminate</strong><br>{sent['<b>'].null_count()} (" in page
-    assert "Anything else goes on to &lt;b&gt;. A value of &lt;b&gt; below" in page
+    assert "Anything else goes on to &lt;b&gt;. For &lt;b&gt;: A value of &lt;b&gt; below" in page
     assert "<b>" not in page
 
 
@@ -274,6 +297,9 @@ def test_what_is_not_shown_to_work_is_refused(rows, pathway, tmp_path):
         "not a biomarker": lambda: reflex(rows, direction={"gfap": "higher"}),
         "for one test": lambda: tc.robustness(pathway),
         "Pass both stages": lambda: tc.classify(rows, "ab_ratio", cutoffs=table.filter(reflex_stage=2)),
+        "second test a 'direction'": lambda: tc.classify(rows, "ptau217", cutoffs=table.drop("direction")),
+        "a row for both stages": lambda: tc.classify(rows, "ptau217", cutoffs=table.head(3)),
+        "Repeat a row": lambda: tc.acceptance_cases(table.head(3)),
         "is for 'ptau217'": lambda: tc.classify(rows, "ab_ratio", cutoffs=table),
         "cutoffs must be one of": lambda: tc.run_partitioned(tmp_path, "out", "ptau217", "amyloid", cutoffs="reflex"),
         "no longer follows": lambda: tc.evaluate(pathway.with_columns(pl.col("ab_ratio") * 2)),

@@ -98,16 +98,22 @@ FLAGS = {
         "A target cannot be met with these data, so its cutoff is infinite.", "Lower the target, or add data."
     ),
     "second_unreachable": Flag(
-        "The gray zone has too few people with the second test for it to rule out, or to rule in, within the target. "
-        "That cutoff is infinite.",
-        "Add data, pool sites, or lower first_share.",
+        "The second test cannot rule anyone out, or cannot rule anyone in, within the target. The gray zone has too "
+        "few of its results, or too many of them are equal.",
+        "Measure it in more of the gray zone, or pool sites. If few people have the disease, lower first_share.",
+    ),
+    "second_missing": Flag(
+        "Many who need the second test lack it, and count as Indeterminate. The sensitivity and the specificity shown "
+        "are higher than they will be once those people have it, and no target can be called met.",
+        "Judge the pathway where the second test was done.",
+        "rows",
     ),
     "second_extrapolated": Flag(
         "Nobody at one end of the gray zone has the second test, so the targets may not hold once they get it.",
         "Measure the second test across the whole gray zone, or narrow that zone with a higher first_share.",
     ),
     "second_direction_unclear": Flag(
-        "These data do not show that the second test points the way that was taken, so it may settle few people.",
+        "These data do not show that the second test points the way that was taken, so its cutoffs may be of no use.",
         "Check its column, and pass direction= if it is known.",
     ),
     "empty_zone": Flag(

@@ -293,13 +293,25 @@ def read_stages(rows: pl.DataFrame) -> tuple[CutoffTable, CutoffTable | None]:
         raise OptionError("These are the cutoffs of a second test, which hold only after the first. Pass both stages.")
     first, second = (CutoffTable(rows.filter(stage == number)) for number in (1, 2))
     if any(len(own.biomarkers) != 1 or None in own.biomarkers for own in (first, second)):
-        raise DataError("Each stage of the cutoffs table must name one 'biomarker'. Filter it to one run and method.")
+        raise DataError("Each stage of the cutoffs table must name one test, in the column 'biomarker'.")
+    if any(entry.has_cutoffs and not entry.sign for entry in second.entries):
+        raise DataError('The cutoffs table must give the second test a \'direction\': "higher" or "lower".')
     if first.rule() != second.rule() or first.vary_with or second.vary_with or "risk" in table.applies_to:
         raise DataError(
             "The two stages of the cutoffs table must share their targets and 'closed', and have no bands and no "
             "cutoffs on risk."
         )
     return first, second
+
+
+def check_same_groups(first: GroupCutoffs, second: GroupCutoffs) -> None:
+    """A second test's cutoffs hold only after those of the first that they were made for."""
+
+    def groups(stage: GroupCutoffs) -> set[tuple[str | None, ...]]:
+        return set(zip(*(key_text(key) for name, key in stage.keys.items() if name != "biomarker"), strict=True))
+
+    if groups(first) != groups(second) or (first.pooled is None) != (second.pooled is None):
+        raise DataError("Each group of the cutoffs table needs a row for both stages. Repeat a row that groups share.")
 
 
 def check_not_patients(table: pl.DataFrame) -> None:

@@ -263,7 +263,8 @@ class Reader:
         """Each group's value of a column of cutoffs; NaN where it has none, or several."""
         if not self.has(name) and not self.ours(name):
             return np.full(len(self.groups), np.nan)
-        values, starts = self.groups.ordered(self.floats(name))
+        is_count = self.named(name).dtype == pl.UInt32  # which is slow to convert
+        values, starts = self.groups.ordered(self.named(name).to_numpy() if is_count else self.floats(name))
         low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
         return np.where(low == high, low, np.nan)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from twocutoff_polars import _flags
 from twocutoff_polars._frame.checksum import new_checksum
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import History
@@ -14,7 +15,10 @@ from twocutoff_polars._frame.reading import NO_HISTORY, NO_OVERRIDES, Reader
 from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.verification import NEGLIGIBLE, Correction, correction_of, gap_note
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
+from twocutoff_polars._stats.proportions import GRAY
 from twocutoff_polars._stats.sample import Sample
+
+_MOST_UNTESTED = 0.2  # they would hide a fifth of the second test's errors: half a point, at the default targets
 
 
 class Table(Reader):
@@ -46,11 +50,18 @@ class Table(Reader):
     def of_second_test(self) -> Table:
         """The same rows and groups, with the second test as their marker, and no results."""
         roles = replace(self.roles, markers=(str(self.roles.second),), second=None, verification="ignore")
-        asked = self.overrides.direction if isinstance(self.overrides.direction, str) else None
         history = History(columns=("split",) if self.ours("split") else ())
-        table = Table(self.rows, replace(roles, direction=asked or "auto"), history, Overrides(direction=asked))
+        table = Table(self.rows, replace(roles, direction="auto"), history)
         table.blank = self.blank
         return table
+
+    @cached_property
+    def lacks_second_tests(self) -> Mask:
+        """In which groups so many of those who need the second test lack it, that its errors go unseen."""
+        if not (self.roles.second and all(map(self.has, self.zone_columns))):
+            return np.zeros(len(self.groups), bool)
+        needed = (self.first_zone == GRAY) & (self.outcome >= 0) & self.counted
+        return self.groups.count(needed & np.isnan(self.second)) > _MOST_UNTESTED * self.groups.count(needed)
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -105,7 +116,8 @@ class Table(Reader):
     def flags(self) -> list[set[str]]:
         """Every flag that each group's rows carry."""
         scoring, zoning = self.history.scoring, self.history.zoning
-        found = [{"unverified_range"} if lacking else set() for lacking in self.uncorrectable]
+        conditions = {"unverified_range": self.uncorrectable, "second_missing": self.lacks_second_tests}
+        found = list(map(set, _flags.of_groups(len(self.groups), conditions)))
         for name in [*(["fit_flags"] if scoring else []), *(["cutoff_flags"] if zoning else [])]:
             found = [own | more for own, more in zip(found, self.flags_in(name), strict=True)]
         if scoring and not {*scoring.roles.by} <= {*self.roles.by}:

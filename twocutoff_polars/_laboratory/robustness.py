@@ -20,9 +20,17 @@ from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.origin import has_inputs_of, may_have_scored
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, expit
-from twocutoff_polars._stats.assay_error import EXPECTED, Rounding, expected_metrics, share_below, turning_points
+from twocutoff_polars._stats.assay_error import (
+    EXPECTED,
+    Rounding,
+    expected_metrics,
+    expected_tables,
+    share_below,
+    turning_points,
+)
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.proportions import GRAY, NEGATIVE
+from twocutoff_polars._stats.proportions import GRAY, METRICS, NEGATIVE, estimates
+from twocutoff_polars._stats.sample import CASE, CONTROL
 from twocutoff_polars._summaries.common import (
     classified,
     counts_of,
@@ -38,7 +46,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-_PROMISED = ("rule_out_sensitivity", "rule_in_specificity")
+_PROMISED = {"rule_out_sensitivity": CASE, "rule_in_specificity": CONTROL}
 _ROUNDING = 1e-12  # a metric that equals its limit meets it
 
 _FACTOR_ROUNDING = 1e-14  # the relative rounding error of a cutoff divided by a marker, with room to spare
@@ -178,11 +186,22 @@ class _Assay:
         self._sample, self._group = zoned_sample(table).take(zoned), table.groups.ids[zoned]
         self._everyone = table.describes_everyone
 
-    def metrics(self, cv: float, bias: float | Floats) -> dict[str, Floats]:
-        """Each group's, under one bias or one for each group."""
-        probabilities = self._factors.probabilities(cv, np.broadcast_to(bias, self.groups)[self._group])
+    def metrics(self, cv: float, bias: float) -> dict[str, Floats]:
+        """Each group's."""
+        probabilities = self._factors.probabilities(cv, np.full(len(self._sample), bias))
         values = expected_metrics(self._sample, probabilities, self._group, self.groups, self._everyone)
         return dict(zip(EXPECTED, values.T, strict=True))
+
+    def promised(self, metric: str, cv: float) -> Callable[[Floats], Floats]:
+        """That metric, as a function of each group's bias. It rests on one class, so the other rows are left out."""
+        rows = self._sample.outcome == _PROMISED[metric]
+        factors, sample, group = self._factors.take(rows), self._sample.take(rows), self._group[rows]
+
+        def under(bias: Floats) -> Floats:
+            tables = expected_tables(sample, factors.probabilities(cv, bias[group]), group, self.groups)
+            return estimates(tables)[:, METRICS.index(metric)]
+
+        return under
 
     def summary(self, settings: Sequence[dict[str, float]], results: Sequence[dict[str, Floats]]) -> pl.DataFrame:
         """A row for each group and setting. Each setting has its results, with a value for each group."""
@@ -242,12 +261,14 @@ def _allowable_table(assay: _Assay, cvs: Sequence[float], limits: dict[str, floa
 def _allowable(assay: _Assay, cv: float, limits: dict[str, float]) -> dict[str, Floats]:
     """Each promised metric moves one way with the bias, so the biases that will do form one range."""
 
-    def holds(metrics: dict[str, Floats]) -> Mask:
-        return np.asarray(np.all([metrics[name] >= limit - _ROUNDING for name, limit in limits.items()], axis=0))
+    metrics = [(assay.promised(name, cv), limit) for name, limit in limits.items()]
+
+    def holds(bias: Floats) -> Mask:
+        return np.asarray(np.all([under(bias) >= limit - _ROUNDING for under, limit in metrics], axis=0))
 
     def farthest(way: int) -> Floats:
-        last, _ = turning_points(lambda step: ~holds(assay.metrics(cv, np.expm1(way * step))), assay.groups)
-        return np.where(holds(unbiased), np.expm1(way * last) + 0.0, np.nan)
+        last, _ = turning_points(lambda step: ~holds(np.expm1(way * step)), assay.groups)
+        return np.where(holds(np.zeros(assay.groups)), np.expm1(way * last) + 0.0, np.nan)
 
     unbiased = assay.metrics(cv, 0.0)
     return {**{name: unbiased[name] for name in _PROMISED}, "lowest_bias": farthest(-1), "highest_bias": farthest(1)}
@@ -263,18 +284,27 @@ class _Factors(NamedTuple):
     sign: Integers  # the marker's
     closed: str
 
+    def take(self, rows: Mask) -> _Factors:
+        return _Factors(
+            self.low[rows], self.high[rows], self.reach[rows], self.tilt[rows], self.sign[rows], self.closed
+        )
+
     def probabilities(self, cv: float, bias: Floats) -> Floats:
         """For each zone, each row's probability of it. `bias` has a value for each row."""
-        below, not_above = (share_below(end, self.reach, self.tilt, cv, bias) for end in (self.low, self.high))
-        rising = np.array([below, not_above - below, 1 - not_above])
-        probabilities = np.where(self.sign > 0, rising, rising[::-1])
         if cv > _FACTOR_ROUNDING:
-            return probabilities
+            return self._spread(cv, bias)
         # 10% more than 0.1 is on a cutoff of 0.11, though not in binary.
         factor, slack = 1 + bias, _FACTOR_ROUNDING * (bias != 0)
         low, high = (np.where(np.abs(end / factor - 1) <= slack, factor, end) for end in (self.low, self.high))
-        certain = np.eye(3)[:, zone_rule(factor, low, high, self.sign, self.closed)]
-        return np.where((self.reach > 0) & (bias != 0), probabilities, certain)
+        probabilities: Floats = 1.0 * (zone_rule(factor, low, high, self.sign, self.closed) == np.arange(3)[:, None])
+        if (rounded := (self.reach > 0) & (bias != 0)).any():
+            probabilities[:, rounded] = self.take(rounded)._spread(cv, bias[rounded])
+        return probabilities
+
+    def _spread(self, cv: float, bias: Floats) -> Floats:
+        below, not_above = (share_below(end, self.reach, self.tilt, cv, bias) for end in (self.low, self.high))
+        rising = np.array([below, not_above - below, 1 - not_above])
+        return np.where(self.sign > 0, rising, rising[::-1])
 
 
 def _factors_of(table: Table, model: Model | None) -> _Factors:

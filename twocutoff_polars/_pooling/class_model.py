@@ -68,6 +68,7 @@ class PooledClasses:
         ascending = np.sort(values)
         starts = tie_starts(ascending)
         self._recorded, self._tied = ascending[starts], np.diff(starts, append=len(values)) > 1
+        self._has_ties = len(starts) < len(values)
 
     @property
     def p_unlike(self) -> Floats:
@@ -123,7 +124,8 @@ class PooledClasses:
         Where too few of the site's rows lie beyond a quantile to show it, their mean says how far it moves.
         """
         pooled, size = self._pooled(site, label), self._shapes[label].size[site]
-        values, weights = pooled.values, np.diff(pooled.mass(np.arange(len(pooled) + 1)))
+        values, weights = pooled.values, pooled.weights
+        assert weights is not None
         if self._cells.rows[2 * site + label]:
             shares = np.cumsum(weights) - weights / 2
             by_mean = self._scale.forth(values) + self._unshrunk[site, label] * size / (size + 1)
@@ -157,7 +159,10 @@ class PooledClasses:
 
     def _as_recorded(self, scaled: Floats, site: int) -> Floats:
         """As markers: within the assay's limits, and on a value that several rows have, if that is the nearest."""
-        recorded, values = self._recorded, self._scale.back(scaled).clip(*self._detection_limits[site])
+        recorded = self._recorded
+        values: Floats = self._scale.back(scaled).clip(*self._detection_limits[site])
+        if not self._has_ties:
+            return values
         above = recorded.searchsorted(values).clip(1, len(recorded) - 1)
         nearest: Integers = above - (values - recorded[above - 1] < recorded[above] - values)
         return np.where(self._tied[nearest], recorded[nearest], values)

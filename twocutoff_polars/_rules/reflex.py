@@ -59,7 +59,7 @@ class Reflex(Rule):
             f"The cutoffs of both tests were set to give {percent(self.sens_target)} sensitivity and "
             f"{percent(self.spec_target)} specificity over the whole pathway, on average in the population, as type 6 "
             f"quantiles. The first test was allowed {percent(self.first_share)} of the errors. The second test's "
-            "cutoffs came from the first gray zone, with the errors that were left. Those there who lacked it were "
+            "cutoffs came from the first gray zone, with the errors that were left. Any there who lacked it were "
             "represented by people with the same diagnosis and a similar first result."
         )
 

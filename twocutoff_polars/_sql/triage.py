@@ -12,6 +12,7 @@ from twocutoff_polars._frame.cutoff_table import (
     Entry,
     GroupCutoffs,
     check_not_patients,
+    check_same_groups,
     read_stages,
 )
 from twocutoff_polars._frame.direction import SIGNS
@@ -75,6 +76,8 @@ def read_triage(cutoffs: FrameLike, model: Model | None) -> Triage:
     check_not_patients(rows := collected(cutoffs))
     first, second = read_stages(rows)
     triage = replace(_of_one_test(first, model), second=_of_one_test(second, None) if second else None)
+    if triage.second:
+        check_same_groups(triage.cutoffs, triage.second.cutoffs)
     if triage.second and triage.name_column:
         raise OptionError("A second test needs a column of its own, and this model is for long data.")
     return triage

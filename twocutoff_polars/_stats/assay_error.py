@@ -5,7 +5,6 @@ A rounded result stands for all the values within half a step of it, and is roun
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ lazy from scipy.special import ndtr
 
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.proportions import GRAY, METRICS, estimates, tabulate
+from twocutoff_polars._stats.proportions import GRAY, METRICS, estimates
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.values import sums_by
 
@@ -75,24 +74,28 @@ def share_below(factor: Floats, reach: Floats, tilt: Floats, cv: float, bias: Fl
     return shares
 
 
+def expected_tables(sample: Sample, probabilities: Floats, group: Integers, groups: int) -> Floats:
+    """Each group's 3×2 table, in which every row is spread over the zones by its `probabilities`."""
+    cell, weight = 3 * group.astype(np.intp) + sample.outcome + 1, sample.label_weight
+    in_zones = [sums_by(cell, own if weight is None else own * weight, 3 * groups) for own in probabilities]
+    return np.hstack([own.reshape(-1, 3)[:, 1:] for own in in_zones])
+
+
 def expected_metrics(sample: Sample, probabilities: Floats, group: Integers, groups: int, everyone: bool) -> Floats:
-    """For each group, the columns in EXPECTED. Every row has a zone, and is spread by its `probabilities`.
+    """For each group, the columns in EXPECTED. Every row has a zone.
 
     `everyone` says that the percentages are those of all rows, with an outcome or without.
     """
-    label_weight = sample.label_weight_or_ones()
-    in_zones = [
-        tabulate(replace(sample, zone=np.full(len(sample), zone)), group, groups, own * label_weight)
-        for zone, own in enumerate(probabilities)
-    ]
-    tables = np.sum(in_zones, axis=0)
+    tables, label_weight = expected_tables(sample, probabilities, group, groups), sample.label_weight_or_ones()
     metrics = dict(zip(METRICS, estimates(tables).T, strict=True))
     weight = np.where(sample.outcome >= 0, label_weight, 0)
     if everyone:
         weight = np.ones(len(sample)) if sample.weight is None else sample.weight
 
+    total = np.bincount(group, weight, groups)
+
     def percent(of_rows: Floats) -> Floats:
-        share = ratio(np.bincount(group, weight * of_rows, groups), np.bincount(group, weight, groups))
+        share = ratio(np.bincount(group, weight * of_rows, groups), total)
         return np.where(np.isnan(tables).any(axis=1), np.nan, 100 * share)
 
     metrics["pct_indeterminate"] = percent(probabilities[GRAY])

@@ -191,17 +191,27 @@ class Ranked:
 
     def placements(self, of: Ranked) -> Floats:
         """DeLong's placement of each of those values: the share of its group here that is below it, ties by half."""
-        below = self._keys.searchsorted(of._keys)
-        tied = np.flatnonzero(self._keys.take(below, mode="clip") == of._keys)
-        not_above = below.copy()
-        not_above[tied] = self._keys.searchsorted(of._keys[tied], "right")
+        below = np.empty(len(of), np.intp)
+        for own, theirs in zip(self.groups, of.groups, strict=True):
+            below[theirs] = self.values[own].searchsorted(of.values[theirs])
+        starts, last = of.groups.on_rows(self.groups.starts), of.groups.on_rows(self.sizes - 1)
+        nearest, not_above = starts + np.minimum(below, last), below
+        if (tied := self.values.take(nearest) == of.values).any():
+            not_above = np.where(tied, self._ends_of_ties().take(nearest) - starts, below)
         if self.weights is None:
-            twice = below + not_above - of.groups.on_rows(2 * self.groups.starts)
+            twice = below + not_above
         else:
-            group = of.groups.on_rows(np.arange(len(of.groups)))
-            twice = self._cumulative[below + group] + self._cumulative[not_above + group]
+            zeros = of.groups.on_rows(self._running.starts)
+            twice = self._cumulative[zeros + below] + self._cumulative[zeros + not_above]
         shares: Floats = twice / of.groups.on_rows(2 * self.totals)
         return shares
+
+    def _ends_of_ties(self) -> Integers:
+        """For each value, the place past the last of its group that equals it."""
+        is_last = np.append(self.values[1:] != self.values[:-1], True)
+        is_last[self.groups.starts + self.sizes - 1] = True
+        ends = np.flatnonzero(is_last) + 1
+        return ends.repeat(np.diff(ends, prepend=0))
 
     @cached_property
     def even(self) -> Mask:

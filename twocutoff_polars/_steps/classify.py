@@ -10,7 +10,7 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import OptionError, check_keywords, listing
 from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.columns import find_columns
-from twocutoff_polars._frame.cutoff_table import CutoffTable, Entry, GroupCutoffs, read_stages
+from twocutoff_polars._frame.cutoff_table import CutoffTable, Entry, GroupCutoffs, check_same_groups, read_stages
 from twocutoff_polars._frame.direction import Evidence, signs_for_fixed_cutoffs
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, collected, names_of
@@ -24,7 +24,7 @@ from twocutoff_polars._model.origin import check_columns_of
 from twocutoff_polars._rules.base import SECOND, Cutoffs
 from twocutoff_polars._rules.fixed import Fixed
 from twocutoff_polars._runtime.arrays import Floats, Integers
-from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, SecondTest, zoning_of
+from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, SecondTest, second_test_notes, zoning_of
 from twocutoff_polars._steps.requirements import check_roles_suit
 
 
@@ -99,6 +99,8 @@ def classify(
     call = replace(call, roles=replace(call.roles, by=tuple(dict.fromkeys((*call.roles.by, *sites)))))
     call = call.with_second(_second_column(call.frame, after) if after else None)
     of_second = _matched_to(call.frame, after) if after else None
+    if of_second:
+        check_same_groups(frozen, of_second)
     check_roles_suit(zoning, call.roles, call.history)
     step = CutoffStep(call, zoning, own_direction=any(entry.sign for entry in frozen.every_entry))
 
@@ -110,7 +112,8 @@ def classify(
 
     def warn(table: Table, _: Found, flags: Sequence[Sequence[str]]) -> None:
         name_of = table.groups.first_row if personal else table.groups.name
-        _flags.announce(flags, name_of, skip=("empty_zone",) if sites else ("empty_zone", "no_site"))
+        skip = ("empty_zone",) if sites else ("empty_zone", "no_site")
+        _flags.announce(flags, name_of, skip, second_test_notes(table))
 
     return step.apply(find, warn)
 
@@ -161,7 +164,7 @@ def _checked_markers(table: CutoffTable, roles: Roles) -> Sequence[str]:
     if known and (absent := [name for name in same_names(roles.markers, known) if name not in known]):
         raise OptionError(
             f"The cutoffs table is for {listing(map(repr, known))}, not for {absent[0]!r}. If that is the same "
-            "assay under another name, rename the column, or drop the table's column 'biomarker'."
+            "assay under another name, rename the column, or change the name in the table's column 'biomarker'."
         )
     return roles.markers
 

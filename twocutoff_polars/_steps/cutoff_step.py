@@ -86,6 +86,12 @@ def zone_schema(rule: Rule, roles: Roles) -> dict[str, Any]:
     return schema | {"zone": ZONES.dtype, "cutoff_flags": pl.String}
 
 
+def second_test_notes(table: Table) -> list[str]:
+    """For a warning, whose groups are named by their first test."""
+    second = table.roles.second
+    return [f"Flags for the values may concern either test, so check {second!r} too."] if second else []
+
+
 def reflex_column(first_zone: Integers) -> pl.Series:
     """Who needs the second test; null without a zone."""
     return pl.Series(first_zone == GRAY).set(pl.Series(first_zone < 0), None)

@@ -35,7 +35,7 @@ from twocutoff_polars._runtime.threads import map_on_threads, serial_blas
 from twocutoff_polars._stats.covariate_cutoffs import Lookup, too_few_for_bands, varying_cutoffs
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import Sample, Samples
-from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, SecondTest, zoning_of
+from twocutoff_polars._steps.cutoff_step import CutoffStep, Found, SecondTest, second_test_notes, zoning_of
 from twocutoff_polars._steps.requirements import check_risk_suits, check_roles_suit
 
 type _Borrowed = dict[int, Callable[[], tuple[Ranked, Ranked]]]
@@ -161,7 +161,7 @@ def derive_cutoffs(
             raise nothing_usable(table, step.values(table), flags)
         if table.provenance.same_as_model:  # `adjust` has warned of its own flags
             flags = [[*{*own} - told] for own, told in zip(flags, table.flags_in("fit_flags"), strict=True)]
-        _flags.announce(flags, table.groups.name, notes=table.gap_notes())
+        _flags.announce(flags, table.groups.name, notes=[*table.gap_notes(), *second_test_notes(table)])
 
     return step.apply(partial(_find, step), warn)
 

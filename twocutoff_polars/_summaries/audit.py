@@ -1,5 +1,6 @@
 """An account of the rows: which were used, which were not, and what looks odd."""
 
+from operator import add
 from typing import Unpack
 
 import numpy as np
@@ -97,6 +98,9 @@ def audit_table(table: Table) -> pl.DataFrame:
     varying = (name for name in history.vary_with if table.has(name) and name not in table.roles.confounders)
     columns = [*table.confounders, *(read_confounder(table.named(name), table.where, 1) for name in varying)]
     codes = codes_by_group(table, groups, columns)
+    if table.roles.second:
+        second = table.of_second_test
+        codes = list(map(add, codes, codes_by_group(second, audit_groups(second), ()), strict=True))
     flags = data_flags(table, groups, columns, codes)
     only_blank = groups.count(blank) == groups.sizes
     many = np.maximum(3, _CENSORED * values)

@@ -27,6 +27,7 @@ from twocutoff_polars._summaries.common import (
     SMALL_SAMPLE,
     checked_prevalence,
     classified,
+    counts_before_reflex,
     counts_of,
     flags_where,
     summarise,
@@ -170,7 +171,7 @@ def roc_curves(table: Table, groups: Sequence[int]) -> dict[int, dict[str, Roc]]
 
 def cutoff_points(table: Table) -> Floats:
     """For each group, where the rule-out and the rule-in cutoff lie in the plane of the ROC curve."""
-    counts = counts_of(table).weighted.reshape(-1, 3, 2)
+    counts = (counts_before_reflex(table) if table.roles.second else counts_of(table)).weighted.reshape(-1, 3, 2)
     called = np.stack([counts[:, GRAY:].sum(axis=1), counts[:, POSITIVE]], axis=1)
     return ratio(called, counts.sum(axis=1, keepdims=True))
 

@@ -127,6 +127,7 @@ def intervals_table(
         "small_sample": np.hstack([small_for_metrics, small_for_cutoffs]),
         "failed_resamples": failed > 0,
         "unverified_range": table.uncorrectable[:, None],
+        "second_missing": table.lacks_second_tests[:, None],
         "these_sites_only": table.provenance.pools_sites[:, None],
     }
     columns = {

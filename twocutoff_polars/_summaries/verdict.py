@@ -77,7 +77,8 @@ def verdict(
     """Whether each group met each target of its cutoffs, missed it, or cannot be told.
 
     A target is met if the 95% interval lies wholly at or above it, in rows that did not set the cutoffs, and if the
-    zone that holds its errors has enough verified people. It is missed if the interval lies wholly below it, and a
+    zone that holds its errors has enough verified people (and most of those who need a second test have it).
+    It is missed if the interval lies wholly below it, and a
     one-sided exact test agrees at 5%. Predictive values are judged at the prevalence that the cutoffs were made for,
     if they name one. A role that is not given is taken from the earlier steps.
 
@@ -119,6 +120,7 @@ def verdict_table(table: Table, given: Targets = _AS_PROMISED) -> pl.DataFrame:
     p_value = shortfall_p_value(estimate, upper, target, LEVEL)
     missed = (upper < target) & (p_value < ALPHA)  # with a few rows, Wilson's interval alone is too quick to condemn
     met = (lower >= target) & table.provenance.validated[:, None] & _shows_errors(table, list(targets))
+    met &= ~table.lacks_second_tests[:, None]
     verdicts = texts(np.select([missed, met], [MISSED, MET], UNTOLD).ravel().tolist())
     columns = {
         "method": method_column(table, len(targets)),

@@ -37,7 +37,7 @@ def flow(table: Table, with_outcomes: bool) -> Box:
     lacking = [box("Not measured, so Indeterminate", gray & ~tested, GRAY)] if (gray & ~tested).any() else []
     stages = [
         box("Negative", first == NEGATIVE, NEGATIVE),
-        box(f"Gray zone, sent to {second}", gray, after=[*settled, *lacking]),
+        box(f"Sent on to {second}", gray, after=[*settled, *lacking]),
         box("Positive", first == POSITIVE, POSITIVE),
     ]
     return box(f"Classified by {table.roles.marker}", first >= 0, after=stages)
