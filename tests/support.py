@@ -19,6 +19,10 @@ HIDDEN = ["twocutoff_check", "twocutoff"]
 RESULTS = ["p_disease", "adjusted_risk", "c_L", "c_H", "zone"]
 
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets (../shared/data) are not here")
+OLD_DUCKDB = ROOT / ".venv" / "duckdb-1.1" / "bin" / "python"  # .ci/run installs it
+needs_old_duckdb = pytest.mark.skipif(
+    not OLD_DUCKDB.exists(), reason="DuckDB 1.1 is not installed beside the environment"
+)
 SOURCES = json.loads((DATA / "sources.json").read_text()) if DATA.is_dir() else {}
 EXPECTED = json.loads((DATA / "expected.json").read_text()) if DATA.is_dir() else {}
 MARKERS = [(name, marker["column"]) for name, source in SOURCES.items() for marker in source["biomarkers"]]
@@ -56,9 +60,9 @@ def published():
     return pl.DataFrame([(x, y) for x, y, count in cells for _ in range(count)], ["x", "y"], orient="row")
 
 
-def python(code, *arguments, **options):
+def python(code, *arguments, interpreter=sys.executable, **options):
     """Run code in a fresh interpreter, and give what it prints."""
-    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+    done = subprocess.run([interpreter, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -1,19 +1,16 @@
 """A mirror that was written with a model scores and classifies new results."""
 
 import gzip
-import os
 from itertools import product
 
 import duckdb
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
-from support import CONFOUNDERS, ROOT, python
+from support import CONFOUNDERS, OLD_DUCKDB, ROOT, needs_old_duckdb, python
 
 import twocutoff_polars as tc
 from twocutoff_polars._outputs.mirror import write as mirror
-
-OLD_DUCKDB = ROOT / ".venv" / "duckdb-1.1"  # .ci/run installs it
 
 
 def fit(rows, marker="ptau217", confounders=CONFOUNDERS, **options):
@@ -182,7 +179,7 @@ def test_a_run_without_a_model_says_so(connection, model):
         connection.execute("SELECT zone FROM tc_classify('results')")
 
 
-@pytest.mark.skipif(not OLD_DUCKDB.is_dir(), reason="DuckDB 1.1 is not installed beside the environment")
+@needs_old_duckdb
 @pytest.mark.parametrize("released", [False, True])
 def test_duckdb_1_1_passes_the_acceptance_cases(model, tmp_path, released):
     path, zones = tmp_path / "mirror.duckdb", on_risk(model.data)
@@ -197,4 +194,4 @@ connection.execute("CREATE TEMP TABLE cases AS FROM 'cases.csv'")
 right = connection.sql("FROM tc_classify('cases', run := 'new') WHERE zone IS NOT DISTINCT FROM expected_zone")
 right = right.filter("abs(coalesce(adjusted_risk, -1) - coalesce(expected_risk, -1)) < 1e-5")
 print(duckdb.__version__[:3], len(right.fetchall()))"""
-    assert python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(OLD_DUCKDB)}) == f"1.1 {cases.height}\n"
+    assert python(code, cwd=tmp_path, interpreter=OLD_DUCKDB) == f"1.1 {cases.height}\n"

@@ -13,11 +13,10 @@ import duckdb
 import polars as pl
 import pytest
 import xgboost
-from support import ROOT, python
+from support import OLD_DUCKDB, ROOT, needs_old_duckdb, python
 
 import twocutoff_polars as tc
 
-OLD_DUCKDB = ROOT / ".venv" / "duckdb-1.1"  # .ci/run installs it
 NOON = datetime.datetime(2020, 1, 2, 12, 0, 0, 5)
 EVERY_TYPE = {
     **{str(t): pl.Series([100]).cast(t) for t in (pl.Int8, pl.UInt64, pl.Int128, pl.UInt128, pl.Float16, pl.Float32)},
@@ -133,7 +132,7 @@ def test_each_models_decision_curve_is_stored(registry):
     ]
 
 
-@pytest.mark.skipif(not OLD_DUCKDB.is_dir(), reason="DuckDB 1.1 is not installed beside the environment")
+@needs_old_duckdb
 def test_kept_columns_of_every_type_open_in_duckdb_1_1(zones):
     released = ROOT / "tests" / "stored" / "format_1" / "mirror.duckdb.gz"
     Path("old.duckdb").write_bytes(gzip.decompress(released.read_bytes()))
@@ -146,7 +145,7 @@ row = connection.sql("SELECT Int128, time, nanosecond, list[2] FROM tc_subjects 
 print(duckdb.__version__[:3], *row)"""
     for path in ("new.duckdb", "old.duckdb"):
         tc.to_duckdb(zones.head(1).with_columns(**EVERY_TYPE), path, run="all", keep=list(EVERY_TYPE))
-        printed = python(code, path, env={**os.environ, "PYTHONPATH": str(OLD_DUCKDB)})
+        printed = python(code, path, interpreter=OLD_DUCKDB)
         assert printed == "1.1 100 12:00:00.000005 1970-01-01 00:00:00.000000001+00:00 2\n"
 
 
