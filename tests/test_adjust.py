@@ -198,6 +198,7 @@ def test_unusable_sites_get_nulls_and_one_warning(registry):
     assert table["n_excluded"].to_list()[3:] == [500, 8, 50]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_awkward_small_groups_give_sound_results(seed):
     rng = np.random.default_rng(seed)

@@ -56,6 +56,7 @@ SAME = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SAME)
 def test_the_same_result_as_a_clean_frame(data, clean, form):
     zones = chain(data.with_columns(SAME[form]))
@@ -69,6 +70,7 @@ def test_an_integer_marker(data):
     assert_frame_equal(chain(whole.cast({"ptau217": pl.Int32})).select(RESULTS), chain(whole).select(RESULTS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["site", []])
 @pytest.mark.parametrize("marker", ["ptau217", ["ptau217", "gfap"]])
 def test_wholly_empty_rows(data, by, marker, recwarn):
@@ -83,6 +85,7 @@ def test_wholly_empty_rows(data, by, marker, recwarn):
     assert not [w for w in recwarn if "no_site" in str(w.message)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lazy", [False, True])
 def test_any_column_name(data, clean, lazy, tmp_path):
     names = {

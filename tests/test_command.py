@@ -97,6 +97,7 @@ def test_the_default_rule_has_95_percent_targets_and_gives_the_librarys_zones(ru
     assert query("registry.duckdb", "SELECT count(*) FROM tc_monitor WHERE run = 'q1'") == [(8,)]
 
 
+@pytest.mark.slow
 def test_confounders_give_cutoffs_on_the_risk(run):
     run(f"{DERIVE} --confounders age sex egfr --subject id --sens-target 0.9 --out risk")
     model = tc.fit(STUDY, "ptau217", "amyloid", ["age", "sex", "egfr"], subject="id")
@@ -337,6 +338,7 @@ def test_a_rule_of_format_1_still_classifies(run):
     assert zones()["ptau217"].to_list() == [0.05, None, 9, 0.3]
 
 
+@pytest.mark.slow
 def test_the_examples_in_the_docs(run):
     page = (ROOT / "docs" / "command.md").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})

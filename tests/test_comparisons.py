@@ -76,6 +76,7 @@ def test_a_rule_does_not_differ_from_itself(two):
     assert (found["lower"] < 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_pairing_survives_any_order(registry, seed):
     rows = (
@@ -203,6 +204,7 @@ def test_a_site_that_lacks_the_reference_or_cases_keeps_its_rows(zones):
     assert found.filter(site="S2", metric="specificity")["p_value"].item() > 0
 
 
+@pytest.mark.slow
 def test_a_key_or_the_split_can_be_the_column(registry, zones):
     assert tc.compare_groups(zones, "site").filter(metric="auc")["site", "versus"].rows() == [
         ("S2", "S1"),

@@ -87,6 +87,7 @@ def test_no_target_is_met_where_its_errors_were_not_looked_for(strays):
     assert designs.only_gray_verified(NORMAL, strays, studies=10) == 0
 
 
+@pytest.mark.slow
 def test_the_default_sees_moderate_selection_in_a_small_study():
     assert designs.default_stops(NORMAL, 150, 0.52, studies=100) >= 0.85
     assert designs.default_stops(NORMAL, 150, 0, studies=200) <= 0.05

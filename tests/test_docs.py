@@ -58,6 +58,7 @@ def test_the_comparison_of_printed_tables_is_strict():
         assert not agrees(*pair, other_trees=True), pair
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_every_code_block_runs_and_prints_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -22,6 +22,7 @@ def gap(explained):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"by": "site"}, {"by": "site", "borrow": True}, {"recipe": "original"}, {"complete_cases": True}]
 )

@@ -252,6 +252,7 @@ def test_calibration_bars_allow_for_repeat_visits(adjusted):
     assert (widths(copies) < 0.6 * widths(once)).all()
 
 
+@pytest.mark.slow
 def test_intervals_go_to_the_frame_that_they_came_from(adjusted, tmp_path):
     first, second = (tc.cutoffs_empirical(adjusted, npv_target=target) for target in (0.85, 0.9))
     limits = tc.intervals(second, level=0.5)

@@ -161,6 +161,7 @@ def test_a_censored_value_lies_beyond_its_limit_also_after_a_csv():
         assert tc.classify(frame, "x", 4, 60)["zone"].to_list() == ["Negative", *["Indeterminate"] * 4, "Positive"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [101, 32741, 2147483621, -9e29, 16.0**-65, 123456.7])
 @pytest.mark.parametrize("column", ["x", "z"])
 def test_codes_from_stata_and_sas_and_absurd_values_are_flagged_and_break_nothing(code, column, tmp_path):

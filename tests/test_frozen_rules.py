@@ -35,6 +35,7 @@ def rules(registry):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["falling", "sensspec", "on risk", "closed"])
 @pytest.mark.parametrize("copy", [*COPIES, "mirror"])
 def test_every_copy_is_the_whole_rule(rules, rule, copy):
@@ -62,6 +63,7 @@ def test_the_table_says_what_it_promises_and_is_not_contradicted(rules):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_cutoffs_as_printed_keep_every_zone(seed, tmp_path, capsys):
     rows = binormal(150, 150, [1.5, 4.5][seed % 2], seed).with_columns(pl.col("x") * [1e-5, -1, 1e6][seed % 3])

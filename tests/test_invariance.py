@@ -33,6 +33,7 @@ def same(a, b):
     assert_frame_equal(a, b, check_exact=True)
 
 
+@pytest.mark.slow
 @SEEDS
 @pytest.mark.parametrize("marker", ["ptau217", ["ptau217", "ab_ratio"]])
 def test_row_order(seed, marker):
@@ -96,6 +97,7 @@ def test_arrow_input(registry, zones, convert):
     same(tc.evaluate(convert(zones)), tc.evaluate(zones))
 
 
+@pytest.mark.slow
 @SEEDS
 def test_negating_the_marker_mirrors_the_cutoffs(seed):
     data = draw(seed)

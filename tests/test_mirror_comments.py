@@ -90,6 +90,7 @@ def test_the_comments_have_the_docs_definitions(path):
     assert all(f"`{name}" in manual for name, _ in found)
 
 
+@pytest.mark.slow
 def test_comments_survive_the_rebuild_and_cover_the_users_columns(zones, tmp_path):
     names = ["O'Hara\"; DROP TABLE tc_stored_runs; -- $rows ?", "flags", "about", "a.b"]
     rows = zones.with_columns(pl.lit(7).alias(name) for name in names)

@@ -110,6 +110,7 @@ def test_the_users_own_macro_is_not_replaced(connection, model, after_a_write):
     assert connection.sql("FROM tc_classify(7)").fetchall() == [(7,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"validate": True}, {"recipe": "original"}, {"complete_cases": True}])
 def test_the_frames_own_model_is_accepted(connection, registry, options, tmp_path):
     fit(registry, **options).save(tmp_path / "model.zip")
@@ -144,6 +145,7 @@ def test_another_model_is_refused(connection, registry):
     assert connection.sql("SHOW TABLES").fetchall() == [("results",)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"borrow": True}, {"recipe": "original", "xgb_params": {"eta": 0.3}}])
 def test_to_sql_takes_the_model_of_the_risk_and_no_other(connection, registry, new, options):
     own = fit(registry, "ab_ratio", **options)

@@ -24,6 +24,7 @@ def model(registry):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["robust", "original"])
 def test_predictions_equal_the_fits_own_for_rows_it_did_not_train_on(registry, recipe, tmp_path):
     model = fit(registry.lazy(), ["ptau217", "ab_ratio"], recipe=recipe)

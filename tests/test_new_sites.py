@@ -139,6 +139,7 @@ def check_sql(database, table, model=None):
     assert expected["zone"].to_list() == cases["expected_zone"].to_list()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TABLES)
 def test_sql_gives_the_same_zones(database, kind):
     few = ROWS.filter(site="S3", amyloid=0).head(3)

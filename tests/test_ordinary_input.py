@@ -30,6 +30,7 @@ def with_nan(column, bits):
     return pl.Series(column.name, values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", NANS)
 def test_any_nan_is_a_null(rows, bits):
     coded = rows.with_columns(with_nan(rows["egfr"], bits), with_nan(rows["ptau217"].round(2).reverse(), bits))
@@ -61,6 +62,7 @@ def test_a_biomarker_may_have_any_name(rows, name, long):
     assert model.predict(rows)["adjusted_risk"].count() == zones["zone"].count()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["enum", "pandas", "arrow"])
 def test_ordered_levels_keep_their_order(rows, source, tmp_path):
     plain = rows.with_columns(grade=pl.Series(np.resize(GRADES, rows.height)))

@@ -75,6 +75,7 @@ def test_the_results_equal_the_local_ones(run, local, tmp_path):
     assert_frame_equal(*again)
 
 
+@pytest.mark.slow
 def test_the_mirror_equals_the_local_one(run, local):
     with duckdb.connect() as connection:
         run().to_duckdb(connection, run="parts", keep="id")

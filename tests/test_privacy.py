@@ -228,6 +228,7 @@ def test_replacing_a_run_wipes_it_and_keeps_all_else(visits, tmp_path):
             assert connection.execute(query).fetchall() == [(expected,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", ["connection", "path"])
 def test_an_open_connection_gets_advice_that_works(visits, tmp_path, through):
     with duckdb.connect(path := tmp_path / "a.duckdb") as connection:

@@ -126,7 +126,8 @@ def test_verification_that_only_the_second_test_decided_stops_the_default():
     assert tc.evaluate(zones)["pct_reflex"].item() == pytest.approx(100 * zones["reflex"].mean())
 
 
-def test_ordinary_data_raises_no_flag(rows):
+def test_ordinary_data_raises_no_flag():
+    rows = tc.datasets.registry(2, 900, seed=4)  # a tenth lack the second test
     with warnings.catch_warnings(action="error"):
         assert set(tc.cutoffs(reflex(rows, by="site"))["flags"]) == {""}
 

@@ -118,6 +118,7 @@ def test_the_look_up_table_is_printed_in_full(read):
     assert "looked up by “egfr”" in read(tc.classify(tc.datasets.registry(1, 500), cutoffs=table, **ROLES))
 
 
+@pytest.mark.slow
 def test_borrowing_is_told(read, registry):
     zones = tc.cutoffs_sensspec(adjust(registry, borrow=True))
     text = read(zones)
@@ -128,6 +129,7 @@ def test_borrowing_is_told(read, registry):
         assert "How much each site borrowed" not in part
 
 
+@pytest.mark.slow
 def test_the_methods_follow_the_model(read, registry):
     def methods(frame, **roles):
         return read(tc.cutoffs_empirical(frame), **roles).split("Methods")[1]
@@ -147,6 +149,7 @@ def test_one_cutoff_leaves_nobody_indeterminate(read, registry):
     assert "specificity target" not in text.lower()
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(registry, tmp_path):
     rows = registry.with_columns(pl.format("<i>{}", "sex").alias("<u>"))
     zones = tc.cutoffs_empirical(rows, **ROLES, vary_with="<u>")

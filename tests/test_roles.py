@@ -477,6 +477,7 @@ def cells(*kinds):
     return sorted((cell for cell in CELLS if cell[2] in kinds), key=lambda cell: cell[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "role", "cell"), cells(*ANSWERS))
 def test_the_known_answer(call, role, cell):
     expected, exact = answer(call, role, cell), cell not in ("near", "inert")

@@ -46,6 +46,7 @@ def test_each_goal_is_the_best_point_of_the_weighted_roc_curve(seed):
         ] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", GOALS)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_nobody_is_indeterminate_wherever_the_rule_goes(goal, sign):

@@ -131,6 +131,7 @@ def rule(low=0.223, high=0.378, **columns):
     return pl.DataFrame({"biomarker": ["x"], "direction": "higher", "c_L": low, "c_H": high, **columns})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_risks_and_zones_are_those_of_predict_and_classify(database, name, seed):
@@ -175,6 +176,7 @@ def test_a_reversed_site_and_one_that_could_not_be_fitted(database):
         assert_same_risks(answers(database, rows, cutoffs, model)["adjusted_risk"], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed", ["both", "left", "right", "none", "positive"])
 @pytest.mark.parametrize("direction", ["higher", "lower"])
 def test_values_on_and_beside_cutoffs(database, direction, closed):
@@ -194,6 +196,7 @@ def test_cutoffs_whose_digits_sqlite_misreads(database):
         assert zones_in(database, pl.DataFrame({"x": [low]}), rule(low, low)) == ["Indeterminate"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marker", ["ptau217", "ab_ratio"])
 @pytest.mark.parametrize("vary_with", [None, ["egfr"], ["sex", "egfr", "age"]])
 def test_cutoffs_by_site_and_band(database, marker, vary_with):
@@ -229,6 +232,7 @@ def test_cutoffs_on_the_marker_with_a_model_for_the_risk(database):
     assert_accepted(database, cutoffs, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["wide", "long"])
 def test_one_of_several_biomarkers(database, shape, registry):
     markers, rows = ["ptau217", "ab_ratio"], registry

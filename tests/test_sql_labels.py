@@ -107,6 +107,7 @@ def study_of(rng, labels):
     return pl.DataFrame({"g": pl.Series(labels).gather(group), "x": rng.normal(2 * ill + group), "ill": ill})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_labels_of_a_models_confounder(database, seed):
     own, spellings = labels_and_spellings(rng := np.random.default_rng(seed), 4)
@@ -188,6 +189,7 @@ def test_the_names_of_biomarkers_in_long_data(database):
         assert [place for place, zone in enumerate(found) if zone] == expected
 
 
+@pytest.mark.slow
 def test_acceptance_cases_hold_the_labels_as_the_study_spelt_them(database, tmp_path):
     labels = ["Black  British", "Black\u00a0Irish", "Me\u0301tis", "A", "B", "C", "Z\u2003z"]
     rows = study_of(np.random.default_rng(0), labels)

@@ -52,6 +52,7 @@ def test_a_floor_does_not_cost_any_band_its_targets(share):
     assert found.min() > 0.93
 
 
+@pytest.mark.slow
 def test_a_band_whose_few_cases_are_milder_is_widened_and_a_small_study_flagged():
     in_band, overall, _, flagged = designs_sites.thin_band(NORMAL, "a category", 200, 200)
     assert (in_band > 0.91, overall > 0.94, flagged) == (True, True, 1)

@@ -79,6 +79,7 @@ def test_outcomes_missing_at_random_stop_it_no_more_often_than_its_level(rows, s
     assert np.mean([stops(one) for one in studies_of(rows, studies, "random").partition_by("study")]) <= level
 
 
+@pytest.mark.slow
 def test_copies_of_a_row_are_no_evidence():
     studies = studies_of(300, 1000, "random").partition_by("study")
     assert np.mean([stops(pl.concat([one] * 4)) for one in studies]) < 1 / 200
@@ -161,6 +162,7 @@ def test_the_default_stops_where_only_high_values_are_verified(referred):
             call(rows, biomarker="marker", outcome="outcome")
 
 
+@pytest.mark.slow
 def test_filtering_out_an_unverified_range_describes_the_rest(referred, tmp_path):
     rows = referred.with_columns(outcome=pl.when((pl.col("marker") > 0.15) | (pl.col("study") > 0)).then("outcome"))
     adjusted = tc.adjust(rows, "marker", "outcome", by="study", verification="correct")
@@ -195,6 +197,7 @@ def test_rows_with_an_outcome_stand_for_the_others_once_those_are_gone():
         tc.evaluate(tc.cutoffs_empirical(adjusted).with_columns(pl.col("outcome_chance").clip(0.5)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["rising", "clinic"])
 def test_a_marker_is_corrected_for_the_one_that_led_to_verification(pattern):
     rows = studies_of(40_000, 1, pattern).with_row_index("id")

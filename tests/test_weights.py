@@ -126,6 +126,7 @@ def test_weights_cannot_be_lost_or_changed_unnoticed(weighted):
         tc.cutoffs_empirical(zones, confidence=0.9)
 
 
+@pytest.mark.slow
 def test_the_outputs_are_weighted(weighted, tmp_path):
     zones = chain(weighted, weights="w")
     tc.to_duckdb(zones, connection := duckdb.connect())
