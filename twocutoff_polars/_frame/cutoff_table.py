@@ -106,6 +106,7 @@ class CutoffTable:
         names = same_names(rows.columns, ("biomarker", *_OF_THE_RULE))
         self.columns = dict(zip(map(str, names), rows, strict=True))
         self._height = rows.height
+        self._read: dict[str, list[str | None]] = {}
         if "rule_out_sensitivity" in self.columns and "direction" not in self.columns:
             raise OptionError("The table of evaluate() has no direction and no boundary rule. Pass that of cutoffs().")
         if {"bands", "group_keys"} <= self.columns.keys():
@@ -242,7 +243,9 @@ class CutoffTable:
         """A column in lower case, or nulls if the table lacks it."""
         if name not in self.columns:
             return [None] * self._height
-        return tidy_text(self.columns[name]).str.to_lowercase().to_list()
+        if name not in self._read:
+            self._read[name] = tidy_text(self.columns[name]).str.to_lowercase().to_list()
+        return self._read[name]
 
     def _split_columns(self) -> tuple[dict[str, pl.Series], dict[str, pl.Series]]:
         """The keys, and the other columns. `cutoffs()` writes its keys between the biomarker and the method."""

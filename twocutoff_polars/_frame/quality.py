@@ -104,7 +104,8 @@ def _suspects(values: Array, groups: Segments) -> dict[int, list[float]]:
     """The first few suspected codes of each group that may have some. Most are cleared at a glance."""
     low, high = (groups.reduce(end, values, np.nan) for end in (np.fmin, np.fmax))
     wide = ~(high - low < _ABSURD / 2 * _middle_half(values, groups))
-    at_an_end = np.isin([low, high], list(_ANY_PRECISION)).any(axis=0) | (low <= _SAS_ZERO)
+    ends = zip(low.tolist(), high.tolist(), strict=True)
+    at_an_end = np.array([not _ANY_PRECISION.isdisjoint(own) for own in ends], bool) | (low <= _SAS_ZERO)
     return {
         group: _suspected_codes(values[groups[group]], float(low[group]), float(high[group]), wide[group])[:_MOST_CODES]
         for group in np.flatnonzero(wide | at_an_end).tolist()

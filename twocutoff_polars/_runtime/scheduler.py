@@ -25,7 +25,7 @@ from twocutoff_polars._runtime.workers import HELPERS, Workers, run_all
 
 # A rough model of the time, for the runs of benchmarks/scaling.py. No result depends on it.
 _GROUP_COST = 1500  # the fixed cost of a group, in rows
-_BATCH_COST = 12_000  # the most work, in rows, that a core takes at a time
+_BATCH_COST = 50_000  # the most work, in rows, that a core takes at a time
 _THREADED_ROWS = 100_000  # rows of one group for each core's worth that threads gain
 _MOST_THREAD_GAIN = 3  # times the speed of one core
 _ROWS_A_THREAD = 10_000  # of one group, for each thread that it gets

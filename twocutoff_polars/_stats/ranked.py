@@ -92,15 +92,15 @@ class Ranked:
         """The values of the members, in any order within the groups of `rows`. A row without weight is no member."""
         members = members if weights is None else members & (weights > 0)
         own = values.compress(members)
-        groups = Segments.whole(len(own)) if rows is None else Segments(rows.count(members))
+        groups = None if rows is None or len(rows) == 1 else Segments(rows.count(members))
+        parts = [slice(0, None)] if groups is None else groups
         if weights is None:
-            for part in groups:
+            for part in parts:
                 own[part].sort()
             return cls(own, several=groups)
         order = np.empty(len(own), np.intp)
-        for part in groups:
-            order[part] = own[part].argsort()
-        order += groups.on_rows(groups.starts)
+        for part in parts:
+            np.add(own[part].argsort(), part.start, out=order[part])
         return cls(own.take(order), weights.compress(members).take(order), several=groups)
 
     @classmethod
@@ -156,7 +156,9 @@ class Ranked:
 
     def count_below(self, cutoffs: Floats, side: _Side = "left") -> Integers:
         """With "right", the values on a cutoff count too."""
-        return self.groups.search(self._keys, cutoffs, side)
+        return (
+            self.groups.search(self._keys, cutoffs, side) if self.several else self.values.searchsorted(cutoffs, side)
+        )
 
     def mass(self, count: Integers) -> Array:
         """The weight of the lowest `count` values."""
@@ -183,7 +185,7 @@ class Ranked:
     @property
     def total(self) -> float:
         """That of a single group."""
-        return float(self.totals.item())
+        return float(len(self) if self.weights is None else self._cumulative[-1])
 
     def means(self, of_values: Floats) -> Floats:
         weighted = of_values if self.weights is None else of_values * self.weights

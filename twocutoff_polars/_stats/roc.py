@@ -84,7 +84,8 @@ def aucs_of(samples: Samples) -> Aucs:
     found[2:5] = *(own.sizes for own in samples.classes), samples.smaller_class
     enough = samples.smaller_class > 1
     found[:, enough] = _with_variances(samples.only(enough))
-    found[0, ~enough], found[1, ~enough] = areas(samples.only(~enough)), np.nan
+    if not enough.all():
+        found[0, ~enough], found[1, ~enough] = areas(samples.only(~enough)), np.nan
     return Aucs(*found)
 
 

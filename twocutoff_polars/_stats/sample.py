@@ -81,7 +81,7 @@ class Sample:
     @cached_property
     def classes(self) -> tuple[Ranked, Ranked]:
         """The markers of the training cases, and those of the training controls."""
-        return Samples(self, Segments.whole(len(self))).classes
+        return _classes(self, None)
 
     def without_even_weights(self) -> Self:
         """Weights that are all the same are no weights."""
@@ -221,22 +221,21 @@ class Samples:
     @cached_property
     def classes(self) -> tuple[Ranked, Ranked]:
         """The markers of the training cases, and those of the training controls."""
-        if self.borrowed:
-            return self.borrowed
-        rows = self.rows
-        outcome = rows.outcome if rows.train is None else np.where(rows.train, rows.outcome, np.int8(UNLABELLED))
-        cases, controls = (
-            Ranked.of(rows.marker, rows.label_weight, outcome == label, self.groups) for label in (CASE, CONTROL)
-        )
-        if cases.even.all() and controls.even.all():
-            return cases, controls
-        return replace(cases, other_class=controls), replace(controls, other_class=cases)
+        return self.borrowed or _classes(self.rows, self.groups)
 
     @property
     def smaller_class(self) -> Integers:
         """The number of rows in it."""
         cases, controls = self.classes
         return np.minimum(cases.sizes, controls.sizes)
+
+
+def _classes(rows: Sample, groups: Segments | None) -> tuple[Ranked, Ranked]:
+    outcome = rows.outcome if rows.train is None else np.where(rows.train, rows.outcome, np.int8(UNLABELLED))
+    cases, controls = (Ranked.of(rows.marker, rows.label_weight, outcome == label, groups) for label in (CASE, CONTROL))
+    if rows.label_weight is None or (cases.even.all() and controls.even.all()):
+        return cases, controls
+    return replace(cases, other_class=controls), replace(controls, other_class=cases)
 
 
 def _only(classes: tuple[Ranked, Ranked], groups: Mask) -> tuple[Ranked, Ranked]:
