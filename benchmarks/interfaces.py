@@ -82,6 +82,10 @@ def column(sites, rows, folder):
         yield name, interfaces(zones, name, **apart)
     for name in ("roc", "calibration", "verdict", "cohort"):
         yield name, interfaces(zones, name, **apart)
+    yield "count_zones", interfaces(zones, "count_zones", **apart)
+    yield "cutoffs_reflex", interfaces(data, "cutoffs_reflex", "ptau217", "ab_ratio", "amyloid", **keys)
+    yield "baseline", interfaces(zones, "baseline")
+    yield "monitor", interfaces(zones, "monitor", tc.baseline(zones))
     yield "cutoffs_single", interfaces(adjusted, "cutoffs_single")
     yield "cutoffs_empirical, varying", interfaces(adjusted, "cutoffs_empirical", vary_with=["egfr", "sex"])
     yield "compare_rules", interfaces(zones, "compare_rules", tc.cutoffs_single(adjusted))

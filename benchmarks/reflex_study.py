@@ -60,7 +60,10 @@ class Design:
 
 
 def delivered(design, count, seed=0, people=40_000):
-    """Means over studies: sensitivity, specificity, the share sent on, the share left gray, and that with one test."""
+    """Means over studies: sensitivity, specificity, the share sent on, the share left gray, and that with one test.
+
+    Last comes the share of studies whose cutoffs are flagged.
+    """
     rng = np.random.default_rng(seed)
     rows, roles = design.studies(count, rng)
     table = tc.cutoffs(tc.cutoffs_reflex(rows, "first", "second", "ill", by="study", **roles))
@@ -75,7 +78,8 @@ def delivered(design, count, seed=0, people=40_000):
         final = np.where(one == 0, two, one)
         gray = [(own == 0).mean() for own in (one, final, single)]
         found.append([(final[ill] >= 0).mean(), (final[~ill] <= 0).mean(), *gray])
-    return *np.mean(found, axis=0), stages[0]["flags"].str.contains("second_|small_sample").mean()
+    flagged = stages[0]["flags"].str.contains("second_unreachable|second_extrapolated|small_sample")
+    return *np.mean(found, axis=0), flagged.mean()
 
 
 def _side(values, cutoffs):

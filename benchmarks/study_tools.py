@@ -9,30 +9,38 @@ from pathlib import Path
 
 import common
 import dcurves
-import numpy as np
 from cohorts import CONFOUNDERS, cohort
 
 import twocutoff_polars as tc
+
+TASKS = ("cutoffs_empirical", "auc", "intervals")
 
 
 def proc(data, task):
     with tempfile.TemporaryDirectory() as folder:
         data.select("marker", "disease").write_csv(source := Path(folder) / "in.csv")
         command = [common.rscript(), common.HERE / "proc.R", source, task]
-        return float(np.median([float(subprocess.check_output(command).split()[-1]) for _ in range(3)]))
+        return float(subprocess.check_output(command).split()[-1])
 
 
 def side_by_side(name, ours, theirs):
+    ours()
     seconds = common.timed(ours, 7)[0]
     print(f"| {name} | {theirs:.3g} s | {seconds:.3g} s | {theirs / seconds:.0f}× |", flush=True)
+
+
+def seconds_by_site(data):
+    """Those of each of TASKS."""
+    seconds, zones = common.timed(lambda: tc.cutoffs_empirical(data, "marker", "disease", by="site"), 7)
+    return [seconds, *(common.timed(lambda own=own: own(zones), 7)[0] for own in (tc.auc, tc.intervals))]
 
 
 def main():
     million, small = cohort("plasma", 1, 1_000_000, 2027), cohort("plasma", 1, 10_000, 2027)
     print("| Task | Theirs | Ours | Ratio |\n|---|---|---|---|")
     side_by_side(
-        "Empirical cutoffs on a million rows, against pROC's `roc` and a look-up in its vectors",
-        lambda: tc.cutoffs_empirical(million, "marker", "disease"),
+        "`cutoffs_empirical` and `cutoffs` on a million rows, against pROC's `roc` and a look-up in its vectors",
+        lambda: tc.cutoffs(tc.cutoffs_empirical(million, "marker", "disease")),
         proc(million, "cutoffs"),
     )
     frame, grid = million.select("disease", "true_risk").to_pandas(), [i / 100 for i in range(1, 61)]
@@ -46,6 +54,11 @@ def main():
         lambda: tc.intervals(tc.cutoffs_empirical(small, "marker", "disease")),
         proc(small, "ci"),
     )
+    few, many = cohort("plasma", 100, 10_000, 2027), cohort("plasma", 16_000, 62, 2027)
+    for name, (of_few, of_many) in zip(
+        TASKS, zip(seconds_by_site(few), seconds_by_site(many), strict=True), strict=True
+    ):
+        print(f"{name}: 100 sites {of_few:.3g} s, 16,000 sites {of_many:.3g} s, ratio {of_many / of_few:.1f}")
     for kind, sites, rows in (("plasma", 100, 1000), ("plasma", 1, 200_000), ("nonlinear", 1, 200_000)):
         model = tc.fit(cohort(kind, sites, rows, 1), "marker", "disease", CONFOUNDERS, by="site")
         new = cohort(kind, sites, 2_000_000 // sites, 2027)

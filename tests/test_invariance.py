@@ -4,6 +4,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import duckdb
+import numpy as np
 import polars as pl
 import pytest
 from cohorts import CONFOUNDERS as NOISE
@@ -134,3 +135,25 @@ def test_a_validated_fit_is_a_plain_fit_on_its_training_rows(seed):
     validated = chain(data, validate=True, subject=subject)
     plain = chain(data.filter(validated["split"] == "train"), subject=subject)
     same(validated.filter(split="train").select(RESULTS), plain.select(RESULTS))
+
+
+@pytest.mark.parametrize("roles", [{}, {"weights": "w"}, {"subject": "person"}])
+@pytest.mark.parametrize("options", [{}, {"npv_target": 0.8, "spec_target": 0.7}])
+def test_groups_that_are_solved_together_get_what_each_gets_alone(roles, options):
+    """Sites of every size, with ties that run across sites, even weights at some, and one with no cases."""
+    rng = np.random.default_rng(3)
+    site = np.repeat(np.arange(8), [2, 3, 9, 25, 40, 70, 150, 12])
+    ill = (rng.random(len(site)) < 0.4) & (site < 7)
+    weights = np.where(site % 2, 2.5, rng.uniform(1, 9, len(site)))
+    rows = pl.DataFrame({"site": site, "x": rng.normal(2 * ill).round(1), "ill": ill, "w": weights})
+    rows = rows.with_columns(person=pl.int_range(pl.len()) // 2).sample(fraction=1, shuffle=True, seed=0)
+
+    def results(rows):
+        zones = tc.cutoffs_empirical(rows, "x", "ill", by="site", direction="higher", **roles, **options)
+        return [summary(zones) for summary in (tc.cutoffs, tc.intervals, tc.auc)]
+
+    together = results(rows)
+    for (name,), own in rows.filter(pl.col("ill").n_unique().over("site") == 2).group_by("site"):
+        for found, alone in zip(together, results(own), strict=True):
+            assert_frame_equal(found.filter(site=name), alone, rel_tol=1e-12, abs_tol=1e-14)
+    assert together[0]["flags"][-1] == "too_few"
