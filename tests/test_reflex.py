@@ -274,7 +274,7 @@ def test_the_report_draws_the_flow(rows, tmp_path):
     page, sent = (tmp_path / "report.html").read_text(encoding="utf-8"), named.filter("reflex")
     assert f"Sent on to &lt;b&gt;</strong><br>{sent.height} ({sent['amyloid'].sum()} with disease" in page
     assert f"Not measured, so Indeterminate</strong><br>{sent['<b>'].null_count()} (" in page
-    assert "Anything else goes on to &lt;b&gt;. For &lt;b&gt;: A value of &lt;b&gt; below" in page
+    assert "Anything else goes on to &lt;b&gt;. A value of &lt;b&gt; below" in page
     assert "<b>" not in page
 
 

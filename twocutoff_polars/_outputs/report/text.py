@@ -119,7 +119,8 @@ def sentences(analysis: Analysis) -> list[tuple[str, str]]:
         ways = analysis.summary("rule").filter(reflex_stage=2)["direction"]
         for group, (way, pair) in enumerate(zip(ways, printable_second_cutoffs(table).tolist(), strict=True)):
             if not math.isnan(pair[0]):
-                texts[group] += f" For {second}: {_of_group(second, way, *pair, history=last)}"
+                text = _of_group(second, way, *pair, history=last)
+                texts[group] += f" {text}" if math.isfinite(pair[0]) else f" For {second}: {text}"
     named = list(zip(group_names(groups), texts, strict=True))
     return [("Every group", texts[0])] if len(texts) > len(set(texts)) == 1 else named
 
