@@ -14,10 +14,11 @@ from twocutoff_polars._runtime.device import Processor
 from twocutoff_polars._runtime.threads import cores, serial_blas
 
 WORK = [
-    *(("plasma", 1, rows) for rows in (1000, 10_000, 30_000, 100_000, 1_000_000, 20_000_000)),
+    *(("plasma", 1, rows) for rows in (1000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 20_000_000)),
     ("plasma", 100, 1000),
     ("plasma", 32, 100_000),
     ("nonlinear", 1, 1_000_000),
+    ("plasma", 1000, 10_000),
 ]
 
 
