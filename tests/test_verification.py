@@ -85,6 +85,15 @@ def test_copies_of_a_row_are_no_evidence():
     assert np.mean([stops(pl.concat([one] * 4)) for one in studies]) < 1 / 200
 
 
+@pytest.mark.filterwarnings("ignore::twocutoff_polars.TwoCutoffWarning")
+@pytest.mark.parametrize("rule", [{}, {"estimator": "sample"}, {"npv_target": 0.9, "ppv_target": 0.85}], ids=str)
+def test_the_rows_that_place_the_cutoffs_of_many_small_sites_are_no_evidence(rule):
+    zones = empirical(studies_of(40, 200, "random"), verification=None, **rule)
+    assert_frame_equal(tc.evaluate(zones, by=[]), tc.evaluate(zones, by=[], verification="ignore"))
+    with pytest.raises(tc.DataError, match="Having an outcome depends on"):
+        empirical(studies_of(40, 200, "clinic"), verification=None, **rule)
+
+
 def test_a_dependence_that_moves_nothing_is_let_through():
     rows = studies_of(100_000, 1, "random")
     lost = (pl.col("marker") < pl.col("marker").median()) & (pl.int_range(pl.len()) % 50 == 0)

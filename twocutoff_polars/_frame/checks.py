@@ -9,6 +9,7 @@ import polars as pl
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.direction import check_one_direction, model_column
+from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import SECOND_CUTOFFS, TABLE_COLUMN
 from twocutoff_polars._frame.numbers import numbers
 from twocutoff_polars._frame.table import Table
@@ -64,15 +65,19 @@ def check_verification(table: Table, about: About) -> None:
         flags = [_flags.raised(unverified_range=lacking) for lacking in table.uncorrectable]
         _flags.announce(flags, table.groups.name, notes=table.gap_notes())
     elif table.roles.verification is None:
-        targets = table.history.zoning.rule.promises if table.history.zoning else ()
-        check_selection(table.together, about, targets, table.zone if about == "zones" else None)
+        zoning, whole = table.history.zoning, table.together
+        targets = zoning.rule.promises if zoning else ()
+        derived_in = whole.grouped(filter(table.has, table.history.roles.by)) if zoning and zoning.in_sample else None
+        check_selection(whole, about, targets, table.zone if about == "zones" else None, derived_in)
 
 
-def check_selection(table: Table, about: About, targets: Collection[str], zone: Integers | None) -> None:
+def check_selection(
+    table: Table, about: About, targets: Collection[str], zone: Integers | None, derived_in: Groups | None
+) -> None:
     """Stop where a test that the result rests on has decided who got an outcome."""
-    stop_if_biased(table, about, targets, zone)
+    stop_if_biased(table, about, targets, zone, derived_in)
     if table.roles.second and about == "zones":
-        stop_if_biased(table.of_second_test, about, targets, zone)
+        stop_if_biased(table.of_second_test, about, targets, zone, derived_in)
 
 
 def check_zones(table: Table) -> None:

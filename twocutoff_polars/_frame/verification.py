@@ -12,6 +12,7 @@ import numpy as np
 
 from twocutoff_polars._errors import DataError, listing
 from twocutoff_polars._frame.checksum import Changes
+from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import PROBABILITY_COLUMN
 from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._frame.stacking import source_rows
@@ -198,13 +199,18 @@ def _ranks(values: Array) -> Floats:
 # The default
 
 
-def stop_if_biased(reader: Reader, about: About, targets: Collection[str], zone: Integers | None) -> None:
-    """Where having an outcome depends on the marker, and that moves the result. `targets` are those of the zones."""
-    if suspects := selective(selection_evidence(reader, zone)):
+def stop_if_biased(
+    reader: Reader, about: About, targets: Collection[str], zone: Integers | None, derived_in: Groups | None
+) -> None:
+    """Where having an outcome depends on the marker, and that moves the result.
+
+    `targets` are those of the zones, and `derived_in` the groups whose own rows set their cutoffs.
+    """
+    if suspects := selective(selection_evidence(reader, zone, derived_in)):
         refuse_if_moved(suspects, strata_of(reader, zone), about, targets, reader.roles.weights)
 
 
-def selection_evidence(reader: Reader, zone: Integers | None = None) -> ByBiomarker:
+def selection_evidence(reader: Reader, zone: Integers | None = None, derived_in: Groups | None = None) -> ByBiomarker:
     """Each biomarker's table of `selection_tables`. There are none if every row has an outcome."""
     if not reader.has(reader.roles.outcome) or not reader.height or reader.outcome.min() >= 0:
         return {}
@@ -220,8 +226,14 @@ def selection_evidence(reader: Reader, zone: Integers | None = None) -> ByBiomar
     if reader.has(reader.roles.subject) and reader.subject is not None:  # one row of each person in each group
         rows = np.random.default_rng(0).permutation(rows[np.argsort(reader.tested[rows])])
         rows = rows[np.unique(reader.subject[rows] * len(groups) + groups.ids[rows], return_index=True)[1]]
+    verified = reader.verified[rows]
     gray = np.zeros(len(rows), bool) if zone is None else zone[rows] == GRAY
-    tables = selection_tables(reader.tested[rows], reader.verified[rows], gray, groups.ids[rows], len(groups))
+    on_cutoff = np.zeros(len(rows))
+    if derived_in is not None:
+        # Verified rows place the cutoffs, so at each end of a gray zone one is in or out by construction.
+        site, seen = derived_in.ids[rows], gray & verified
+        on_cutoff = seen * 2 / np.maximum(np.bincount(site, seen), 2)[site]
+    tables = selection_tables(reader.tested[rows], verified, gray, on_cutoff, groups.ids[rows], len(groups))
     return summed(zip(groups.biomarkers, tables, strict=True))
 
 

@@ -54,11 +54,13 @@ def levels_of(values: Floats, group: Integers, count: int) -> Integers:
     return levels
 
 
-def selection_tables(values: Floats, verified: Mask, gray: Mask, group: Integers, groups: int) -> Floats:
+def selection_tables(
+    values: Floats, verified: Mask, gray: Mask, on_cutoff: Floats, group: Integers, groups: int
+) -> Floats:
     """For each group, evidence that adds up over groups, as in the Cochran–Mantel–Haenszel test.
 
     Its rows, by level: how many rows there are, how many are verified, their excess, and then its covariance. A last
-    row starts with the excess in the gray zone, and its variance.
+    row starts with the excess in the gray zone, its variance, and how much the rows `on_cutoff` can move it.
     """
     ties = _Ties.of(values, group)
     places = ties.group * LEVELS + ties.levels(LEVELS)
@@ -69,10 +71,10 @@ def selection_tables(values: Floats, verified: Mask, gray: Mask, group: Integers
     spread = rows[:, :, None] * np.eye(LEVELS) - rows[:, :, None] * (rows / n)[:, None, :]
     variance = np.maximum(share * (1 - share) * n / (n - 1), _scatter(ties, of_runs, groups)[:, None])
     covariance = variance[:, :, None] * spread
-    in_gray, seen_in_gray = (sums_by(group, own, groups)[:, None] for own in (gray, gray & verified))
-    of_gray = np.hstack([seen_in_gray - share * in_gray, variance * in_gray * (1 - in_gray / n)])
+    in_gray, seen_in_gray, ends = (sums_by(group, own, groups)[:, None] for own in (gray, gray & verified, on_cutoff))
+    of_gray = np.hstack([seen_in_gray - share * in_gray, variance * in_gray * (1 - in_gray / n), ends * (1 - share)])
     of_levels = np.stack([rows, seen, seen - share * rows], axis=1)
-    return np.concatenate([of_levels, covariance, np.pad(of_gray, [(0, 0), (0, LEVELS - 2)])[:, None]], axis=1)
+    return np.concatenate([of_levels, covariance, np.pad(of_gray, [(0, 0), (0, LEVELS - 3)])[:, None]], axis=1)
 
 
 def is_selective(tables: Floats) -> Mask:
@@ -83,7 +85,8 @@ def is_selective(tables: Floats) -> Mask:
     rows, seen = np.maximum(tables[:, :2].sum(axis=2).T, 1)
     alpha = np.clip(_SMALL_STUDY * (1 - seen / rows) / seen, *_ALPHAS) / len(tables)
     excess, covariance = tables[:, 2], tables[:, 3:-1]
-    gray = tables[:, -1, 0] ** 2 / np.maximum(tables[:, -1, 1], 1e-9)
+    in_gray, variance, explained = tables[:, -1, :3].T
+    gray = np.maximum(np.abs(in_gray) - explained, 0) ** 2 / np.maximum(variance, 1e-9)
     trend = ratio((excess @ _TREND) ** 2, np.maximum(covariance @ _TREND @ _TREND, 1e-9))
     sizes, axes = np.linalg.eigh(covariance)
     real = sizes > 1e-6

@@ -186,7 +186,7 @@ class CutoffStep[FrameT: Frame]:
         if barred.any():
             columns = {name: column.set(pl.Series(barred), None) for name, column in columns.items()}
         if self.checks_selection and table.roles.verification is None:
-            check_selection(table, "zones", rule.promises, zone)
+            check_selection(table, "zones", rule.promises, zone, groups)
         flags = self._flags(table, found, (zone + 1) * found.used - 1)
         columns["direction"], columns["zone"] = direction_column(groups, found.signs), ZONES.column(zone)
         if second:
