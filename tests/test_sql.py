@@ -426,11 +426,10 @@ def test_a_size_that_predict_refuses_stops_the_query(database, column):
 @pytest.mark.slow
 @pytest.mark.parametrize(("marker", "eta"), [("ab_ratio", 0.05), ("ptau217", 0.01)])
 def test_tied_risks_on_a_cutoff_have_one_zone_in_the_data_the_prediction_and_the_query(database, marker, eta):
-    rows = tc.datasets.registry(3, 300, seed=1).with_columns(pl.col("ptau217").round(1))
-    confounders = ["age", "sex", "egfr"] if marker == "ab_ratio" else ["apoe4"]
-    model = tc.fit(rows, marker, "amyloid", confounders, by="site", recipe="original", xgb_params={"eta": eta})
+    rows = tc.datasets.registry(3, 300, seed=1).with_columns(pl.col("ptau217").round(1), pl.col("ab_ratio").round(2))
+    model = tc.fit(rows, marker, "amyloid", ["apoe4"], by="site", recipe="original", xgb_params={"eta": eta})
     assert model.data["adjusted_risk"].equals(model.predict(rows)["adjusted_risk"])
-    zones = tc.cutoffs_empirical(model.data, "adjusted_risk")
+    zones = tc.cutoffs_empirical(model.data, "adjusted_risk", estimator="sample")  # on an observed risk
     assert (zones["adjusted_risk"] - zones["c_L"]).abs().lt(1e-12).sum() > 3
     assert zones_in(database, rows, tc.cutoffs(zones), model) == zones["zone"].to_list()
 
