@@ -56,7 +56,9 @@ def best_risk(site):
     terms = np.column_stack([np.log(site["marker"]), site["c1", "c3", "c4"], np.maximum(0, 70 - site["c5"])])
     terms = (terms - terms.mean(axis=0)) / terms.std(axis=0)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
-    return cross_val_predict(LogisticRegression(C=3), terms, site["disease"], cv=folds, method="predict_proba")[:, 1]
+    return cross_val_predict(LogisticRegression(alpha=1 / 3), terms, site["disease"], cv=folds, method="predict_proba")[
+        :, 1
+    ]
 
 
 if __name__ == "__main__":
