@@ -132,7 +132,7 @@ def rule(low=0.223, high=0.378, **columns):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("seed", [2, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_risks_and_zones_are_those_of_predict_and_classify(database, name, seed):
     model = fitted(name)
