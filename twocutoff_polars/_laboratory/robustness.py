@@ -20,11 +20,13 @@ from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.origin import has_inputs_of, may_have_scored
 from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, expit
+from twocutoff_polars._runtime.threads import cores, map_on_threads
 from twocutoff_polars._stats.assay_error import (
     EXPECTED,
     Rounding,
     expected_metrics,
     expected_tables,
+    merged,
     share_below,
     turning_points,
 )
@@ -181,9 +183,11 @@ class _Assay:
 
     def __init__(self, table: Table, model: Model | None) -> None:
         self.table, self.groups = table, len(table.groups)
-        zoned = table.zone >= 0
-        self._factors = _factors_of(table, model)
-        self._sample, self._group = zoned_sample(table).take(zoned), table.groups.ids[zoned]
+        zoned, factors = table.zone >= 0, _factors_of(table, model)
+        group = table.groups.ids[zoned]
+        # Rounded results repeat, and each costs several normal integrals.
+        self._sample, rows = merged(zoned_sample(table).take(zoned), [group, *factors[:-1]])
+        self._factors, self._group = factors.take(rows), group[rows]
         self._everyone = table.describes_everyone
 
     def metrics(self, cv: float, bias: float) -> dict[str, Floats]:
@@ -251,7 +255,7 @@ def _check_model(call: Call[Any], model: object) -> None:
 
 def _robustness_table(assay: _Assay, errors: Sequence[tuple[float, float]]) -> pl.DataFrame:
     settings = [{"cv": cv, "bias": bias} for cv, bias in errors]
-    return assay.summary(settings, [assay.metrics(cv, bias) for cv, bias in errors])
+    return assay.summary(settings, map_on_threads(lambda error: assay.metrics(*error), errors, cores()))
 
 
 def _allowable_table(assay: _Assay, cvs: Sequence[float], limits: dict[str, float]) -> pl.DataFrame:
@@ -284,7 +288,7 @@ class _Factors(NamedTuple):
     sign: Integers  # the marker's
     closed: str
 
-    def take(self, rows: Mask) -> _Factors:
+    def take(self, rows: Mask | Integers) -> _Factors:
         return _Factors(
             self.low[rows], self.high[rows], self.reach[rows], self.tilt[rows], self.sign[rows], self.closed
         )

@@ -4,21 +4,23 @@ A rounded result stands for all the values within half a step of it, and is roun
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 lazy from scipy.special import ndtr
 
-from twocutoff_polars._runtime.arrays import Floats, Integers, Mask
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.proportions import GRAY, METRICS, estimates
-from twocutoff_polars._stats.sample import Sample
+from twocutoff_polars._stats.sample import Sample, row_hash
 from twocutoff_polars._stats.values import sums_by
 
 EXPECTED = [*METRICS, "pct_reclassified"]
 _REACH, _HALVINGS = 16.0, 26  # a search covers factors up to e^16 either way, and ends within a millionth
 _FINEST_STEP = 1e-4  # of a value; finer rounding changes nothing that shows
+_FARTHEST = 9  # SDs of the error, beyond which a normal tail is lost in the rounding of a double
 _ON_GRID = 0.01  # in steps: the most by which a value that was stored with few digits misses its place
 
 
@@ -61,17 +63,31 @@ def share_below(factor: Floats, reach: Floats, tilt: Floats, cv: float, bias: Fl
     spread = max(math.sqrt(math.log1p(cv**2)), 1e-15)
     bound = factor.clip(1e-100, 1e100) / (1 + bias)  # no factor takes a value down to a cutoff of zero or less
     shares: Floats = ndtr(np.log(bound) / spread)
-    rounded = reach > 0
-    bound, reach, tilt = bound[rounded], reach[rounded], tilt[rounded]
-    ends = 1 + np.outer([-1, 1], reach)
+    margin = math.exp(_FARTHEST * spread)
+    near = np.flatnonzero((reach > 0) & (bound * margin > 1 - reach) & (bound / margin < 1 + reach))
+    bound, reach, tilt = bound[near], reach[near], tilt[near]
+    ends = np.array([1 - reach, 1 + reach])
     z = np.log(bound / ends.clip(1e-200)) / spread
+    below = ndtr(z)
     # The integrals of Φ(z), and of the true value times that, between the two ends.
     plain, moment = (
-        np.diff(ends**k * ndtr(z) + (bound * math.exp(k * spread**2 / 2)) ** k * ndtr(-z - k * spread), axis=0)[0] / k
+        np.diff(ends**k * below + (bound * math.exp(k * spread**2 / 2)) ** k * ndtr(-z - k * spread), axis=0)[0] / k
         for k in (1, 2)
     )
-    shares[rounded] = ((plain + tilt * (moment - plain) / reach) / (2 * reach)).clip(0, 1)
+    shares[near] = ((plain + tilt * (moment - plain) / reach) / (2 * reach)).clip(0, 1)
     return shares
+
+
+def merged(sample: Sample, columns: Sequence[Array]) -> tuple[Sample, Integers]:
+    """One row for all that agree in outcome, zone and `columns`, with their weight. Also gives that row's number."""
+    assert sample.zone is not None
+    parts = [own.astype(float).view(np.uint64) for own in (sample.outcome, sample.zone, *columns)]
+    _, rows, kind = np.unique(row_hash(parts), return_index=True, return_inverse=True)
+    weight = sums_by(kind, sample.weight)
+    p_verified = None
+    if sample.p_verified is not None:
+        p_verified = np.where(weight > 0, ratio(weight, sums_by(kind, sample.label_weight)), 1)
+    return replace(sample.take(rows), weight=weight, p_verified=p_verified), rows
 
 
 def expected_tables(sample: Sample, probabilities: Floats, group: Integers, groups: int) -> Floats:
