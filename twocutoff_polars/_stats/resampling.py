@@ -58,9 +58,9 @@ def resample_counts(sample: Sample, seed: int) -> Iterator[Integers]:
 def poisson_copies(seeds: Integers, count: int) -> Iterator[Integers]:
     """So many Poisson bootstrap resamples. Rows with the same seed get the same number of copies, in any table."""
     steps = np.cumsum([math.exp(-1) / math.factorial(copies) for copies in range(12)])
-    for number in range(count):
-        salt = np.full(len(seeds), number)
-        yield steps.searchsorted(row_hash([seeds, salt, salt, salt]) / 2.0**64)
+    quantiles = steps.searchsorted((np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.int8)
+    for salt in np.arange(count)[:, None]:
+        yield quantiles.take((row_hash([seeds, salt, salt, salt]) >> np.uint64(48)).view(np.int64))
 
 
 def one_row_per_subject(sample: Sample, seed: int) -> Sample:

@@ -41,6 +41,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Rerun:
+    choice: Choice
     cutoffs: Cutoffs
     p_disease: Floats  # for each row, as is `risk`; of a row's copies, the last counts
     risk: Floats
@@ -54,6 +55,7 @@ class Rederivation:
         assert table.history.zoning is not None
         self.table, self.zoning, self.workers = table, table.history.zoning, workers
         self.signs, self._refit = table.signs(), refit
+        self._by_group = table.groups.ordered(np.arange(table.height))
         self.usable = ~np.isnan(table.marker) & table.train & table.counted & ~barred_rows(table)
 
     @cached_property
@@ -113,7 +115,7 @@ class Rederivation:
             for choice, (p_disease, risk) in zip(batch, self._scores(batch), strict=True):
                 cutoffs = self._derive(choice, risk)
                 advance(1)
-                yield Rerun(cutoffs, p_disease, risk)
+                yield Rerun(choice, cutoffs, p_disease, risk)
 
     def on_rows(self, rerun: Rerun, rows: Mask | None = None) -> dict[str, Floats]:
         """The rerun's `c_L`, `c_H` and the rule's own columns for each row. Only `rows` need be right."""
@@ -140,9 +142,9 @@ class Rederivation:
         table = self.table
         sample = self.solver.sample(risk if self.zoning.on_risk else table.marker, risk)
         copies = choice.copies * (choice.train & self.usable & ~np.isnan(sample.marker))
-
-        rows, starts = table.groups.ordered(np.arange(table.height))
-        picks, sizes = rows.repeat(copies[rows]), np.add.reduceat(copies[rows], starts)
+        rows, starts = self._by_group
+        copies = copies.take(rows)
+        picks, sizes = rows.repeat(copies), np.add.reduceat(copies, starts, dtype=np.intp)
         samples = Samples.of(sample.take(picks), sizes).oriented(self.signs)
         everyone = np.ones(len(samples), bool)
         return self.solver.solve(samples, everyone, self.lending if self.zoning.borrow else everyone)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Floats, Integers
 from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.contrasts import Contrast, Difference
-from twocutoff_polars._stats.inference import holm, ratio, wald
-from twocutoff_polars._stats.proportions import GRAY, GRAY_SHARE, METRICS, SCALE, estimates, tabulate
+from twocutoff_polars._stats.inference import holm, wald
+from twocutoff_polars._stats.proportions import GRAY_SHARE, METRICS, SCALE, estimates, tabulate
 from twocutoff_polars._stats.resampling import poisson_copies
 from twocutoff_polars._stats.sample import Sample, row_hash
 from twocutoff_polars._stats.values import tie_starts
@@ -144,26 +144,27 @@ def _bootstrap_errors(comparisons: Sequence[Comparison]) -> Floats:
     NaN if most resamples gave no cutoffs.
     """
     compared = list(dict.fromkeys(side.of for comparison in comparisons for side in comparison[:2]))
-    streams = map(_resamples, compared, _seeds_of_people(compared), strict=True)
-    firsts, seconds, draws = [own.first for own in comparisons], [own.second for own in comparisons], []
-    for resample in zip(*streams, strict=True):
-        samples = dict(zip(compared, resample, strict=True))
-        draws.append(_metrics(firsts, samples) - _metrics(seconds, samples))
-    found = np.ma.masked_invalid(draws)
+    sides = [side for comparison in comparisons for side in comparison[:2]]
+    draws = np.empty((_RESAMPLES, len(sides), len(METRICS)))
+    for one, seeds in zip(compared, _seeds_of_people(compared), strict=True):
+        places = [place for place, side in enumerate(sides) if side.of is one]
+        draws[:, places] = list(_metrics([sides[place] for place in places], _resamples(one, seeds)))
+    found = np.ma.masked_invalid(draws[:, ::2] - draws[:, 1::2])
     errors: Floats = np.where(found.count(axis=0) > _RESAMPLES / 2, found.std(axis=0, ddof=1).filled(np.nan), np.nan)
     return errors
 
 
-def _metrics(sides: Sequence[Side], samples: Mapping[Compared, Sample]) -> Floats:
-    tables, gray = np.empty((len(sides), 6)), {}
-    for place, side in enumerate(sides):
-        own = samples[side.of].take(side.rows)
-        tables[place] = tabulate(own, np.zeros(len(own), np.intp), 1, own.label_weight)[0]
-        if side.of.table.describes_everyone and own.weight is not None and own.zone is not None:
-            gray[place] = 100 * ratio(own.weight[own.zone == GRAY].sum(), own.weight[own.zone >= 0].sum())
-    found = estimates(tables)
-    found[list(gray), GRAY_SHARE] = list(gray.values())
-    return found
+def _metrics(sides: Sequence[Side], resamples: Iterator[Sample]) -> Iterator[Floats]:
+    """For each resample of their table, each side's metrics."""
+    rows, count = np.concatenate([side.rows for side in sides]), len(sides)
+    place = np.arange(count).repeat([len(side.rows) for side in sides])
+    for resample in resamples:
+        own = resample.take(rows)
+        found = estimates(tabulate(own, place, count, own.label_weight))
+        if sides[0].of.table.describes_everyone:
+            everyone = replace(own, outcome=np.zeros_like(own.outcome))
+            found[:, GRAY_SHARE] = estimates(tabulate(everyone, place, count, own.weight))[:, GRAY_SHARE]
+        yield found
 
 
 def _resamples(compared: Compared, seeds: Integers) -> Iterator[Sample]:
@@ -182,8 +183,8 @@ def _resamples(compared: Compared, seeds: Integers) -> Iterator[Sample]:
     as_derived = Table(table.rows, replace(history.roles, by=keys), history)
     again = Rederivation(as_derived, Workers(progress=False), refit="outcome" not in history.zoning.rule.needs)
     choices = (Choice(own, table.train, resampled=True) for own in poisson_copies(seeds, _RESAMPLES))
-    for copies, rerun in zip(poisson_copies(seeds, _RESAMPLES), again.run(choices, lambda _: None), strict=True):
-        yield replace(sample, weight=weight * copies, zone=again.zones(again.on_rows(rerun), rerun.risk))
+    for rerun in again.run(choices, lambda _: None):
+        yield replace(sample, weight=weight * rerun.choice.copies, zone=again.zones(again.on_rows(rerun), rerun.risk))
 
 
 def _seeds_of_people(compared: Sequence[Compared]) -> list[Integers]:
