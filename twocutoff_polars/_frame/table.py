@@ -1,5 +1,6 @@
 """What every step and summary works on: a frame's columns, their provenance, and the correction for verification."""
 
+import weakref
 from dataclasses import replace
 from functools import cached_property
 
@@ -41,10 +42,14 @@ class Table(Reader):
     def groups(self) -> Groups:
         return self.grouped([*self.roles.by, "split"] if self._apart else self.roles.by)
 
-    @cached_property
+    @property
     def together(self) -> Table:
         """The same rows, with train and test rows in one group."""
-        return Table(self.rows, self.roles, self.history, self.overrides) if self._apart else self
+        return self._unsplit if self._apart else self
+
+    @cached_property
+    def _unsplit(self) -> Table:
+        return Table(self.rows, self.roles, self.history, self.overrides)
 
     @cached_property
     def of_second_test(self) -> Table:
@@ -65,7 +70,7 @@ class Table(Reader):
 
     @cached_property
     def provenance(self) -> Provenance:
-        return Provenance(self)
+        return Provenance(weakref.proxy(self))  # a cycle would keep every column until the garbage collector ran
 
     @cached_property
     def correction(self) -> Correction | None:
