@@ -61,9 +61,10 @@ def fit_link(outcome: Integers, weight: Floats | None, margin: Floats, processor
     if at_starts.max() < at_starts[0] + _PROMISING:
         return PLAIN_LINK
     (intercept, slope, floor, gap), loglik = counts.fit(_STARTS[at_starts.argmax()], _MOST)
-    if max(floor, gap) < _SLIGHTEST or 2 * (loglik - counts.fit(_STARTS[0], _MOST * [1, 1, 0, 0])[1]) < _EVIDENCE:
+    if max(floor, gap) < _SLIGHTEST or 2 * (loglik - at_starts[0]) < _EVIDENCE:
         return PLAIN_LINK
-    return Link(intercept, slope, floor, 1 - gap)
+    without_ends = counts.fit(_STARTS[0], _MOST * [1, 1, 0, 0])[1]
+    return PLAIN_LINK if 2 * (loglik - without_ends) < _EVIDENCE else Link(intercept, slope, floor, 1 - gap)
 
 
 @cache

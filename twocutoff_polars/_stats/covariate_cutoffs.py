@@ -214,20 +214,20 @@ def _shrunk_fit(grams: Floats, families: Integers, penalty: Array) -> Floats:
     families = np.append(families, families + families.max() + 1)
     same_family = 1.0 * (families[:, None] == families)
     noise = first_noise = np.maximum(centred[:, -1, -1] / size, 1e-12 * (centred[:, -1, -1].sum() + 1))
-    ridge = np.full(len(families), 1 / first_noise.mean())
+    ridge, most = np.full(len(families), 1 / first_noise.mean()), 100 * first_noise.mean()
+    crossed = to_classes.mT @ centred[:, :-1, :-1] @ to_classes
+    with_values, penalties = np.matvec(to_classes.mT, centred[:, :-1, -1]), np.tile(penalty, 2)
     for _ in range(20):
-        information = (to_classes.mT @ centred[:, :-1, :-1] @ to_classes / noise[:, None, None]).sum(axis=0)
-        pull = np.einsum("ctk,ct->k", to_classes, centred[:, :-1, -1] / noise[:, None])
-        covariance = np.linalg.inv(information + np.diag(ridge))
-        found = covariance @ pull
+        covariance = np.linalg.inv(crossed[0] / noise[0] + crossed[1] / noise[1] + np.diag(ridge))
+        found = covariance @ ((1 / noise) @ with_values)
         determined = 1 - ridge * covariance.diagonal()
-        squares, count = found**2 @ same_family, np.tile(penalty, 2) * (determined @ same_family)
-        prior_variance = mackay_variance(squares + 1e-12 * noise.mean(), count, 0, 1e-6)  # padded against 0/0
-        shared, apart = np.split(prior_variance, 2)
+        squares, count = found**2 @ same_family, penalties * (determined @ same_family)
+        prior_variance = mackay_variance(squares + 5e-13 * noise.sum(), count, 0, 1e-6)  # padded against 0/0
+        shared, apart = prior_variance.reshape(2, -1)
         np.maximum(apart, shared * (penalty == 1), out=apart)  # the classes' slopes may differ by as much as their size
-        ridge = 1 / np.minimum(prior_variance, 100 * first_noise.mean())  # never zero: categories are collinear
-        residual = np.hstack([-to_classes @ found, np.ones((2, 1))])
-        noise = np.maximum(np.einsum("ci,cij,cj->c", residual, centred, residual) / size, 0.01 * first_noise)
+        ridge = 1 / np.minimum(prior_variance, most)  # never zero: categories are collinear
+        unexplained = centred[:, -1, -1] + (crossed @ found - 2 * with_values) @ found
+        noise = np.maximum(unexplained / size, 0.01 * first_noise)
     slopes = to_classes @ found
     return np.column_stack([means[:, -1] - (means[:, :-1] * slopes).sum(axis=1), slopes])
 

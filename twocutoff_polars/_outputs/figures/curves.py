@@ -22,7 +22,7 @@ from twocutoff_polars._runtime.arrays import Floats, Mask
 from twocutoff_polars._stats.roc import Roc
 from twocutoff_polars._stats.sample import CASE, CONTROL
 from twocutoff_polars._summaries.analysis import Analysis
-from twocutoff_polars._summaries.calibration import calibration_curves, calibration_table
+from twocutoff_polars._summaries.calibration import calibration_curves
 from twocutoff_polars._summaries.curves import THRESHOLDS, auc_table, cutoff_points, dca_table, roc_curves
 
 _SCORES = {"biomarker": ("Biomarker", INK), "adjusted_risk": ("Adjusted risk", GREEN)}
@@ -60,8 +60,8 @@ def draw_dca(
         for axes, [group] in panels:
             for name in shown:
                 label, _, dashes, width = _STRATEGIES[name]
-                style = {"color": palette[label], "linestyle": dashes, "linewidth": width, "zorder": 1 + width}
-                _line(axes, np.array(thresholds), curves[name][group, 1:], label=label, **style)
+                benefit, colour = curves[name][group, 1:], palette[label]
+                axes.plot(thresholds, benefit, dashes, color=colour, linewidth=width, zorder=1 + width, label=label)
             height = curves["treat_all"][group, 0]
             axes.set_ylim(-0.15 * height, 1.08 * height)
     return figure
@@ -90,7 +90,7 @@ def draw_roc(analysis: Analysis, overlay: bool = False, look: Look = PLAIN) -> F
             for group in groups:
                 for score in scores:
                     entry = layout.biomarkers[group] if overlay else _SCORES[score][0]
-                    _line(axes, *_visible(curves[group][score]), color=palette[entry], linewidth=1.4, label=entry)
+                    axes.plot(*_visible(curves[group][score]), color=palette[entry], linewidth=1.4, label=entry)
                     lines.append((f"AUC {areas[group][score]}", palette[entry]))
                 for point, name in zip(points[group], cutoffs, strict=False):
                     entry = layout.biomarkers[group] if overlay else name
@@ -103,7 +103,7 @@ def draw_calibration(analysis: Analysis, overlay: bool = False, look: Look = PLA
     table, count = analysis.table, len(analysis.table.groups)
     layout = _Layout(table, ~np.isnan(table.risk), look, overlay)
     curves = calibration_curves(table, layout.groups)
-    measures = _cells(calibration_table(table), "metric", "estimate", count)
+    measures = _cells(analysis.summary("calibration"), "metric", "estimate", count)
     stated = ["slope"] if overlay else list(_MEASURES)
     areas = _cells(auc_table(table, only_risk=True), "score", "auc", count)
     palette = layout.colours_of_markers(look) if overlay else look.palette({"Adjusted risk": BLUE})
@@ -119,7 +119,7 @@ def draw_calibration(analysis: Analysis, overlay: bool = False, look: Look = PLA
             for group in groups:
                 bins, colour = curves[group], palette[layout.biomarkers[group] if overlay else "Adjusted risk"]
                 axes.vlines(bins.predicted, bins.lower, bins.upper, color=colour, linewidth=1)
-                _line(axes, bins.predicted, bins.observed, color=colour, marker="o", linewidth=1)
+                axes.plot(bins.predicted, bins.observed, color=colour, marker="o", linewidth=1)
                 ink = colour if overlay else INK
                 above += [(f"{_MEASURES[name]} {measures[group][name]}", ink) for name in stated]
                 below.append((f"AUC {areas[group]['adjusted_risk']}", ink))
@@ -179,10 +179,6 @@ class _Layout:
                 names, columns = [str(own.get_label()) for own in handles], min(len(handles), 2 + len(all_axes))
                 figure.legend(handles, names, loc="outside upper center", ncols=columns, columnspacing=1.2)
             canvas.footnote(figure, [*notes, *self._notes])
-
-
-def _line(axes: Axes, x: Floats, y: Floats, **style: object) -> None:
-    sns.lineplot(x=x, y=y, ax=axes, estimator=None, sort=False, legend=False, **style)
 
 
 def _unit_square(axes: Axes) -> None:
