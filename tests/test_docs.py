@@ -89,19 +89,32 @@ def test_the_code_in_the_released_docs_still_runs(page, tmp_path, monkeypatch, c
     assert capsys.readouterr().out or list(tmp_path.iterdir())
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https://)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"
+
+
+def test_the_contents_list_every_page():
+    contents = ROOT / "docs" / "README.md"
+    listed = re.findall(r"\]\(([^)#]+)", contents.read_text(encoding="utf-8"))
+    assert {*listed, contents.name} == {page.name for page in contents.parent.glob("*.md")}
 
 
 def test_the_docs_name_every_function_argument_and_flag():
-    api, data = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "data.md"))
+    api = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     for name in tc.__all__:
         assert name in api
         if inspect.isfunction(function := getattr(tc, name)):
             assert all(argument in api for argument in inspect.signature(function).parameters), name
-    assert all(f"`{flag}`" in data for flag in FLAGS)
+    assert all(f"`{flag}`" in api for flag in FLAGS)
 
 
 @pytest.mark.slow
