@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 from laboratory_study import SCATTERS, bridged, coverage, flagged, measured
 from polars.testing import assert_frame_equal
-from scipy.stats import binomtest
+from scipy.stats import binomtest, norm
 from support import needs_data, read
 
 import twocutoff_polars as tc
@@ -254,3 +254,20 @@ def test_an_exact_change_of_unit_moves_nobody_who_lies_on_a_cutoff(factor):
     for low in range(5, 40):
         table = tc.transfer(pairs, "old", "new", cutoffs=pl.DataFrame({"c_L": [low], "c_H": [low + 4]}))
         assert tc.classify(pairs, "new", cutoffs=table)["zone"].equals(tc.classify(pairs, "old", low, low + 4)["zone"])
+
+
+def test_the_figure_has_the_line_and_the_limits_of_agreement():
+    rng = np.random.default_rng(0)
+    old = rng.lognormal(size=60)
+    pairs = pl.DataFrame({"old": old, "$new$": 1.1 * old * rng.lognormal(0, 0.05, 60), "site": ["a", "b"] * 30})
+    terms = dict(tc.bridge(pairs, "old", "$new$", cutoffs=(0.5, 2)).select("term", "estimate").rows())
+    left, right = tc.plot_bridge(pairs, "old", "$new$", cutoffs=(0.5, 2)).axes
+    line, cutoffs, _ = left.lines
+    np.testing.assert_allclose(line.get_ydata(), terms["intercept"] + terms["slope"] * line.get_xdata())
+    np.testing.assert_allclose(cutoffs.get_ydata(), [terms["c_L"], terms["c_H"]])
+    differences = 200 * (pairs["$new$"] - old) / (pairs["$new$"] + old)
+    expected = differences.mean() + norm.ppf([0.025, 0.5, 0.975]) * differences.std()
+    np.testing.assert_allclose([own.get_ydata()[0] for own in right.lines[1:]], expected)
+    by_site = tc.plot_bridge(pairs.with_columns(pl.col("old") - 1), "old", "$new$", by="site").axes
+    assert [axes.get_title()[:2] for axes in by_site[::2]] == ["a:", "b:"]
+    assert by_site[1].get_ylabel() == "New minus old"

@@ -2,7 +2,7 @@
 
 from twocutoff_polars import datasets
 from twocutoff_polars._errors import DataError, DeviceError, FormatError, OptionError, TwoCutoffError, TwoCutoffWarning
-from twocutoff_polars._laboratory.bridge import bridge, transfer
+from twocutoff_polars._laboratory.bridge import bridge, plot_bridge, transfer
 from twocutoff_polars._laboratory.robustness import allowable_bias, plot_robustness, robustness
 from twocutoff_polars._laboratory.sample_size import derivation_size, sample_size
 from twocutoff_polars._model.model import Model, load
@@ -91,6 +91,7 @@ __all__ = [
     "load",
     "monitor",
     "plot",
+    "plot_bridge",
     "plot_calibration",
     "plot_cutoffs",
     "plot_dca",

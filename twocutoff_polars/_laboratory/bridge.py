@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import polars as pl
@@ -22,16 +22,22 @@ from twocutoff_polars._frame.lazy import (
     as_frame,
     collected,
     dtype_of,
+    gather,
     table_from,
 )
 from twocutoff_polars._frame.numbers import check_numeric_type, measurements, numbers, picked
-from twocutoff_polars._frame.roles import Names
+from twocutoff_polars._frame.roles import Column, Names
 from twocutoff_polars._frame.study_range import StudyRange
 from twocutoff_polars._frame.zones import check_cutoffs, zone_rule
 from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._stats.inference import wilson
 from twocutoff_polars._stats.passing_bablok import Line
 from twocutoff_polars._summaries.common import flags_column, texts
+lazy from twocutoff_polars._laboratory.drawing import draw_bridge
+lazy from twocutoff_polars._outputs.figures.canvas import Look
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FEWEST_PAIRS, _MOST_PAIRS = 10, 5_000  # in a group, as docs/assays.md states; the slopes of the most take 100 MB
 
@@ -43,8 +49,8 @@ _DIGITS = 12  # of a new cutoff, so that the line's rounding error cannot move a
 @check_keywords
 def bridge(
     pairs: FrameT | ArrowStream,
-    old: str,
-    new: str,
+    old: Column,
+    new: Column,
     *,
     cutoffs: Sequence[float] | FrameLike | None = None,
     by: Names | None = None,
@@ -86,7 +92,12 @@ def bridge(
 
 @check_keywords
 def transfer(
-    pairs: FrameT | ArrowStream, old: str, new: str, *, cutoffs: Sequence[float] | FrameLike, by: Names | None = None
+    pairs: FrameT | ArrowStream,
+    old: Column,
+    new: Column,
+    *,
+    cutoffs: Sequence[float] | FrameLike,
+    by: Names | None = None,
 ) -> FrameT:
     """The cutoffs on a new lot or platform, as a table for `classify`. `bridge` says how far to trust them.
 
@@ -111,6 +122,46 @@ def transfer(
     columns = _PairColumns.found_in(frame, old, new, by)
     before = _OldCutoffs.of(cutoffs, columns.by)
     return cast(FrameT, table_from(frame, columns.names, lambda rows: _new_cutoffs(_Pairs(rows, columns), before)))
+
+
+@check_keywords
+def plot_bridge(
+    pairs: FrameLike,
+    old: Column,
+    new: Column,
+    *,
+    cutoffs: Sequence[float] | FrameLike | None = None,
+    by: Names | None = None,
+    colors: Sequence[str] | Mapping[str, str] | None = None,
+) -> Figure:
+    """The line of `bridge` through the samples, beside a Bland–Altman plot of their differences.
+
+    Differences are in percent of the two results' mean, unless some result is zero or negative.
+
+    Args:
+        pairs: A row for each sample. A group needs from 10 to 5,000 that have both results.
+        old: The column of results on the lot that the cutoffs are for.
+        new: The column of results on the new lot.
+        cutoffs: `(c_L, c_H)`, or a table from `cutoffs()`, to mark on the line.
+        by: Key columns, such as the site. Each group gets its own line.
+        colors: A list in the legend's order, or a mapping from its entries.
+
+    Returns:
+        A Matplotlib figure with two panels for each group, up to the six largest.
+
+    Examples:
+        >>> pairs = pl.DataFrame({"lot_1": range(1, 21), "lot_2": range(3, 43, 2)})
+        >>> tc.plot_bridge(pairs, "lot_1", "lot_2", cutoffs=(5, 10)).savefig("bridge.png")
+    """
+    frame = as_frame(pairs)
+    columns = _PairColumns.found_in(frame, old, new, by)
+    before = _OldCutoffs.none() if cutoffs is None else _OldCutoffs.of(cutoffs, columns.by)
+    samples = _Pairs(gather(frame, columns.names), columns)
+    marked = [
+        [cutoff for row in rows.tolist() for cutoff in (before.entries[row].low, before.entries[row].high)]
+        for rows in before.rows_for(samples.groups)
+    ]
+    return draw_bridge(samples.groups, samples.line, marked, (columns.old, columns.new), Look(colors=colors))
 
 
 @dataclass(frozen=True)
