@@ -222,7 +222,7 @@ def test_the_report(registry, tmp_path):
         f"S1{NASTY}. A value of ab_ratio below {first['c_L']:.4g} is Positive",
         f"{100 * metric['estimate']:.1f} ({100 * metric['lower']:.1f}–{100 * metric['upper']:.1f})",
         "Too few people",
-        "adjusting for age, sex, egfr",
+        "from the biomarker and age, sex, egfr",
         f"twocutoff_polars {tc.__version__}",
         "not a medical device",
     ):

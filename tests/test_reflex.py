@@ -272,8 +272,10 @@ def test_the_report_draws_the_flow(rows, tmp_path):
     named = tc.cutoffs_reflex(rows.rename({"ab_ratio": "<b>"}), "ptau217", "<b>", "amyloid")
     tc.report(named, tmp_path / "report.html")
     page, sent = (tmp_path / "report.html").read_text(encoding="utf-8"), named.filter("reflex")
-    assert f"Sent on to &lt;b&gt;</strong><br>{sent.height} ({sent['amyloid'].sum()} with disease" in page
-    assert f"Not measured, so Indeterminate</strong><br>{sent['<b>'].null_count()} (" in page
+    assert f"Sent on to &lt;b&gt;</strong><br>{sent.height}</div>" in page
+    assert f"Not measured, so Indeterminate</strong><br>{sent['<b>'].null_count()} <" in page
+    settled = sent.filter(zone="Positive")
+    assert f'<br>{settled.height} <span class="small"><br>{settled["amyloid"].sum()} with disease' in page
     assert "Anything else goes on to &lt;b&gt;. A value of &lt;b&gt; below" in page
     assert "<b>" not in page
 

@@ -3,8 +3,10 @@
 import html
 import re
 
+import numpy as np
 import polars as pl
 import pytest
+from cohorts import CONFOUNDERS, cohort
 from support import DATA, adjust, needs_data, published
 
 import twocutoff_polars as tc
@@ -69,14 +71,98 @@ def test_published_cutoffs_promise_nothing_until_they_are_given_targets(read):
     assert "promise nothing" in read(zones)
     text = read(zones, sens_target=0.9, spec_target=0.98)
     assert "The sensitivity target of 90% was met. The specificity target of 98% was missed." in text
-    assert "Validated, if the cutoffs came from other people" in text
+    assert "Judged on new patients, if the cutoffs came from other people" in text
     assert not re.search(r"rules? (the disease )?(out|in)\b|promise nothing", text)
 
 
 def test_apparent_figures_are_called_so(read, registry):
     text = read(tc.cutoffs_empirical(registry, **ROLES), sens_target=0.5)
     assert "Whether the sensitivity target of 50% was met cannot be told." in text
-    assert "Apparent, not validated" in text
+    assert "Apparent. Rows that took part" in text
+
+
+def test_a_derivation_opens_with_the_rule_and_what_it_should_deliver(read, adjusted):
+    zones = tc.cutoffs_empirical(adjusted, "adjusted_risk")
+    text, held_out = read(zones), tc.intervals(tc.cross_validate(zones))
+    opening = text.split("Who was included")[0]
+    assert opening.index("The rule") < opening.index("is Negative;") < opening.index("What it should deliver")
+    promised = ("rule_out_sensitivity", "rule_in_specificity", "pct_indeterminate")
+    assert "S2 " + " ".join(cell(held_out, site="S2", metric=metric) for metric in promised) in opening
+    assert "cannot be told" not in text
+
+
+def test_other_rows_than_those_of_the_derivation_get_the_verdict_first(read, registry):
+    zones = tc.cutoffs_empirical(registry, **ROLES, by="site")
+    validation = tc.classify(tc.datasets.registry(3, 200), cutoffs=tc.cutoffs(zones), **ROLES)
+    for frame in (validation, zones.filter(pl.col("age") > 75), tc.cross_validate(zones)):
+        text = read(frame)
+        assert "in care. Verdict" in text
+        assert not re.search("should deliver|Validated", text)
+    assert "should deliver" in read(zones.filter(site="S1"))
+
+
+def test_the_flow_accounts_for_everyone(read, registry):
+    rows = registry.with_columns(pl.when(pl.col("id") % 50 > 0).then("ptau217"))
+    zones = tc.classify(rows, "ptau217", 0.2, 0.4, outcome="amyloid")
+    text, lacking = read(zones), rows["ptau217"].null_count()
+    assert re.search(f"Eligible{rows.height:,} ?Tested for ptau217{rows.height - lacking:,}", text)
+    assert f"No result{lacking}" in text
+    for (zone,), own in zones.drop_nulls("zone").group_by("zone"):
+        ill, well, unknown = own["amyloid"].sum(), (own["amyloid"] == 0).sum(), own["amyloid"].null_count()
+        assert f"{zone}{own.height} {ill} with disease {well} without {unknown} with no diagnosis" in text
+
+
+def test_the_unit_the_assay_and_the_reference_are_told_as_text(read, registry):
+    zones = tc.cutoffs_empirical(registry, **ROLES)
+    text = read(zones, label="p-tau217 (pg/mL)", assay="<b>Simoa</b>", reference="amyloid PET.")
+    assert "A value of p-tau217 (pg/mL) below" in text
+    assert "The assay was <b>Simoa</b>. The reference standard was amyloid PET. The outcome" in text
+    with pytest.raises(tc.OptionError, match="assay takes a text"):
+        read(zones, assay=3)
+
+
+def test_the_report_says_what_the_zones_allow_for(read, adjusted):
+    for zones, sentence in (
+        (tc.cutoffs_percentile(adjusted), "not adjusted for “age”, “sex” or “egfr”: only the risk is, which served"),
+        (tc.cutoffs_empirical(adjusted, "adjusted_risk"), "on the adjusted risk, so they allow for “age”, “sex” and"),
+        (tc.cutoffs_empirical(adjusted, vary_with="egfr"), "allow for “egfr”. They are not adjusted for “age” or"),
+    ):
+        assert sentence in read(zones).split("Methods")[1]
+
+
+def test_the_methods_give_the_rounds(read):
+    model = tc.fit(cohort("nonlinear", 1, 6000, 1), "marker", "disease", CONFOUNDERS)
+    assert (rounds := model.summary()["rounds"].item()) > 1
+    assert f"the number of boosting rounds: {rounds}." in read(tc.cutoffs_empirical(model.data))
+
+
+def test_the_cautions_are_those_that_call_for_action(read, adjusted):
+    zones = tc.cutoffs_sensspec(adjusted, sens_target=0.95, spec_target=0.95)
+    assert "widened" in ",".join(tc.cutoffs(zones)["flags"])
+    before, methods = read(zones).split("Methods")
+    assert ("Read these before" in before, "moved outward, so that" in before) == (False, False)
+    assert "Note: A cutoff was moved outward" in methods
+    assert "Read these before using the cutoffs. There are so few" in read(tc.cutoffs_empirical(adjusted.head(60)))
+
+
+def test_the_cohort_table_suits_each_column(read, registry):
+    rows = registry.with_columns(crp=(pl.col("age") / 6).exp() / 1e5, apoe=pl.col("id") % 3, stage=pl.col("id") % 7)
+    names = ["age", "crp", "apoe", "stage"]
+    table = tc.cohort(rows, names, categories="stage", **ROLES).filter(among="cases")
+    ill, well = (rows.drop_nulls("ptau217").filter(amyloid=label) for label in (1, 0))
+    assert table.filter("skewed")["column"].to_list() == ["crp"]
+    assert table.drop_nulls("level")["column"].to_list() == ["stage"] * 7
+    quartiles = table.filter(column="crp")["q1", "median", "q3"].row(0)
+    assert quartiles == pytest.approx(np.quantile(ill["crp"].drop_nulls(), [0.25, 0.5, 0.75]))
+    gap = (ill["age"].mean() - well["age"].mean()) / ((ill["age"].var() + well["age"].var()) / 2) ** 0.5
+    assert table.filter(column="age")["smd"].item() == pytest.approx(gap)
+    shares = np.array([(own["stage"] == 2).mean() for own in (ill, well)])
+    expected = (shares[0] - shares[1]) / np.sqrt((shares * (1 - shares)).mean())
+    assert table.filter(level="2")["smd"].item() == pytest.approx(expected)
+    assert tc.cohort(rows.head(15), "crp", **ROLES)["median"].count() == 0
+    text = read(tc.cutoffs_empirical(rows, **ROLES), cohort=names, categories="stage")
+    assert re.search(r"crp, median \[quartiles\] \S+ \[\S+–\S+\].* apoe, mean \(SD\).* stage: 6", text)
+    assert f" {gap:.2f} " in text
 
 
 def test_forty_left_out_sites_give_a_table(read):
@@ -97,7 +183,8 @@ def test_the_tables_are_those_of_the_summaries(read, registry):
     zones = tc.cutoffs_empirical(adjusted, npv_target=0.98, ppv_target=0.7, prevalence=0.1)
     text = read(zones.lazy(), subgroups="sex")
     for expected in (
-        "NPV target of 98%, at a prevalence of 10%,",
+        "NPV, % (target 98%)",
+        "for a prevalence of 10%",
         cell(tc.intervals(zones, prevalence=0.1), metric="pct_indeterminate"),
         cell(tc.intervals(zones, by="sex"), metric="rule_in_specificity", sex="M"),
         cell(tc.compare_groups(zones, "sex"), "difference", metric="auc"),

@@ -194,5 +194,5 @@ def test_zones_from_elsewhere_are_not_validated(registry, tmp_path):
     assert set(found["verdict", "evidence"].rows()) == {("cannot be told", "unknown")}
     tc.report(rows, tmp_path / "report.html", sens_target=0.9, **roles)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "Not known to be validated" in page
+    assert "Of unknown origin" in page
     assert "Validated" not in page

@@ -20,6 +20,11 @@ class Flag(NamedTuple):
     advice: str | None = None  # a flag with advice also raises a warning
     about: About = "result"
 
+    @property
+    def is_caution(self) -> bool:
+        """Whether a clinician must act on it. How a fit went is for the analyst."""
+        return self.advice is not None and self.about != "fit"
+
 
 FLAGS = {
     "too_few": Flag(

@@ -25,7 +25,7 @@ _TO_PERCENT = {
 _CUTOFFS = ("c_L", "c_H")
 _UNDER_ONE, _NEAR_ONE = ("auc", "brier", "ici"), ("slope", "observed_expected")
 _P_VALUES = ("p_value", "p_adjusted")
-_OF_A_COHORT = ("n", "percent", "mean", "sd")
+_OF_A_COHORT = ("n", "percent", "mean", "sd", "median", "q1", "q3", "skewed")
 _MOST_DECIMALS = 12
 
 
@@ -38,7 +38,8 @@ def tabulate(summary: FrameT | ArrowStream, *, decimals: int = 1, digits: int = 
 
     Args:
         summary: Any table with `lower` and `upper`, or with columns such as `x`, `x_lower` and `x_upper`.
-            Or that of `cohort`, whose figures become one column, `value`: "72.1 (8.0)" or "512 (49.8%)".
+            Or that of `cohort`, whose figures become one column, `value`: "512 (49.8%)", a mean and its SD as in
+            "72.1 (8.0)", or for a skewed column its median and quartiles, as in "1.20 [0.80–2.10]".
         decimals: The decimals of a percentage.
         digits: The decimals of an AUC or a p-value, and the significant digits of a ratio or any other number.
             A cutoff gets one more.
@@ -83,11 +84,14 @@ class Style:
     def description(self, count: int | None, percent: float | None, mean: float | None, sd: float | None) -> str | None:
         """A mean with its SD, or a count with its percentage."""
         if mean is not None and sd is not None:
-            decimals = self._decimals_for([max(abs(mean), sd)])
-            if sd > 0:  # it keeps two digits beside a far larger mean
-                decimals = max(decimals, self._decimals_for([sd]) - self.digits + 2)
+            decimals = self._decimals_beside(mean, sd)
             return f"{_typeset(mean, f'{mean:.{decimals}f}')} ({sd:.{decimals}f})"
         return None if count is None or percent is None else f"{count:,} ({percent:.{self.decimals}f}%)"
+
+    def quartiles(self, median: float, q1: float, q3: float) -> str:
+        decimals = self._decimals_beside(median, q3 - q1)
+        middle, lower, upper = (_typeset(value, f"{value:.{decimals}f}") for value in (median, q1, q3))
+        return f"{middle} [{lower}{' to ' if q1 < 0 else '–'}{upper}]"
 
     def p_value(self, value: float | None) -> str | None:
         if value is None or math.isnan(value):
@@ -105,6 +109,11 @@ class Style:
         else:
             decimals = self.digits - 1 if kind in _NEAR_ONE else self._decimals_for(values)
         return [_typeset(value, f"{value:.{decimals}f}") for value in values]
+
+    def _decimals_beside(self, centre: float, spread: float) -> int:
+        """A spread keeps two digits beside a far larger centre."""
+        decimals = self._decimals_for([max(abs(centre), spread)])
+        return max(decimals, self._decimals_for([spread]) - self.digits + 2) if spread > 0 else decimals
 
     def _decimals_for(self, values: Sequence[float]) -> int:
         """Those that give the middling one of the values its significant digits."""
@@ -146,8 +155,15 @@ def _tabulated(summary: pl.DataFrame, intervals: Sequence[_Interval], style: Sty
 
 
 def _described(cohort: pl.DataFrame, style: Style) -> pl.DataFrame:
-    cells = [style.description(*figures) for figures in cohort.select(_OF_A_COHORT).iter_rows()]
-    return cohort.drop(_OF_A_COHORT).with_columns(pl.Series("value", cells, pl.String))
+    cells = [
+        style.quartiles(*quartiles) if skewed and count else style.description(count, percent, mean, sd)
+        for count, percent, mean, sd, *quartiles, skewed in cohort.select(_OF_A_COHORT).iter_rows()
+    ]
+    rest = cohort.drop(_OF_A_COHORT).with_columns(pl.Series("value", cells, pl.String))
+    if "smd" not in rest.columns:
+        return rest
+    differences = [None if own is None else _typeset(own, f"{own:.2f}") for own in rest["smd"]]
+    return rest.drop("smd").with_columns(pl.Series("smd", differences, pl.String))
 
 
 def _typeset(value: float, text: str) -> str | None:

@@ -59,6 +59,12 @@ class Rederivation:
         self.usable = ~np.isnan(table.marker) & table.train & table.counted & ~barred_rows(table)
 
     @cached_property
+    def intact(self) -> Mask:
+        """Which groups still have all the rows that set their cutoffs."""
+        table = self.table
+        return np.asarray(table.groups.count(self.usable & ~np.isnan(table.score)) == table.common("cutoff_rows"))
+
+    @cached_property
     def solver(self) -> Solver:
         table = self.table
         second = SecondTest(table, table.signs("second_direction")) if table.roles.second else None

@@ -1,5 +1,6 @@
 """A frame's results, collected and checked, from which the figures, the report and the mirror take their tables."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import OptionError
+from twocutoff_polars._errors import OptionError, TwoCutoffError, TwoCutoffWarning
 from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.labels import key_text
@@ -17,6 +18,9 @@ from twocutoff_polars._frame.roles import Overrides
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.verification import About
 from twocutoff_polars._runtime.arrays import Floats, Mask
+from twocutoff_polars._runtime.workers import Workers
+from twocutoff_polars._steps.cross_validate import cross_validate
+from twocutoff_polars._steps.rederivation import Rederivation
 from twocutoff_polars._summaries.audit import audit_table
 from twocutoff_polars._summaries.borrowing import borrowing_table
 from twocutoff_polars._summaries.calibration import calibration_table
@@ -113,6 +117,20 @@ class Analysis:
         table = self.table
         sites = filter(table.has, table.history.sites) if table.overrides.by is None else ()
         return self.grouped_by([*table.roles.by, *sites])
+
+    def cross_validated(self) -> Analysis | None:
+        """The same rows, held out in turn. None unless they are all, and just, those that set the cutoffs."""
+        rows, zoning = self.table.rows, self.table.history.zoning
+        if not (zoning and zoning.in_sample and self.has_outcomes and self.table.train.all()):
+            return None
+        try:
+            as_derived = prepare(rows, Overrides()).table(rows)
+            if not Rederivation(as_derived, Workers()).intact.all():
+                return None
+            with warnings.catch_warnings(action="ignore", category=TwoCutoffWarning):  # they would be about the folds
+                return analyses([cross_validate(rows)], self.table.overrides)[0]
+        except TwoCutoffError:  # a column that the derivation needs has gone, or frames were concatenated
+            return None
 
     @cached_property
     def printed_cutoffs(self) -> Floats:

@@ -42,7 +42,7 @@ class Look:
     label: str | Mapping[str, str] | None = None
     colors: str | Sequence[Any] | Mapping[str, Any] | None = None
 
-    def labels(self, defaults: Mapping[str, str]) -> dict[str, str]:
+    def labels(self, defaults: Mapping[str, str], shorten: bool = True) -> dict[str, str]:
         """What to call each biomarker."""
         label = {} if self.label is None else self.label
         if isinstance(label, str):
@@ -53,7 +53,7 @@ class Look:
             raise OptionError(f"label takes a text, or a mapping from biomarker to text, got {label!r}.")
         if defaults and label and defaults.keys().isdisjoint(label):
             raise OptionError(f"label names no biomarker of this figure. {suggestion(next(iter(label)), defaults)}")
-        return {name: label.get(name, short(text)) for name, text in defaults.items()}
+        return {name: label.get(name, short(text) if shorten else text) for name, text in defaults.items()}
 
     def palette(self, defaults: Mapping[str, str]) -> dict[str, str]:
         """The colour of each entry of the legend."""

@@ -23,12 +23,14 @@ from twocutoff_polars._outputs.figures.canvas import site_name
 from twocutoff_polars._outputs.manuscript import Style, tabulate
 from twocutoff_polars._outputs.printing import in_full
 from twocutoff_polars._outputs.report.disclosure import counted, evaluated, measured, people
+from twocutoff_polars._rules.base import percent
 from twocutoff_polars._stats.covariate_cutoffs import Axis
 from twocutoff_polars._summaries.analysis import Analysis, labels_in
 from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
 from twocutoff_polars._summaries.cohort import FEWEST_PEOPLE, cohort_table
 from twocutoff_polars._summaries.comparisons import subgroups_table
 from twocutoff_polars._summaries.cutoffs import printable_second_cutoffs
+from twocutoff_polars._summaries.verdict import Targets
 
 _STYLE = Style()
 FEW_GROUPS = 6  # so many get a sentence, or a cohort table, each
@@ -39,8 +41,8 @@ PROMISES = {
     "pct_indeterminate": "In the gray zone, %",
 }
 DECIDED = {
-    "sensitivity": "Sensitivity, %",
-    "specificity": "Specificity, %",
+    "sensitivity": "Sensitivity outside the gray zone, %",
+    "specificity": "Specificity outside the gray zone, %",
     "ppv": "PPV, %",
     "npv": "NPV, %",
     "accuracy": "Accuracy, %",
@@ -168,22 +170,26 @@ def zone_counts(analysis: Analysis) -> Grid | None:
     return Grid(group_names(groups), columns)
 
 
-def cohort(analysis: Analysis, asked: Sequence[str] | None) -> Grid | None:
+def cohort(analysis: Analysis, asked: Sequence[str] | None, categories: Sequence[str] | None) -> Grid | None:
     """Many sites are described together."""
     table = analysis.table.together
     names = (*table.roles.confounders, *table.history.vary_with) if asked is None else asked
     if len(table.groups) > FEW_GROUPS:
         table = analysis.grouped_by(()).table.together
-    summary = tabulate(cohort_table(table, names))
+    figures = cohort_table(table, names, categories)
+    summary = tabulate(figures).with_columns(figures["skewed"])
     if not summary.height:
         return None
     classes = {name: rows for name in _CLASSES if (rows := summary.filter(among=name)).height}
     lines = classes["cases"]
     items = [
-        f"{name}, mean (SD)" if level is None else f"{name}: {level}" for name, level in lines["column", "level"].rows()
+        f"{name}: {level}" if level is not None else f"{name}, {'median [quartiles]' if skewed else 'mean (SD)'}"
+        for name, level, skewed in lines["column", "level", "skewed"].rows()
     ]
     shown = [name for name in classes if analysis.has_outcomes or name == "no outcome"]
     columns = {_CLASSES[name]: classes[name]["value"].to_list() for name in shown}
+    if lines["smd"].count():
+        columns["Standardised difference"] = lines["smd"].to_list()
     return Grid(row_names(lines, table.groups), columns, items)
 
 
@@ -227,6 +233,16 @@ def metrics(analysis: Analysis, headings: Mapping[str, str], summary: str = "int
         return None
     columns = {heading: cells(analysis.summary(summary), metric) for metric, heading in headings.items()}
     return Grid(group_names(analysis.table.groups), columns)
+
+
+def expected(held_out: Analysis) -> Grid | None:
+    """What was promised, and the predictive values where they have a target, with the numbers that it rests on."""
+    counts = held_out.summary("performance")
+    targets = Targets().of_metrics(held_out.table.history)
+    aimed = {name: f"{HEADINGS[name]} (target {percent(own)})" for name, own in targets.items() if own}
+    grid = metrics(held_out, PROMISES | aimed, "at_prevalence" if held_out.offers("at_prevalence") else "intervals")
+    classes = {_CLASSES[name]: _counts(counts[name]) for name in ("cases", "controls")}
+    return grid and Grid(grid.names, {**grid.columns, **classes})
 
 
 def at_prevalence(analysis: Analysis) -> Grid | None:

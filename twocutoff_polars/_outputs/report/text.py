@@ -4,14 +4,15 @@ What a zone is worth is for the verdict alone to say. The methods are true of th
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
 
-from twocutoff_polars._errors import listing
-from twocutoff_polars._frame.history import History, Scoring, Zoning
+from twocutoff_polars._errors import OptionError, listing
+from twocutoff_polars._frame.history import History, Zoning
 from twocutoff_polars._frame.roles import Roles
+from twocutoff_polars._frame.table import Table
 from twocutoff_polars._outputs.report.tables import FEW_GROUPS, HEADINGS, Grid, cells, cutoff_text, group_names
 from twocutoff_polars._risk.boosting import SMALL_GROUP
 from twocutoff_polars._risk.options import FitOptions
@@ -31,32 +32,45 @@ _TARGETS = {  # a metric's name in a sentence, and the zone that rests on it
 }
 _EVIDENCE = {
     "apparent": (
-        "Apparent, not validated",
+        "Apparent",
         "Rows that took part in making the rule can show that a target was missed, but never that it is met.",
     ),
-    "test rows": ("Validated on test rows", "The “test” rows took no part in making the rule."),
+    "test rows": ("Judged on test rows", "The “test” rows took no part in making the rule."),
     "cross-validated": (
-        "Cross-validated",
+        "Judged by cross-validation",
         "Each row was classified by cutoffs that were derived without it. That tests the method in this population, "
         "and not one pair of cutoffs.",
     ),
     "left out": (
-        "Validated by leaving out",
+        "Judged by leaving out",
         "Each site was classified by cutoffs that were derived from the other sites alone.",
     ),
     "fixed": (
-        "Validated, if the cutoffs came from other people",
+        "Judged on new patients, if the cutoffs came from other people",
         "They were not derived in this analysis, which cannot tell where they came from. For any rows that took part "
         "in making them, the figures are only apparent.",
     ),
     "unknown": (
-        "Not known to be validated",
+        "Of unknown origin",
         "The zones were made elsewhere, perhaps from these very rows, so they can show that a target was missed, but "
         "never that it is met. If the cutoffs came from other people, apply them with classify.",
     ),
 }
 
 _VERY_MANY = 10**9  # rows, for which a recipe gives its highest learning rate
+
+
+@dataclass(frozen=True)
+class Study:
+    """What only the user can say of it."""
+
+    assay: str | None
+    reference: str | None
+
+    def __post_init__(self) -> None:
+        for name, text in vars(self).items():
+            if not isinstance(text, str | None):
+                raise OptionError(f"{name} takes a text, got {text!r}.")
 
 
 @dataclass(frozen=True)
@@ -95,15 +109,19 @@ class Verdicts:
         return cls(findings, evidence, Grid(names, columns), MISSED in summary["verdict"])
 
 
-def sentences(analysis: Analysis) -> list[tuple[str, str]]:
-    """Names, each with its sentence. Many groups, or cutoffs that differ between rows, share one."""
+def sentences(analysis: Analysis, names: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Names, each with its sentence. Many groups, or cutoffs that differ between rows, share one.
+
+    `names` says what to call each biomarker.
+    """
     table = analysis.table.together
     groups, history = table.groups, table.history
     directions, pairs = analysis.summary("cutoffs")["direction"].to_list(), analysis.printed_cutoffs.tolist()
     if history.vary_with and history.zoning and history.zoning.cross_validation:
         return [("Every group", "Each held-out part had its own look-up table, so none is shown.")]
     if len(groups) > FEW_GROUPS or history.vary_with:
-        subject = "A risk" if history.on_risk else "A value"
+        of_marker = f" of {next(iter(names.values()))}" if len(names) == 1 else ""
+        subject = "A risk" if history.on_risk else f"A value{of_marker}"
         return [
             (
                 f"Where disease goes with {way} values",
@@ -113,7 +131,7 @@ def sentences(analysis: Analysis) -> list[tuple[str, str]]:
             if way in directions
         ]
     rows = zip(groups.shown_labels, directions, pairs, strict=True)
-    texts = [_of_group(str(label[0]), way, *pair, history=history) for label, way, pair in rows]
+    texts = [_of_group(names[str(label[0])], way, *pair, history=history) for label, way, pair in rows]
     if second := table.roles.second:
         last = replace(history, roles=replace(history.roles, second=None))
         ways = analysis.summary("rule").filter(reflex_stage=2)["direction"]
@@ -125,12 +143,31 @@ def sentences(analysis: Analysis) -> list[tuple[str, str]]:
     return [("Every group", texts[0])] if len(texts) > len(set(texts)) == 1 else named
 
 
-def methods(analysis: Analysis, judged: bool) -> list[str]:
+def adjustment(history: History) -> str:
+    """What the zones allow for, besides the biomarker."""
+    zoning, confounders = history.zoning, history.scoring.roles.confounders if history.scoring else ()
+    if zoning is None:
+        return ""
+    if zoning.on_risk and history.scoring is None:
+        return "The zones are on a risk that was made elsewhere, and allow for whatever that does."
+    allowed = dict.fromkeys((*(confounders if zoning.on_risk else ()), *zoning.vary_with))
+    if allowed:
+        how = "The zones are on the adjusted risk" if zoning.on_risk else "The cutoffs differ between patients"
+        text = f"{how}, so they allow for {_quoted(allowed)}."
+    else:
+        text = "The cutoffs are the same for every patient" + (" in a group." if history.roles.by else ".")
+    if ignored := [name for name in confounders if name not in allowed]:
+        text += f" They are not adjusted for {_quoted(ignored, 'or')}: only the risk is"
+        text += ", which served to place them." if zoning.uses_risk else ", and the zones do not rest on it."
+    return text
+
+
+def methods(analysis: Analysis, judged: bool, study: Study) -> list[str]:
     """`judged` says whether the report compares the zones with the outcome."""
-    roles, history = analysis.table.roles, analysis.table.history
+    table, roles, history = analysis.table, analysis.table.roles, analysis.table.history
     intervals = _intervals(analysis) if judged else _intervals_of_shares(roles)
-    paragraphs = (_rows(roles, judged), _risk(roles, history.scoring), _cutoffs(history), intervals)
-    return [text for sentences in paragraphs if (text := " ".join(sentences))]
+    paragraphs = (_rows(roles, judged, study), _risk(table), (*_cutoffs(history), adjustment(history)), intervals)
+    return [text for sentences in paragraphs if (text := " ".join(sentences).strip())]
 
 
 def _gray_zone(analysis: Analysis) -> dict[str, list[str | None]]:
@@ -188,7 +225,10 @@ def _sentence(subject: str, direction: str, low: str | None, high: str | None, h
     return f"{first}; {second}." + ("" if nothing_between else f" Anything else {rest}.")
 
 
-def _rows(roles: Roles, judged: bool) -> Iterator[str]:
+def _rows(roles: Roles, judged: bool, study: Study) -> Iterator[str]:
+    for name, text in (("assay", study.assay), ("reference standard", study.reference)):
+        if text:
+            yield f"The {name} was {text.rstrip('. ')}."
     if judged:
         yield f"The outcome was “{roles.outcome}”" + (
             f", with {_quoted(roles.positive)} as disease, whatever the letter case." if roles.positive else "."
@@ -207,26 +247,37 @@ def _rows(roles: Roles, judged: bool) -> Iterator[str]:
         yield "That assumes that the probability depends only on what was recorded."
 
 
-def _risk(roles: Roles, scoring: Scoring | None) -> Iterator[str]:
+def _risk(table: Table) -> Iterator[str]:
+    roles, scoring = table.roles, table.history.scoring
     if scoring is None:
         if roles.risk:
             yield f"Risk was taken from “{roles.risk}”, as it stood."
         return
     confounders = scoring.roles.confounders
-    adjusting = f"adjusting for {', '.join(confounders)}" if confounders else "with no confounders"
+    inputs = f"from the biomarker and {', '.join(confounders)}" if confounders else "from the biomarker alone"
     if scoring.options is None:
-        yield f"Risk was predicted from the biomarker, {adjusting}, by a model that had been fitted beforehand."
+        yield f"Risk was predicted {inputs}, by a model that had been fitted beforehand."
     else:
-        yield from _model(scoring.roles, scoring.options, adjusting)
+        yield from _model(scoring.roles, scoring.options, inputs, _rounds(table))
 
 
-def _model(roles: Roles, options: FitOptions, adjusting: str) -> Iterator[str]:
+def _rounds(table: Table) -> str:
+    """The end of a sentence. A frame that an earlier release made does not have their number."""
+    if not table.ours("fit_rounds") or not len(kept := table.column("fit_rounds").cast(pl.Int64).drop_nulls()):
+        return ""
+    fewest, most = kept.min(), kept.max()
+    if most == 0:
+        return ": 0, since trees did not improve the fit"
+    return f": {most!r}" if fewest == most else f": from {fewest!r} to {most!r}, depending on the group"
+
+
+def _model(roles: Roles, options: FitOptions, inputs: str, rounds: str) -> Iterator[str]:
     yield (
-        f"The risk of “{roles.outcome}” was modelled in two stages: a Gaussian mixture with {options.k} components for "
-        f"the biomarker, then XGBoost ({_parameters(options)}), {adjusting}."
+        f"The risk of “{roles.outcome}” was modelled {inputs}, in two stages: a Gaussian mixture with {options.k} "
+        f"components for the biomarker, then XGBoost ({_parameters(options)})."
     )
     yield RECIPES[options.recipe].description
-    yield f"Cross-validation in {FOLDS} folds chose the number of boosting rounds: none, where trees did not help."
+    yield f"Cross-validation in {FOLDS} folds chose the number of boosting rounds{rounds}."
     if options.borrow:
         yield (
             f"The values of {_quoted(roles.by)} shared one model, with a heavy-tailed mixed model for each site's "
@@ -319,4 +370,5 @@ def _intervals_of_shares(roles: Roles) -> Iterator[str]:
 
 
 def _quoted(names: Iterable[str], word: str = "and") -> str:
-    return f" {word} ".join(f"“{name}”" for name in names)
+    *others, last = (f"“{name}”" for name in names)
+    return f"{', '.join(others)} {word} {last}" if others else last
