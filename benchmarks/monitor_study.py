@@ -1,6 +1,6 @@
 """How often `monitor` raises a false alarm, catches a bias and covers the truth, beside a moving median; and its speed.
 
-python benchmarks/monitor_study.py [RUNS]    the tables of docs/service.md, with 400 runs for each cell
+python benchmarks/monitor_study.py [RUNS]    the tables of docs/validation.md, with 400 runs for each cell
 python benchmarks/monitor_study.py speed
 
 Each run draws a new study of 1,000, and 500 new results for each scenario. A call on one run would spend most of its

@@ -28,6 +28,8 @@ CREATE TABLE IF NOT EXISTS tc_stored_performance (
     rule_out_sensitivity DOUBLE, rule_in_specificity DOUBLE, pct_indeterminate DOUBLE, flags VARCHAR, apparent BOOLEAN
 );
 ALTER TABLE tc_stored_performance ADD COLUMN IF NOT EXISTS pct_reflex DOUBLE;
+ALTER TABLE tc_stored_performance ADD COLUMN IF NOT EXISTS cases BIGINT;
+ALTER TABLE tc_stored_performance ADD COLUMN IF NOT EXISTS controls BIGINT;
 
 CREATE TABLE IF NOT EXISTS tc_stored_confusion (
     run VARCHAR, biomarker VARCHAR, group_label VARCHAR, group_keys JSON, split VARCHAR, method VARCHAR,

@@ -1,7 +1,6 @@
 -- Run again after every write, with $$rows, $$methods and $$queries filled in from what the file then holds.
 CREATE OR REPLACE VIEW tc_runs AS SELECT run, options, version, created_at FROM tc_stored_runs;
 CREATE OR REPLACE VIEW tc_cutoffs AS SELECT * FROM tc_stored_cutoffs;
-CREATE OR REPLACE VIEW tc_performance AS SELECT * FROM tc_stored_performance;
 CREATE OR REPLACE VIEW tc_confusion AS SELECT * FROM tc_stored_confusion;
 CREATE OR REPLACE VIEW tc_decision_curve AS SELECT * FROM tc_stored_decision_curve;
 CREATE OR REPLACE VIEW tc_intervals AS SELECT * FROM tc_stored_intervals;
@@ -13,14 +12,21 @@ CREATE OR REPLACE VIEW tc_zone_counts AS SELECT * FROM tc_stored_zone_counts;
 CREATE OR REPLACE VIEW tc_monitor AS SELECT * FROM tc_stored_monitor;
 CREATE OR REPLACE VIEW tc_queries AS SELECT * FROM tc_stored_queries;
 
+CREATE OR REPLACE VIEW tc_performance AS
+SELECT
+    run, biomarker, group_label, group_keys, split, method,
+    rule_out_sensitivity, rule_in_specificity, pct_indeterminate, pct_reflex, cases, controls, c_L, c_H, n, n_excluded,
+    sensitivity, specificity, ppv, npv, accuracy, apparent, flags
+FROM tc_stored_performance;
+
 CREATE OR REPLACE VIEW tc_comparison AS
-SELECT * FROM (SELECT * EXCLUDE (n_excluded, apparent, pct_reflex) FROM tc_stored_performance)
+SELECT * FROM (SELECT * EXCLUDE (n_excluded, apparent, pct_reflex, cases, controls) FROM tc_stored_performance)
 PIVOT (
-    first(c_L) AS c_L, first(c_H) AS c_H, first(n) AS n,
+    first(rule_out_sensitivity) AS rule_out_sensitivity, first(rule_in_specificity) AS rule_in_specificity,
+    first(pct_indeterminate) AS pct_indeterminate, first(c_L) AS c_L, first(c_H) AS c_H, first(n) AS n,
     first(sensitivity) AS sensitivity, first(specificity) AS specificity,
     first(ppv) AS ppv, first(npv) AS npv, first(accuracy) AS accuracy,
-    first(rule_out_sensitivity) AS rule_out_sensitivity, first(rule_in_specificity) AS rule_in_specificity,
-    first(pct_indeterminate) AS pct_indeterminate, first(flags) AS flags
+    first(flags) AS flags
     FOR method IN ($methods)
 );
 

@@ -38,7 +38,8 @@ def test_the_original_recipe_has_the_r_baselines_error_and_its_optimism():
 
 
 def test_rows_keep_their_order_and_columns(registry, adjusted):
-    assert adjusted.columns == [*registry.columns, "p_disease", "adjusted_risk", "direction", "fit_flags", *HIDDEN]
+    added = ["p_disease", "adjusted_risk", "direction", "fit_flags", "fit_rounds"]
+    assert adjusted.columns == [*registry.columns, *added, *HIDDEN]
     assert_frame_equal(adjusted.select(registry.columns), registry)
     assert adjusted["adjusted_risk"].null_count() == 0  # though many lack an outcome, and some a confounder
     assert set(adjusted["fit_flags"]) == {""}

@@ -17,7 +17,7 @@ import twocutoff_polars as tc
         ({"confounders": ["ptau217"]}, "is the biomarker"),
         ({"confounders": ["id"], "subject": "id"}, "is the subject"),
         ({"biomarker": "amyloid"}, "both the biomarker and the outcome"),
-        ({"biomarker": pl.col("ptau217")}, "takes column names"),
+        ({"biomarker": pl.Series([0.2])}, "takes column names"),
         ({"biomarker": []}, "a list of columns"),
         ({"biomarker": "when"}, "must hold numbers"),
         ({"by": "amyloid"}, "cannot be a key"),

@@ -66,7 +66,7 @@ def test_rules_and_biomarkers_are_compared_alike(registry):
     names = ["gfap", "ptau217"]
     expected = tc.compare_biomarkers(tc.cutoffs_empirical(registry, names, "amyloid")).tail(2)
     found = tc.compare_rules(*(tc.cutoffs_empirical(registry, name, "amyloid") for name in names))
-    assert_frame_equal(found.filter(pl.col("metric").is_in(expected["metric"].to_list()))[NUMBERS], expected[NUMBERS])
+    assert_frame_equal(expected[["metric"]].join(found, "metric", maintain_order="left")[NUMBERS], expected[NUMBERS])
 
 
 def test_a_rule_does_not_differ_from_itself(two):

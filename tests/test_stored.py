@@ -39,7 +39,7 @@ def test_a_frame_with_roles_and_a_mirror(stored, tmp_path):
         frozen = connection.sql("FROM tc_cutoffs WHERE run = 'default'").pl()
     assert frozen.select("closed", "applies_to", "sens_target").unique().rows() == [("both", "biomarker", 0.8)]
     assert tc.classify(stored, ["ptau217", "ab_ratio"], cutoffs=frozen)["zone"].equals(stored["zone"])
-    expected = tc.evaluate(stored).cast({"split": pl.String})
+    expected = tc.evaluate(stored).cast({"split": pl.String}).drop("cases", "controls")  # which were not stored
     assert_frame_equal(performance.select(expected.columns), expected, check_row_order=False)
     assert zones["zone"].to_list() == stored["zone"].to_list()
     assert tc.cross_validate(stored, folds=2)["zone"].null_count() == stored["zone"].null_count()
@@ -105,7 +105,8 @@ def test_format_2_with_weights_and_a_correction(tmp_path):
     with duckdb.connect(path) as connection:
         performance = connection.sql("SELECT *, group_label AS site FROM tc_performance WHERE run = 'default'").pl()
     expected = tc.evaluate(zones)
-    assert_frame_equal(performance.select(expected.columns), expected, check_row_order=False)
+    stored = expected.drop("cases", "controls")
+    assert_frame_equal(performance.select(stored.columns), stored, check_row_order=False)
 
     found = tc.evaluate(pl.scan_parquet(folder / "partitioned" / "*" / "*.parquet", hive_partitioning=False)).collect()
     expected = pl.read_csv(folder / "partitioned_performance.csv").drop("flags")

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import polars as pl
 import pytest
@@ -9,6 +11,7 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 from support import binormal, published
 
 import twocutoff_polars as tc
+from twocutoff_polars._frame.table import Table
 
 MARKERS = ["ptau217", "ab_ratio", "gfap"]
 
@@ -39,7 +42,7 @@ def test_metrics_by_hand(table):
 def test_another_prevalence_equals_a_population_with_that_prevalence(table):
     rarer = pl.concat([table, *[table.filter(y=0)] * 3])
     expected, found = tc.evaluate(rarer), tc.evaluate(table, prevalence=378 / (378 + 4 * 580))
-    assert_frame_equal(found.drop("n"), expected.drop("n"))
+    assert_frame_equal(found.drop("n", "controls"), expected.drop("n", "controls"))
 
 
 def test_an_empty_denominator_gives_null(table):
@@ -208,3 +211,31 @@ def test_zones_on_risk_are_compared_by_the_auc_of_risk(registry):
     zones = tc.cutoffs_empirical(adjusted, "adjusted_risk")
     first, second = tc.auc(zones).filter(score="adjusted_risk")["auc"]
     assert tc.compare_biomarkers(zones).filter(metric="auc")["difference"].item() == pytest.approx(first - second)
+
+
+def test_what_was_promised_is_printed_first_and_the_rest_is_labelled(zones, capsys):
+    found = tc.evaluate(zones)
+    assert found.columns[3:8] == [
+        "rule_out_sensitivity",
+        "rule_in_specificity",
+        "pct_indeterminate",
+        "cases",
+        "controls",
+    ]
+    assert found["cases", "controls"].rows() == (
+        tc.confusion(zones).group_by("site", maintain_order=True).agg(pl.sum("cases", "controls")).drop("site").rows()
+    )
+    for table, labelled in ((found, True), (tc.intervals(zones, n_boot=0), True), (tc.roc(zones), False)):
+        tc.show(table)
+        assert ("leave the gray zone out" in capsys.readouterr().out) == labelled
+
+
+def test_a_call_frees_its_arrays_without_the_garbage_collector(zones):
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(own) is Table for own in gc.get_objects())
+        tc.evaluate(tc.cutoffs_empirical(zones))
+        assert sum(type(own) is Table for own in gc.get_objects()) == before
+    finally:
+        gc.enable()

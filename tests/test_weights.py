@@ -51,7 +51,8 @@ def test_whole_numbers_act_as_repeated_rows(weighted, marker, targets):
     roles = {"by": "site", "risk": "p", "estimator": "sample", **targets}
     ours = tc.cutoffs_empirical(rows, marker, "amyloid", weights="w", **roles)
     theirs = tc.cutoffs_empirical(repeated(rows), marker, "amyloid", **roles)
-    assert_frame_equal(tc.evaluate(ours).drop("n", "n_excluded"), tc.evaluate(theirs).drop("n", "n_excluded"))
+    counts = "n", "n_excluded", "cases", "controls"
+    assert_frame_equal(tc.evaluate(ours).drop(counts), tc.evaluate(theirs).drop(counts))
     assert_frame_equal(tc.dca(ours), tc.dca(theirs))
     np.testing.assert_allclose(tc.auc(ours)["auc"], tc.auc(theirs)["auc"])
     for name in ("probability", "likelihood_ratio"):

@@ -44,7 +44,7 @@ def derive(options: Namespace) -> Results:
         StoredRule(columns, coding, cutoffs, baseline, model).save(new)
         tc.report(zones, new / folder.REPORT)
         tc.to_duckdb(zones, new / folder.MIRROR, run="study", model=model)
-    shown = ("n", "n_excluded", "rule_out_sensitivity", "rule_in_specificity", "pct_indeterminate")
+    shown = ("rule_out_sensitivity", "rule_in_specificity", "pct_indeterminate", "cases", "controls", "n_excluded")
     return {
         "Cutoffs": _narrowed(cutoffs, "method", "direction", "c_L", "c_H", "applies_to", "flags"),
         "In the study's own rows": _narrowed(tc.evaluate(zones), "method", *shown),

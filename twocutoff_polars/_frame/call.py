@@ -1,6 +1,6 @@
 """One call on a frame: the roles in force, what it needs and reads, and how its result is made."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -8,7 +8,7 @@ from typing import Any, cast
 import polars as pl
 
 from twocutoff_polars._errors import OptionError, check_choice
-from twocutoff_polars._frame.columns import check_plain, find_column, find_columns
+from twocutoff_polars._frame.columns import check_plain, find_column, find_columns, names_one, with_named
 from twocutoff_polars._frame.confounders import check_confounder_type
 from twocutoff_polars._frame.direction import SIGNS, check_direction_names
 from twocutoff_polars._frame.history import (
@@ -38,7 +38,7 @@ from twocutoff_polars._frame.lazy import (
 from twocutoff_polars._frame.numbers import check_numeric_type
 from twocutoff_polars._frame.outcomes import check_outcome_type, labels_of
 from twocutoff_polars._frame.reading import column_gone
-from twocutoff_polars._frame.roles import Overrides, Roles
+from twocutoff_polars._frame.roles import Overrides, Roles, as_list
 from twocutoff_polars._frame.stacking import source_columns, stack, stacked_markers, unstack
 from twocutoff_polars._frame.table import Table
 
@@ -164,6 +164,9 @@ def prepare(data: FrameT | ArrowStream, overrides: Overrides, *, anew: bool = Fa
     """The frame in the shape that the call needs. `anew` sets aside what earlier steps found."""
     frame = as_frame(data)
     history = history_of(frame)
+    if overrides.biomarker is not None:
+        frame, biomarker = with_named("biomarker", overrides.biomarker, frame)
+        overrides = replace(overrides, biomarker=biomarker)
     overrides = _with_the_frames_names(overrides, frame, history.roles)
     other = _other_marker(history.roles, overrides, anew)
     if other:
@@ -195,7 +198,7 @@ def _with_the_frames_names(overrides: Overrides, frame: Frame, before: Roles) ->
         found["confounders"] = find_columns("confounders", overrides.confounders, frame, as_rows)
     if overrides.biomarker is not None:
         markers = find_columns("biomarker", overrides.biomarker, frame, as_rows)
-        found["biomarker"] = markers[0] if isinstance(overrides.biomarker, str) else markers
+        found["biomarker"] = markers[0] if names_one(overrides.biomarker) else markers
     if isinstance(overrides.direction, Mapping):
         names = same_names([str(name) for name in overrides.direction], markers)
         found["direction"] = dict(zip(names, overrides.direction.values(), strict=True))
@@ -204,7 +207,7 @@ def _with_the_frames_names(overrides: Overrides, frame: Frame, before: Roles) ->
 
 def _other_marker(before: Roles, overrides: Overrides, anew: bool) -> Roles | None:
     """The roles of the call's markers, if they are not those of the earlier steps."""
-    given, name = overrides.biomarker, overrides.biomarker_name
+    given, name = cast(tuple[str | Sequence[str] | None, str | None], (overrides.biomarker, overrides.biomarker_name))
     listed = given is not None and not isinstance(given, str)
     markers = given if given is not None else before.marker or ()
     markers = (markers,) if isinstance(markers, str) else tuple(markers)
@@ -259,7 +262,7 @@ def _overridden(history: History, overrides: Overrides, frame: Frame) -> Roles:
     if overrides.verification is not None:
         check_choice("verification", overrides.verification, ("correct", "ignore"))
     if overrides.by is not None:
-        changes["by"] = tuple(name for name in overrides.by if name != roles.name_column)
+        changes["by"] = tuple(name for name in as_list(overrides.by) if name != roles.name_column)
     if overrides.confounders is not None:
         changes["confounders"] = overrides.confounders
     if overrides.direction is not None:

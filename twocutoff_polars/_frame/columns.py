@@ -6,9 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from twocutoff_polars._errors import OptionError, suggestion
+from twocutoff_polars._errors import OptionError, listing, suggestion
 from twocutoff_polars._frame.labels import name_text, same_names
 from twocutoff_polars._frame.lazy import Frame, dtype_of, names_of
+from twocutoff_polars._frame.roles import as_list
 
 _SEPARATORS = ";\t|,"
 _NO_HEADING = re.compile(r"Unnamed: \d+|_duplicated_\d+|__UNNAMED__\d+|")
@@ -16,9 +17,9 @@ _HEADER_WITHIN = 20  # rows
 
 
 def find_columns(option: str, given: object, frame: Frame, also: Iterable[str] = ()) -> tuple[str, ...]:
-    """The frame's own names for one name or a list. Letter case and padding do not count, if only one column fits."""
-    names: list[Any] = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    """The frame's own names for names and selectors. Letter case and padding do not count, if only one fits."""
     option = f"{option}=" if option.isidentifier() else option
+    names = [name for one in as_list(given) for name in _selected(option, one, frame)]
     columns = dict.fromkeys([*names_of(frame), *also])
     if odd := [name for name in names if not isinstance(name, str)]:
         raise OptionError(f"{option} takes column names, got {odd[0]!r}.")
@@ -36,9 +37,53 @@ def find_columns(option: str, given: object, frame: Frame, also: Iterable[str] =
 
 
 def find_column(option: str, given: object, frame: Frame) -> str:
-    if not isinstance(given, str):
+    if not isinstance(given, str | pl.Expr):
         raise OptionError(f"{option} takes one column name, got {given!r}.")
-    return find_columns(option, given, frame)[0]
+    if len(names := find_columns(option, given, frame)) > 1:
+        raise OptionError(f"{option} takes one column, but the selector gives {listing(map(repr, names))}.")
+    return names[0]
+
+
+def names_one(given: object) -> bool:
+    """Whether it stands for one column in any frame, as a list or a selector does not."""
+    return isinstance(given, str) or (isinstance(given, pl.Expr) and not given.meta.has_multiple_outputs())
+
+
+def with_named(option: str, given: Any, frame: Frame) -> tuple[Frame, Any]:
+    """The frame with a column for each named expression in `given`, and `given` with the names in their place."""
+    names = as_list(given)
+    for place, one in enumerate(names):
+        if not isinstance(one, pl.Expr) or one.meta.is_column_selection():
+            continue
+        name = None if one.meta.has_multiple_outputs() else one.meta.output_name(raise_if_undetermined=False)
+        if name is None or name in names_of(frame):
+            raise OptionError(
+                f"{option}= takes an expression that gives one new column. Name it as the frame names no other, with "
+                ".alias(), or pass just the name if an earlier step has added it."
+            )
+        try:
+            frame.lazy().select(one).collect_schema()
+            frame, names[place] = frame.with_columns(one), name
+        except pl.exceptions.PolarsError as error:
+            raise OptionError(f"{option}= cannot compute {name!r}: {str(error).splitlines()[0]}") from error
+    return frame, names[0] if isinstance(given, str | pl.Expr) else names
+
+
+def _selected(option: str, given: Any, frame: Frame) -> list[Any]:
+    """The names that `pl.col` or a selector stands for. Anything else stands for itself."""
+    if not isinstance(given, pl.Expr):
+        return [given]
+    if not given.meta.is_column_selection():
+        raise OptionError(f"{option} takes columns, and computes nothing. Add this one first, with .with_columns().")
+    if given.meta.is_column():
+        return [given.meta.output_name()]
+    try:
+        names = frame.lazy().select(given).collect_schema().names()
+    except pl.exceptions.ColumnNotFoundError as error:
+        raise OptionError(f"{option} names a column that the frame lacks: {str(error).splitlines()[0]}") from error
+    if not names:
+        raise OptionError(f"{option} got a selector that matches no column of the frame.")
+    return names
 
 
 def check_plain(part: str, name: str, frame: Frame) -> None:

@@ -23,7 +23,7 @@ PROBABILITY_COLUMN = "outcome_chance"
 TABLE_COLUMN = "cutoff_table"
 CONTRIBUTION = "contribution_"  # the start of the columns that explain a risk
 STACK_COLUMNS = ("source_row", "biomarker", "value")
-FIT_COLUMNS = ("p_disease", "adjusted_risk", "direction", "fit_flags", "fit_direction", "split")
+FIT_COLUMNS = ("p_disease", "adjusted_risk", "direction", "fit_flags", "fit_rounds", "fit_direction", "split")
 RULE_COLUMNS = tuple(dict.fromkeys(name for rule in RULES.values() for name in rule.columns))
 SECOND_CUTOFFS = ("second_c_L", "second_c_H")
 REFLEX_COLUMNS = ("second_direction", *SECOND_CUTOFFS, "reflex")
@@ -213,6 +213,7 @@ def _usual_columns(history: History) -> set[str]:
     columns = {"direction", CHECKSUM_COLUMN, ROLES_COLUMN, *(STACK_COLUMNS if history.roles.stacked else ())}
     if history.scoring:
         columns |= {"p_disease", "adjusted_risk", "fit_flags"}
+        columns |= {"fit_rounds"} if history.scoring.options else set()
     if zoning := history.zoning:
         columns |= {"c_L", "c_H", *zoning.rule.columns, "zone", "cutoff_flags"}
         columns |= {"cutoff_rows"} if zoning.in_sample else set()

@@ -1,10 +1,13 @@
 """Which column plays which part, and what one call was told about that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
-type Names = str | Sequence[str]
+import polars as pl
+
+type Column = str | pl.Expr  # a name, or `pl.col` or a selector
+type Names = Column | Sequence[Column]
 type Label = str | int | float | bool
 type Labels = Label | Sequence[Label]
 type Way = Literal["auto", "higher", "lower"]
@@ -12,21 +15,26 @@ type Direction = Way | Mapping[str, Way]
 type Verification = Literal["correct", "ignore"]
 
 
+def as_list(given: object) -> list[Any]:
+    """One name or expression, or several."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 class RareRoles(TypedDict, total=False):
     """The roles that every function takes as keywords, beside `biomarker`, `outcome` and `by`."""
 
-    biomarker_name: Annotated[str | None, None, "For long data, the column that names each row's biomarker."]
+    biomarker_name: Annotated[Column | None, None, "For long data, the column that names each row's biomarker."]
     positive: Annotated[Labels | None, None, "The outcome label or labels that mean disease, if that is not plain."]
     negative: Annotated[Labels | None, None, "Those that mean its absence. With both, other labels are no outcome."]
-    subject: Annotated[str | None, None, "The column that identifies a person with repeat visits."]
-    weights: Annotated[str | None, None, "A column of sampling weights: how many people each row stands for."]
+    subject: Annotated[Column | None, None, "The column that identifies a person with repeat visits."]
+    weights: Annotated[Column | None, None, "A column of sampling weights: how many people each row stands for."]
     verification: Annotated[
         Verification | None, None, 'Where the marker decided who got an outcome, "correct" for that, or "ignore" it.'
     ]
 
 
 class RolesWithRisk(RareRoles, total=False):
-    risk: Annotated[str | None, None, "A column of probabilities, in place of `adjusted_risk`."]
+    risk: Annotated[Column | None, None, "A column of probabilities, in place of `adjusted_risk`."]
 
 
 class RolesWithDirection(RolesWithRisk, total=False):
@@ -82,23 +90,23 @@ class Overrides:
     """The roles that one call named, as the user gave them. None leaves a role as the frame has it."""
 
     biomarker: Names | None = None
-    outcome: str | None = None
+    outcome: Column | None = None
     by: Names | None = None
-    biomarker_name: str | None = None
+    biomarker_name: Column | None = None
     positive: Labels | None = None
     negative: Labels | None = None
-    subject: str | None = None
-    weights: str | None = None
+    subject: Column | None = None
+    weights: Column | None = None
     verification: Verification | None = None
     direction: Direction | None = None
-    risk: str | None = None
+    risk: Column | None = None
     confounders: Names | None = None
 
     @property
     def columns(self) -> list[str]:
-        """Every column that is named."""
+        """Every column that is named, once `prepare` has found their names."""
         given = (self.biomarker, self.outcome, self.by, self.subject, self.weights, self.risk, self.confounders)
-        return [name for names in given if names for name in ([names] if isinstance(names, str) else names)]
+        return [str(name) for names in given if names is not None for name in as_list(names)]
 
     @property
     def names_labels(self) -> bool:

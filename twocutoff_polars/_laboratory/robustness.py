@@ -14,7 +14,7 @@ from twocutoff_polars._frame.call import Call
 from twocutoff_polars._frame.checks import check_risk
 from twocutoff_polars._frame.history import history_of
 from twocutoff_polars._frame.lazy import ArrowStream, FrameLike, FrameT, collected, only
-from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
+from twocutoff_polars._frame.roles import Column, Names, Overrides, RolesWithRisk
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.model import Model
@@ -64,7 +64,7 @@ def robustness(
     bias: float | Iterable[float] = (-0.2, -0.1, 0, 0.1, 0.2),
     model: Model | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
@@ -106,7 +106,7 @@ def allowable_bias(
     cv: float | Iterable[float] = 0,
     model: Model | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:

@@ -30,14 +30,17 @@ from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, row_hash
 Decided = tuple[Array, Sequence[bool]]  # each group's sign, and whether it is in doubt
 
 
-def score_schema(validated: bool = False) -> dict[str, Any]:
-    scores = {
+def score_schema(options: FitOptions | None = None) -> dict[str, Any]:
+    """Of a fit with these options, or else of a prediction."""
+    scores: dict[str, Any] = {
         "p_disease": pl.Float64,
         "adjusted_risk": pl.Float64,
         "direction": DIRECTIONS.dtype,
         "fit_flags": pl.String,
     }
-    return scores | ({"split": SPLITS.dtype} if validated else {}) | {CHECKSUM_COLUMN: pl.Int64}
+    if options:
+        scores |= {"fit_rounds": pl.Int16} | ({"split": SPLITS.dtype} if options.validate else {})
+    return scores | {CHECKSUM_COLUMN: pl.Int64}
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Scores:
     signs: Integers
     flags: Sequence[Sequence[str]]
     test: Mask | None = None
+    rounds: Sequence[int | None] | None = None  # of boosting, if the model was fitted to these rows
 
     def columns(self, table: Table, after: History) -> dict[str, pl.Series]:
         train = np.ones(table.height, bool) if self.test is None else ~self.test
@@ -59,6 +63,8 @@ class Scores:
             "fit_flags": table.groups.flag_column(self.flags),
             CHECKSUM_COLUMN: table.checksum_for(after, self.signs, train, self.risk),
         }
+        if self.rounds is not None:
+            columns["fit_rounds"] = table.groups.broadcast(self.rounds, pl.Int16)
         if self.test is not None:
             columns["split"] = SPLITS.column(self.test)
         return columns
@@ -157,7 +163,9 @@ class Fitting:
             ]
             own += _flags.raised(uncertain_direction=doubt and fit.risk is not None)
         p_disease, risk = gathered(fits, rows, table.height)
-        return Scores(p_disease, self.of_complete_rows(risk), signs, flags, self.test), fits
+        return Scores(
+            p_disease, self.of_complete_rows(risk), signs, flags, self.test, [fit.rounds for fit in fits]
+        ), fits
 
 
 def gathered(fits: Sequence[GroupFit], rows: Sequence[Integers | slice], height: int) -> tuple[Floats, Floats]:
@@ -180,7 +188,7 @@ def nothing_usable(table: Table, values: Array, flags: Sequence[Sequence[str]]) 
         return DataError(f"The selection cannot be corrected. {gaps} {_flags.FLAGS['unverified_range'].advice}")
     reasons = []
     for group, own in enumerate(flags[:3]):
-        outcome = table.outcome[table.groups.rows(group, ~np.isnan(values))]
+        outcome = table.outcome[table.groups.rows(group, ~np.isnan(values) & table.counted)]
         counts = f"{(outcome == CASE).sum():,} cases and {(outcome == CONTROL).sum():,} controls"
         reasons.append(f"{table.groups.name(group)} has {counts} with a value ({_flags.joined(own)})")
     return DataError(

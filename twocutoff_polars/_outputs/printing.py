@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
 from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._rules import RULES
 
+_OF_THE_DECIDED = "sensitivity and specificity leave the gray zone out, so they are not what the targets promise."
 _SAME_SCALE = (("c_L", "c_H"), ("estimate", "auc", "difference", "lower", "upper"))
 
 
@@ -60,6 +62,13 @@ def show(frame: FrameLike, *, digits: int = 3, rows: int = 60, width: int | None
     print("\n\n".join("\n".join("  ".join(cells).rstrip() for cells in part) for part in lines))
     if table.height > rows:
         print(f"... and {table.height - rows:,} more rows")
+    items = {*names, *(shown["metric"].cast(pl.String, strict=False) if "metric" in shown else ())}
+    if not items.isdisjoint(("sensitivity", "specificity")) and not _is_roc_curve(names):
+        print("\n" + textwrap.fill(_OF_THE_DECIDED, width))
+
+
+def _is_roc_curve(names: list[str]) -> bool:
+    return "threshold" in names or "score" in names
 
 
 def number(value: float | None, digits: int = 3) -> str:

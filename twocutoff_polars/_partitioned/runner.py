@@ -12,12 +12,13 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_choice, check_keywords, check_switch, suggestion
+from twocutoff_polars._frame.columns import find_columns, names_one
 from twocutoff_polars._frame.direction import asked_signs, check_direction_names, doubtful, first_known, found_signs
 from twocutoff_polars._frame.groups import describe
 from twocutoff_polars._frame.history import History, Zoning
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.privacy import shown_keys
-from twocutoff_polars._frame.roles import Names, Overrides, Roles
+from twocutoff_polars._frame.roles import Column, Names, Overrides, Roles, as_list
 from twocutoff_polars._frame.verification import refuse_if_moved, selective, summed
 from twocutoff_polars._outputs.mirror.database import Target
 from twocutoff_polars._outputs.mirror.write import check_run, write_mirror
@@ -86,7 +87,7 @@ class PartitionedRun:
         """
         check_run(run)
         self._check_unchanged()
-        kept = [keep] if isinstance(keep, str) else list(keep)
+        kept = list(find_columns("keep", keep, self.scan()))
         parts = (analyses([scan_results([file])], Overrides(), about=None, keep=kept) for file in self.files)
         write_mirror(target, run, parts, kept, whole=False)
 
@@ -101,7 +102,7 @@ def run_partitioned(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     biomarker: Names,
-    outcome: str,
+    outcome: Column,
     confounders: Names | None = None,
     *,
     by: Names = "site",
@@ -137,7 +138,7 @@ def run_partitioned(
         >>> run.cutoffs["site"].to_list()
         ['S1', 'S2', 'S3']
     """
-    by = [by] if isinstance(by, str) else list(by)
+    by = as_list(by)
     request = FitRequest.of(biomarker, outcome, confounders, by, options)
     workers = request.workers
     cutoff_options = dict(cutoff_options or {})
@@ -153,11 +154,11 @@ def run_partitioned(
     check_not_forking(workers.executor)
     if destination.is_relative_to(source) or source.is_relative_to(destination):
         raise OptionError("source and destination must be separate folders, and neither may hold the other.")
-    if not by:
+    if not by or not names_one(by[0]):
         raise OptionError("by= must start with the key that the source's folders are named by.")
     on_a_site = Workers(None if workers.executor is None else InlineExecutor(), progress=False)
     job = Job(FitRequest(request.overrides, request.options, on_a_site), rule, vary_with, destination)
-    folders = find_sites(source, by[0])
+    folders = find_sites(source, by[0] if isinstance(by[0], str) else by[0].meta.output_name())
     sites = _sites(job, folders)
     in_force = job.adjustment(sites[0].scan()).call.roles
     check_roles_suit(Zoning(rule), in_force, History())

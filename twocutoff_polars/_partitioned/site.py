@@ -15,10 +15,11 @@ lazy import xgboost
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.call import prepare
+from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.lazy import FrameT, gather
 from twocutoff_polars._frame.outcomes import distinct_outcomes
-from twocutoff_polars._frame.roles import Names, Overrides
+from twocutoff_polars._frame.roles import Names, Overrides, as_list
 from twocutoff_polars._frame.verification import ByBiomarker, selection_evidence, strata_of
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._partitioned.folders import METADATA, RESULT, SCRATCH, DataFile, metadata_of, scan_results
@@ -146,8 +147,16 @@ class Site:
 
     def _fingerprint(self) -> str:
         job, keys = self.job, [{name: (v.dtype, v.item()) for name, v in own.items()} for own in self.values]
-        roles = job.adjustment(self.scan()).call.roles
-        settings = [__version__, xgboost.__version__, roles, job.request.options, job.rule, job.vary_with, keys]
+        call = job.adjustment(self.scan()).call
+        roles, vary_with = (
+            call.roles,
+            find_columns("vary_with", job.vary_with, call.frame) if job.vary_with is not None else None,
+        )
+        settings = [__version__, xgboost.__version__, roles, job.request.options, job.rule, vary_with, keys]
+        # The roles have only the name of a computed biomarker.
+        settings += [
+            one.meta.serialize() for one in as_list(job.request.overrides.biomarker) if isinstance(one, pl.Expr)
+        ]
         digest = hashlib.sha256(repr(settings).encode())
         for file in self.files:
             with file.path.open("rb") as content:

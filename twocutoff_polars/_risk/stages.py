@@ -35,6 +35,7 @@ class GroupFit:
     risk: Floats | None = None
     scorer: Scorer | None = None  # its boosters travel as `trees`
     trees: tuple[bytes, ...] = ()
+    rounds: int | None = None
     devices: tuple[str | None, str | None] = (None, None)
     setback: Setback | None = None
     newcomer: Scorer | None = None  # for a site that a model shared by several has not seen
@@ -154,6 +155,7 @@ def _finish(
         to_host(risk),
         replace(scorer, forest=Forest((), forest.rounds)) if keep else None,
         tuple(forest.dump()) if keep else (),
+        forest.rounds,
     )
 
 

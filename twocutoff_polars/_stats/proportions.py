@@ -18,16 +18,17 @@ NEGATIVE, GRAY, POSITIVE = range(3)
 _TN, _FN, _GRAY_CONTROL, _GRAY_CASE, _FP, _TP = _CELLS = range(6)
 _CASES, _CONTROLS = [_FN, _GRAY_CASE, _TP], [_TN, _GRAY_CONTROL, _FP]
 _DEFINITIONS = {
+    "rule_out_sensitivity": ([_GRAY_CASE, _TP], _CASES),
+    "rule_in_specificity": ([_GRAY_CONTROL, _TN], _CONTROLS),
+    "pct_indeterminate": ([_GRAY_CASE, _GRAY_CONTROL], _CELLS),
     "sensitivity": ([_TP], [_TP, _FN]),
     "specificity": ([_TN], [_TN, _FP]),
     "ppv": ([_TP], [_TP, _FP]),
     "npv": ([_TN], [_TN, _FN]),
     "accuracy": ([_TP, _TN], [_TP, _TN, _FP, _FN]),
-    "rule_out_sensitivity": ([_GRAY_CASE, _TP], _CASES),
-    "rule_in_specificity": ([_GRAY_CONTROL, _TN], _CONTROLS),
-    "pct_indeterminate": ([_GRAY_CASE, _GRAY_CONTROL], _CELLS),
 }
 METRICS = list(_DEFINITIONS)
+PROMISED, OF_THE_DECIDED = METRICS[:3], METRICS[3:]  # the latter leave the gray zone out
 SCALE: Floats = np.array([100.0 if name.startswith("pct_") else 1.0 for name in METRICS])
 GRAY_SHARE, _PPV, _NPV = map(METRICS.index, ("pct_indeterminate", "ppv", "npv"))
 # A row for each cell and a column for each metric: 1 where the cell counts in the numerator, or in the denominator.

@@ -13,7 +13,7 @@ from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.confounders import MOST_CONFOUNDERS
 from twocutoff_polars._frame.history import CUTOFF_COLUMNS, FIT_COLUMNS, History, Scoring
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, collected
-from twocutoff_polars._frame.roles import Direction, Names, Overrides, RareRoles
+from twocutoff_polars._frame.roles import Column, Direction, Names, Overrides, RareRoles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.file import Stored
 from twocutoff_polars._model.fitting import Fitting, Scores, nothing_usable, score_schema
@@ -54,7 +54,7 @@ class FitRequest:
 
     @classmethod
     def of(
-        cls, biomarker: Names, outcome: str, confounders: Names | None, by: Names | None, keywords: Mapping[str, Any]
+        cls, biomarker: Names, outcome: Column, confounders: Names | None, by: Names | None, keywords: Mapping[str, Any]
     ) -> FitRequest:
         def those_of(kind: type) -> dict[str, Any]:
             return {field.name: keywords[field.name] for field in fields(kind) if field.name in keywords}
@@ -77,7 +77,7 @@ class Adjustment[FrameT: Frame]:
         def compute(table: Table) -> dict[str, pl.Series]:
             return score(Fitting(table, self.options, self.workers)).columns(table, after)
 
-        schema = score_schema(self.options.validate)
+        schema = score_schema(self.options)
         return self.call.step(compute, schema, after, (*FIT_COLUMNS, *CUTOFF_COLUMNS), *roles.confounders)
 
 
@@ -113,7 +113,7 @@ def fit_whole(fitting: Fitting, keep: bool = False) -> tuple[Scores, list[GroupF
 def adjust(
     frame: FrameT | ArrowStream,
     biomarker: Names,
-    outcome: str,
+    outcome: Column,
     confounders: Names | None = None,
     *,
     by: Names | None = None,
@@ -133,7 +133,8 @@ def adjust(
         **options: The rarer roles, such as `subject`, and the model's options, such as `validate` and `borrow`.
 
     Returns:
-        The frame with `p_disease`, `adjusted_risk`, `direction` and `fit_flags`. Later steps need no roles.
+        The frame with `p_disease`, `adjusted_risk`, `direction`, `fit_flags`, and in `fit_rounds` the rounds of
+        boosting that its group kept. Later steps need no roles.
 
     Examples:
         >>> registry = tc.datasets.registry(sites=2, rows_per_site=300)
@@ -150,7 +151,7 @@ def adjust(
 def fit(
     frame: FrameLike,
     biomarker: Names,
-    outcome: str,
+    outcome: Column,
     confounders: Names | None = None,
     *,
     by: Names | None = None,

@@ -15,7 +15,7 @@ from twocutoff_polars._frame.direction import Evidence, signs_for_fixed_cutoffs
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, collected, names_of
 from twocutoff_polars._frame.quality import data_flags
-from twocutoff_polars._frame.roles import Names, Overrides, Roles, RolesWithDirection
+from twocutoff_polars._frame.roles import Column, Names, Overrides, Roles, RolesWithDirection
 from twocutoff_polars._frame.study_range import far_from_study
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates
@@ -37,7 +37,7 @@ def classify(
     *,
     cutoffs: FrameLike | None = None,
     closed: Literal["both", "left", "right", "none", "positive"] | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
@@ -93,8 +93,8 @@ def classify(
     categorical = tuple(axis.levels is not None for axis in frozen.axes)
     zoning = replace(zoning, rule=rule, vary_with=frozen.vary_with, categorical=categorical)
     one_assay = not zoning.on_risk and "biomarker" not in frozen.keys
-    if one_assay and isinstance(biomarker, Sequence) and not isinstance(biomarker, str):
-        _check_one_assay(biomarker)
+    if one_assay and call.roles.stacked and not isinstance(call.overrides.biomarker, str):
+        _check_one_assay(call.roles.markers)
     sites = [key for key in frozen.keys if key != "biomarker"]
     call = replace(call, roles=replace(call.roles, by=tuple(dict.fromkeys((*call.roles.by, *sites)))))
     call = call.with_second(_second_column(call.frame, after) if after else None)

@@ -18,6 +18,7 @@ from twocutoff_polars._frame.direction import check_one_direction, direction_col
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, CUTOFF_COLUMNS
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import (
+    Column,
     Names,
     Overrides,
     RareRoles,
@@ -40,11 +41,11 @@ def cross_validate(
     frame: FrameT | ArrowStream,
     *,
     folds: int = _FOLDS,
-    leave_out: str | None = None,
+    leave_out: Column | None = None,
     seed: int = 123,
     executor: Executor | None = None,
     progress: bool | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RareRoles],
 ) -> FrameT:

@@ -72,7 +72,7 @@ class Found:
 
 def zoning_of(call: Call[Any], rule: Rule) -> Zoning:
     """Naming the risk as the biomarker classifies on risk."""
-    on_risk = call.roles.risk is not None and call.overrides.biomarker == call.roles.risk
+    on_risk = isinstance(asked := call.overrides.biomarker, str) and asked == call.roles.risk
     if on_risk and call.overrides.direction not in (None, "auto", "higher"):
         raise OptionError('A risk always has direction="higher".')
     call.require("risk" if on_risk else "marker", *rule.needs)

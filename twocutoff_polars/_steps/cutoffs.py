@@ -5,11 +5,11 @@ from typing import Any, Literal, Unpack, cast
 
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.call import Call, prepare
-from twocutoff_polars._frame.columns import find_column
+from twocutoff_polars._frame.columns import find_column, with_named
 from twocutoff_polars._frame.direction import check_direction_names
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
-from twocutoff_polars._frame.roles import Direction, Names, Overrides, RareRoles, RolesWithDirection
+from twocutoff_polars._frame.roles import Column, Direction, Names, Overrides, RareRoles, RolesWithDirection
 from twocutoff_polars._rules.empirical import Empirical
 from twocutoff_polars._rules.percentile import Percentile
 from twocutoff_polars._rules.reflex import Reflex
@@ -27,7 +27,7 @@ def cutoffs_percentile(
     low_quantile: float = 0.80,
     high_quantile: float = 0.20,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
@@ -69,7 +69,7 @@ def cutoffs_sensspec(
     enforce_targets: bool = True,
     estimator: Literal["population", "sample"] = "population",
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
@@ -107,7 +107,7 @@ def cutoffs_sensspec(
 def cutoffs_empirical(
     frame: FrameT | ArrowStream,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     *,
     sens_target: float | None = None,
     spec_target: float | None = None,
@@ -161,7 +161,7 @@ def cutoffs_empirical(
 def cutoffs_single(
     frame: FrameT | ArrowStream,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     *,
     sens_target: float | None = None,
     spec_target: float | None = None,
@@ -202,9 +202,9 @@ def cutoffs_single(
 @check_keywords
 def cutoffs_reflex(
     frame: FrameT | ArrowStream,
-    first: str,
-    second: str,
-    outcome: str | None = None,
+    first: Column,
+    second: Column,
+    outcome: Column | None = None,
     *,
     sens_target: float = 0.95,
     spec_target: float = 0.95,
@@ -240,7 +240,8 @@ def cutoffs_reflex(
         >>> found["pct_indeterminate"] < found["pct_reflex"] / 2
         True
     """
-    rows = as_frame(frame)
+    rows, first = with_named("first", first, as_frame(frame))
+    rows, second = with_named("second", second, rows)
     first, second = find_column("first", first, rows), find_column("second", second, rows)
     of_first, of_second = direction, direction or "auto"
     if isinstance(direction, Mapping):

@@ -16,6 +16,7 @@ from twocutoff_polars._frame.history import ROLES_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.quality import codes_by_group, data_flags
 from twocutoff_polars._frame.roles import (
+    Column,
     Names,
     Overrides,
     RolesWithDirection,
@@ -37,10 +38,10 @@ VERIFIED_BY_LEVEL = ("verified_low", "verified_middle", "verified_high")
 @check_keywords
 def audit(
     frame: FrameT | ArrowStream,
-    *,
-    confounders: Names | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
+    confounders: Names | None = None,
+    *,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
@@ -50,9 +51,9 @@ def audit(
 
     Args:
         frame: The result of a step, or any frame with `biomarker=`.
-        confounders: The confounders to look at.
         biomarker: The marker's column, or a list of them.
         outcome: The column that says who has the disease.
+        confounders: The confounders to look at.
         by: Key columns, such as the site. `by=[]` pools all rows.
         **roles: The rarer roles, such as `subject` and `weights`.
 

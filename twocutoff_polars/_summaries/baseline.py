@@ -11,7 +11,7 @@ from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.numbers import numbers
-from twocutoff_polars._frame.roles import Names, Overrides, RareRoles
+from twocutoff_polars._frame.roles import Column, Names, Overrides, RareRoles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._stats.marker_shift import SCORES, Distribution, Values
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
@@ -32,7 +32,7 @@ def baseline(
     zones: FrameT | ArrowStream,
     *,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RareRoles],
 ) -> FrameT:

@@ -12,6 +12,7 @@ from twocutoff_polars._errors import check_keywords, check_proportion
 from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import (
+    Column,
     Names,
     Overrides,
     RolesWithDirection,
@@ -28,7 +29,7 @@ def calibration(
     *,
     level: float = 0.95,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:

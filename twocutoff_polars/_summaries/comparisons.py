@@ -23,7 +23,7 @@ from twocutoff_polars._frame.lazy import (
     table_from_all,
 )
 from twocutoff_polars._frame.privacy import examples
-from twocutoff_polars._frame.roles import Label, Names, Overrides, RolesWithDirection, RolesWithRisk
+from twocutoff_polars._frame.roles import Column, Label, Names, Overrides, RolesWithDirection, RolesWithRisk
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Integers
 from twocutoff_polars._stats.proportions import METRICS
@@ -53,11 +53,11 @@ from twocutoff_polars._summaries.pairing import (
 @check_keywords
 def compare_biomarkers(
     frame: FrameT | ArrowStream,
+    biomarker: Names | None = None,
+    outcome: Column | None = None,
     *,
     level: float = 0.95,
-    visit: str | None = None,
-    biomarker: Names | None = None,
-    outcome: str | None = None,
+    visit: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
@@ -68,10 +68,10 @@ def compare_biomarkers(
 
     Args:
         frame: A frame with several biomarkers. Long data is paired by `subject`.
-        level: The confidence level.
-        visit: For long data, the column that tells a person's samples apart.
         biomarker: The marker's column, or a list of them.
         outcome: The column that says who has the disease.
+        level: The confidence level.
+        visit: For long data, the column that tells a person's samples apart.
         by: Key columns, such as the site. `by=[]` pools all rows.
         **roles: The rarer roles, such as `subject` and `weights`.
 
@@ -147,7 +147,7 @@ def compare_rules(
     *others: FrameLike,
     level: float = 0.95,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
@@ -261,12 +261,12 @@ def _check_same_people(leader: Table, table: Table, order: Integers) -> None:
 @check_keywords
 def compare_groups(
     frame: FrameT | ArrowStream,
-    column: str,
+    column: Column,
     *,
     reference: Label | None = None,
     level: float = 0.95,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:

@@ -12,6 +12,7 @@ from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.direction import WORDS, Evidence, doubtful, signs_for_summary
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT, as_frame
 from twocutoff_polars._frame.roles import (
+    Column,
     Names,
     Overrides,
     RolesWithDirection,
@@ -51,10 +52,10 @@ def _scores(table: Table, *uses: str, only_risk: bool = False) -> dict[str, Samp
 @check_keywords
 def auc(
     frame: FrameT | ArrowStream,
+    biomarker: Names | None = None,
+    outcome: Column | None = None,
     *,
     level: float = 0.95,
-    biomarker: Names | None = None,
-    outcome: str | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
@@ -65,9 +66,9 @@ def auc(
 
     Args:
         frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
-        level: The confidence level.
         biomarker: The marker's column, or a list of them.
         outcome: The column that says who has the disease.
+        level: The confidence level.
         by: Key columns, such as the site. `by=[]` pools all rows.
         **roles: The rarer roles, such as `subject` and `weights`.
 
@@ -112,9 +113,9 @@ def auc_table(table: Table, level: float = 0.95, *, only_risk: bool = False) -> 
 @check_keywords
 def roc(
     frame: FrameT | ArrowStream,
-    *,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
+    *,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:
@@ -184,7 +185,7 @@ def dca(
     prevalence: float | None = None,
     zones: bool | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> FrameT:

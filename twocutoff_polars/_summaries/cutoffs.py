@@ -10,7 +10,7 @@ from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, RANGE_COLUMNS, S
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.history import RULE_COLUMNS, SECOND_CUTOFFS, TABLE_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
-from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
+from twocutoff_polars._frame.roles import Column, Names, Overrides, RolesWithRisk
 from twocutoff_polars._frame.study_range import study_ranges
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import stored_lookups
@@ -27,7 +27,7 @@ def cutoffs(
     frame: FrameT | ArrowStream,
     *,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:

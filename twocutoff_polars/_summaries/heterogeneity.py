@@ -13,6 +13,7 @@ from twocutoff_polars._frame.direction import signs_for_summary
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import (
+    Column,
     Names,
     Overrides,
     Roles,
@@ -41,7 +42,7 @@ def heterogeneity(
     *,
     level: float = 0.95,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:

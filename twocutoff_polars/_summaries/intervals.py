@@ -13,6 +13,7 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_integer, check_keywords, check_proportion
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import (
+    Column,
     Names,
     Overrides,
     RolesWithRisk,
@@ -59,7 +60,7 @@ def intervals(
     executor: Executor | None = None,
     progress: bool | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
@@ -147,7 +148,7 @@ def _cutoff_limits(shown: Table, rule: Rule, level: float, bootstrap: Bootstrap)
     table = shown.together
     again, groups = Rederivation(table, bootstrap.workers), table.groups
     used = again.usable & ~np.isnan(table.score)
-    intact = (groups.count(used) == table.common("cutoff_rows")) & ~np.isnan(table.common("c_L"))
+    intact = again.intact & ~np.isnan(table.common("c_L"))
     limits, failed = np.full((len(groups), 2, 2), np.nan), np.full((len(groups), 2), np.nan)
     samples = table.samples(table.sample(table.score, "subject"), used)
     intact &= not again.zoning.vary_with

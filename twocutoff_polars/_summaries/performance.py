@@ -9,13 +9,14 @@ from twocutoff_polars._errors import check_keywords, check_proportion
 from twocutoff_polars._frame.history import history_of
 from twocutoff_polars._frame.lazy import ArrowStream, Frame, FrameLike, FrameT, as_frame, like, names_of, only
 from twocutoff_polars._frame.roles import (
+    Column,
     Names,
     Overrides,
     RolesWithRisk,
 )
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import ZONES
-from twocutoff_polars._stats.proportions import GRAY_SHARE, METRICS
+from twocutoff_polars._stats.proportions import GRAY_SHARE, METRICS, OF_THE_DECIDED, PROMISED
 from twocutoff_polars._steps.cutoffs import cutoffs_percentile, cutoffs_sensspec
 from twocutoff_polars._summaries.common import (
     checked_prevalence,
@@ -37,14 +38,14 @@ def evaluate(
     *,
     prevalence: float | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
     """Each group's diagnostic performance.
 
-    `sensitivity`, `specificity`, `ppv`, `npv` and `accuracy` leave the gray zone out. `rule_out_sensitivity` and
-    `rule_in_specificity` count everyone, and are what the targets promise.
+    `rule_out_sensitivity` and `rule_in_specificity` count everyone, and are what the targets promise.
+    `sensitivity`, `specificity`, `ppv`, `npv` and `accuracy` leave the gray zone out.
     A role that is not given is taken from the earlier steps.
 
     Args:
@@ -56,8 +57,9 @@ def evaluate(
         **roles: The rarer roles, such as `subject` and `weights`.
 
     Returns:
-        A row for each group: its keys, `method`, `c_L`, `c_H`, `n`, `n_excluded`, the metrics, `apparent` and
-        `flags`. `apparent` marks rows that set their own cutoffs, which do less well on new patients. It is null
+        A row for each group: its keys, `method`, the two promised metrics, `pct_indeterminate`, the numbers of `cases`
+        and `controls`, `c_L`, `c_H`, `n`, `n_excluded`, the other metrics, `apparent` and `flags`.
+        `apparent` marks rows that set their own cutoffs, which do less well on new patients. It is null
         for zones that were made outside the package. With a second test, the metrics are those of the final zones,
         `c_L` and `c_H` are the first test's, and `pct_reflex` is the percent who need the second.
 
@@ -82,15 +84,19 @@ def evaluate_table(table: Table, prevalence: float | None = None) -> pl.DataFram
     counts, of_reflex = counts_of(table), {}
     if table.roles.second:
         of_reflex["pct_reflex"] = counts_before_reflex(table).estimates(prevalence)[:, GRAY_SHARE]
+    metrics = dict(zip(METRICS, counts.estimates(prevalence).T, strict=True))
     return table.groups.table(
         {
             "method": method_column(table),
+            **{name: metrics[name] for name in PROMISED},
+            **of_reflex,
+            "cases": counts.rows[:, 1::2].sum(axis=1),
+            "controls": counts.rows[:, ::2].sum(axis=1),
             "c_L": table.common("c_L"),
             "c_H": table.common("c_H"),
             "n": counts.rows.sum(axis=1),
             "n_excluded": table.groups.sizes - counts.rows.sum(axis=1),
-            **dict(zip(METRICS, counts.estimates(prevalence).T, strict=True)),
-            **of_reflex,
+            **{name: metrics[name] for name in OF_THE_DECIDED},
             "apparent": table.provenance.apparent,
             "flags": flags_column(table.flags()),
         }
@@ -103,7 +109,7 @@ def compare(
     *others: FrameLike,
     prevalence: float | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:
@@ -161,7 +167,7 @@ def confusion(
     level: float = 0.95,
     prevalence: float | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:

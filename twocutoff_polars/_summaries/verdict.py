@@ -12,6 +12,7 @@ from twocutoff_polars._errors import OptionError, check_keywords, check_proporti
 from twocutoff_polars._frame.history import History
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.roles import (
+    Column,
     Names,
     Overrides,
     RolesWithRisk,
@@ -70,7 +71,7 @@ def verdict(
     sens_target: float | None = None,
     spec_target: float | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> FrameT:

@@ -11,6 +11,7 @@ from twocutoff_polars._errors import OptionError, check_keywords
 from twocutoff_polars._frame.columns import find_column
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.lazy import FrameLike, collected
+from twocutoff_polars._frame.roles import Column
 from twocutoff_polars._outputs.figures.plots import Colors
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._summaries.monitor import METRICS
@@ -28,7 +29,7 @@ _MOST_TICKS = 12
 
 
 @check_keywords
-def plot_monitor(summary: FrameLike, *, along: str | None = None, colors: Colors | None = None) -> Figure:
+def plot_monitor(summary: FrameLike, *, along: Column | None = None, colors: Colors | None = None) -> Figure:
     """The bias, the prevalence and what the cutoffs deliver, with their intervals. Alarms are outlined.
 
     Args:

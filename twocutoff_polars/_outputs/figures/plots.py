@@ -7,7 +7,7 @@ from twocutoff_polars._errors import OptionError, check_choice, check_keywords, 
 from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.history import TABLE_COLUMN
 from twocutoff_polars._frame.lazy import FrameLike, as_frame
-from twocutoff_polars._frame.roles import Names, Overrides, RolesWithDirection, RolesWithRisk
+from twocutoff_polars._frame.roles import Column, Names, Overrides, RolesWithDirection, RolesWithRisk
 from twocutoff_polars._summaries.analysis import analyses, share_intervals
 from twocutoff_polars._summaries.common import checked_prevalence
 from twocutoff_polars._summaries.curves import THRESHOLDS, threshold_grid, weighs_zones
@@ -36,7 +36,7 @@ def plot(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> Figure:
@@ -84,7 +84,7 @@ def plot_dca(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> Figure:
@@ -122,12 +122,12 @@ def plot_dca(
 @check_keywords
 def plot_roc(
     frame: FrameLike,
+    biomarker: Names | None = None,
+    outcome: Column | None = None,
     *,
     overlay: bool = False,
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
-    biomarker: Names | None = None,
-    outcome: str | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> Figure:
@@ -137,11 +137,11 @@ def plot_roc(
 
     Args:
         frame: The result of a step, or any frame with `biomarker=` and `outcome=`.
+        biomarker: The marker's column, or a list of them.
+        outcome: The column that says who has the disease.
         overlay: Draw the markers of a site in one panel, each in its own colour.
         label: What to call the marker; or a mapping from biomarker to that.
         colors: A list in the legend's order, or a mapping from its entries. An overlay's entries are the biomarkers.
-        biomarker: The marker's column, or a list of them.
-        outcome: The column that says who has the disease.
         by: Key columns, such as the site. `by=[]` pools all rows.
         **roles: The rarer roles, such as `subject` and `weights`.
 
@@ -164,7 +164,7 @@ def plot_calibration(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithDirection],
 ) -> Figure:
@@ -206,7 +206,7 @@ def plot_sites(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> Figure:
@@ -244,7 +244,7 @@ def plot_forest(
     label: str | Mapping[str, str] | None = None,
     colors: Colors | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> Figure:

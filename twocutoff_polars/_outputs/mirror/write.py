@@ -17,7 +17,7 @@ from twocutoff_polars._frame.cutoff_table import bands_as_json
 from twocutoff_polars._frame.history import encode_history_in_full
 from twocutoff_polars._frame.labels import as_text, key_text
 from twocutoff_polars._frame.lazy import FrameLike, as_frame, collected
-from twocutoff_polars._frame.roles import Names, Overrides, RolesWithRisk
+from twocutoff_polars._frame.roles import Column, Names, Overrides, RolesWithRisk
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.origin import may_have_scored
@@ -60,7 +60,7 @@ def to_duckdb(
     model: Model | None = None,
     baseline: FrameLike | None = None,
     biomarker: Names | None = None,
-    outcome: str | None = None,
+    outcome: Column | None = None,
     by: Names | None = None,
     **roles: Unpack[RolesWithRisk],
 ) -> None:
@@ -93,10 +93,10 @@ def to_duckdb(
         [('S1',), ('S2',)]
     """
     check_run(run)
-    kept = [keep] if isinstance(keep, str) else list(keep)
     overrides = Overrides(biomarker, outcome, by, **roles)
     check_model(model)
     frames = [as_frame(one) for one in (frame, *others)]
+    kept = list(find_columns("keep", keep, frames[0]))
     study = None if baseline is None else collected(baseline)
     sites = () if study is None else find_columns("The baseline", Baseline(study).sites, frames[0])
     results = analyses(frames, overrides, keep=[*kept, *sites])
