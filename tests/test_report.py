@@ -102,7 +102,7 @@ def test_other_rows_than_those_of_the_derivation_get_the_verdict_first(read, reg
 
 
 def test_the_flow_accounts_for_everyone(read, registry):
-    rows = registry.with_columns(pl.when(pl.col("id") % 50 > 0).then("ptau217"))
+    rows = registry.with_columns(pl.when((pl.col("id") % 50 > 0) | pl.col("amyloid").is_null()).then("ptau217"))
     zones = tc.classify(rows, "ptau217", 0.2, 0.4, outcome="amyloid")
     text, lacking = read(zones), rows["ptau217"].null_count()
     assert re.search(f"Eligible{rows.height:,} ?Tested for ptau217{rows.height - lacking:,}", text)

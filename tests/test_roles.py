@@ -86,6 +86,7 @@ to_duckdb                      same     near          inert    sides  same   sam
 EXEMPT = {
     "cutoffs_reflex": "takes two markers as columns, so test_reflex.py crosses it with the roles",
     "plot": "draws the rows, with the table of `confusion`",
+    "plot_bridge": "draws `bridge`",
     "plot_calibration": "draws the curve behind `calibration`",
     "plot_cutoffs": "draws the table of `cutoffs`",
     "plot_dca": "draws `dca`",

@@ -203,7 +203,7 @@ def _where(names: Sequence[str], verdicts: Sequence[str]) -> dict[str, str]:
 def _of_group(biomarker: str, direction: str, low: float, high: float, *, history: History) -> str:
     if math.isnan(low) or math.isnan(high):
         return "No single pair of cutoffs can be given."
-    subject = f"An adjusted risk (from {biomarker})" if history.on_risk else f"A value of {biomarker}"
+    subject = f"An adjusted risk from {biomarker}" if history.on_risk else f"A value of {biomarker}"
     if low == high and math.isinf(low):
         return "The cutoff is infinite, so everyone is in one zone."
     texts = [cutoff_text(value) if math.isfinite(value) else None for value in (low, high)]
