@@ -32,10 +32,12 @@ def coverage(kind, rows, studies):
         derived = rule(model.data)
         zones = tc.classify(new, "adjusted_risk" if name == "on risk" else "marker", cutoffs=tc.cutoffs(derived))
         delivered = tc.evaluate(zones).unpivot(PROMISES, index="site", variable_name="metric")
-        both = tc.intervals(tc.cross_validate(derived)).join(delivered, ["site", "metric"])
-        found = both.group_by("metric", maintain_order=True).agg(
-            covered=pl.col("value").is_between("lower", "upper").mean(), bias=(pl.col("estimate") - pl.col("value")).mean()
-        )
+        own, held_out = tc.intervals(derived, n_boot=0), tc.intervals(tc.cross_validate(derived))
+        lower, upper = pl.min_horizontal("lower", own["lower"]), pl.max_horizontal("upper", own["upper"])
+        printed = held_out.with_columns(lower=lower, upper=upper)
+        both = printed.join(delivered, ["site", "metric"], maintain_order="left")
+        covered, error = pl.col("value").is_between("lower", "upper"), pl.col("estimate") - pl.col("value")
+        found = both.group_by("metric", maintain_order=True).agg(covered.mean(), error.mean())
         print(kind, rows, name, *(f"{covered:.3f} ({bias:+.3f})" for _, covered, bias in found.rows()), flush=True)
 
 

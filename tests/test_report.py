@@ -83,7 +83,10 @@ def test_apparent_figures_are_called_so(read, registry):
 
 def test_a_derivation_opens_with_the_rule_and_what_it_should_deliver(read, adjusted):
     zones = tc.cutoffs_empirical(adjusted, "adjusted_risk")
-    text, held_out = read(zones), tc.intervals(tc.cross_validate(zones))
+    text, held_out, own = read(zones), tc.intervals(tc.cross_validate(zones)), tc.intervals(zones)
+    held_out = held_out.with_columns(
+        lower=np.minimum(held_out["lower"], own["lower"]), upper=np.maximum(held_out["upper"], own["upper"])
+    )
     opening = text.split("Who was included")[0]
     assert opening.index("The rule") < opening.index("is Negative;") < opening.index("What it should deliver")
     promised = ("rule_out_sensitivity", "rule_in_specificity", "pct_indeterminate")
@@ -102,11 +105,12 @@ def test_other_rows_than_those_of_the_derivation_get_the_verdict_first(read, reg
 
 
 def test_the_flow_accounts_for_everyone(read, registry):
-    rows = registry.with_columns(pl.when((pl.col("id") % 50 > 0) | pl.col("amyloid").is_null()).then("ptau217"))
-    zones = tc.classify(rows, "ptau217", 0.2, 0.4, outcome="amyloid")
+    rows = registry.with_columns(pl.when(pl.col("id") % 50 > 0).then("ptau217"), w=pl.col("id") % 3)
+    zones = tc.classify(rows, "ptau217", 0.2, 0.4, outcome="amyloid", weights="w")
     text, lacking = read(zones), rows["ptau217"].null_count()
     assert re.search(f"Eligible{rows.height:,} ?Tested for ptau217{rows.height - lacking:,}", text)
     assert f"No result{lacking}" in text
+    assert "rows of 750 people" in read(zones.with_columns(person=pl.int_range(pl.len()) // 2), subject="person")
     for (zone,), own in zones.drop_nulls("zone").group_by("zone"):
         ill, well, unknown = own["amyloid"].sum(), (own["amyloid"] == 0).sum(), own["amyloid"].null_count()
         assert f"{zone}{own.height} {ill} with disease {well} without {unknown} with no diagnosis" in text
@@ -159,6 +163,9 @@ def test_the_cohort_table_suits_each_column(read, registry):
     shares = np.array([(own["stage"] == 2).mean() for own in (ill, well)])
     expected = (shares[0] - shares[1]) / np.sqrt((shares * (1 - shares)).mean())
     assert table.filter(level="2")["smd"].item() == pytest.approx(expected)
+    weighted = tc.cohort(rows.with_columns(w=1 + 9 * (pl.col("id") % 5 == 0)), "crp", weights="w", **ROLES)
+    repeated = np.sort(np.repeat(ill["crp"].to_numpy(), 1 + 9 * (ill["id"].to_numpy() % 5 == 0)))
+    assert weighted["median"][0] == repeated[(len(repeated) - 1) // 2]
     assert tc.cohort(rows.head(15), "crp", **ROLES)["median"].count() == 0
     text = read(tc.cutoffs_empirical(rows, **ROLES), cohort=names, categories="stage")
     assert re.search(r"crp, median \[quartiles\] \S+ \[\S+–\S+\].* apoe, mean \(SD\).* stage: 6", text)

@@ -58,8 +58,8 @@ def with_named(option: str, given: Any, frame: Frame) -> tuple[Frame, Any]:
         name = None if one.meta.has_multiple_outputs() else one.meta.output_name(raise_if_undetermined=False)
         if name is None or name in names_of(frame):
             raise OptionError(
-                f"{option}= takes an expression that gives one new column. Name it as the frame names no other, with "
-                ".alias(), or pass just the name if an earlier step has added it."
+                f"{option}= takes an expression that gives one new column, or a list of such. Give each a name of its "
+                "own with .alias(), or pass just the name if an earlier step has added it."
             )
         try:
             frame.lazy().select(one).collect_schema()

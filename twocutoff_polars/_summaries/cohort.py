@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import polars as pl
@@ -23,8 +23,6 @@ from twocutoff_polars._frame.roles import (
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.quantiles import quantile
-from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED
 from twocutoff_polars._stats.variance import mean_and_sd
 from twocutoff_polars._summaries.common import summarise
@@ -145,8 +143,9 @@ def _figures(table: Table, line: _Line, rows: Integers, weight: Floats) -> _Figu
     figures = _Figures(len(rows), math.nan, *mean_and_sd(values, weight))
     if people < _FEWEST_FOR_QUARTILES or math.isnan(figures.mean):
         return figures
-    ranked = Ranked.of(values, weight if np.ptp(weight) else None, weight > 0)
-    return figures._replace(median=quantile(ranked, 0.5), q1=quantile(ranked, 0.25), q3=quantile(ranked, 0.75))
+    weighted: dict[str, Any] = {"weights": weight, "method": "inverted_cdf"} if np.ptp(weight) else {}
+    q1, median, q3 = np.quantile(values, [0.25, 0.5, 0.75], **weighted).tolist()
+    return figures._replace(median=median, q1=q1, q3=q3)
 
 
 def _is_skewed(line: _Line, members: Mapping[str, Integers], figures: Mapping[str, _Figures]) -> bool:

@@ -1,7 +1,7 @@
 """STARD's flow of participants, as a tree of boxes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,10 +25,11 @@ class Box:
 
 def flows(table: Table, with_outcomes: bool, names: Mapping[str, str]) -> list[Box]:
     """One for each biomarker, with all of its groups together. `names` says what to call each."""
-    markers = table.grouped(())
+    markers = table.grouped((), blank_rows=True)
     return [
-        _flow(table, (markers.ids == place) & table.counted, with_outcomes, names.get(str(name), str(name)))
+        _flow(table, markers.ids == place, with_outcomes, names[name])
         for place, (name, *_) in enumerate(markers.shown_labels)
+        if name in names
     ]
 
 
@@ -50,4 +51,7 @@ def _flow(table: Table, eligible: Mask, with_outcomes: bool, marker: str) -> Box
             settled.append(result(GRAY, gray & ~tested, "Not measured, so Indeterminate"))
         zones[GRAY] = box(f"Sent on to {second}", gray, *settled)
     tested_box = box(f"Tested for {marker}", measured, *zones, box("Not classified", measured & (first < 0)))
-    return box("Eligible", eligible, tested_box, box("No result", eligible & ~measured))
+    everyone = box("Eligible", eligible, tested_box, box("No result", eligible & ~measured))
+    if table.subject is None:
+        return everyone
+    return replace(everyone, details=[f"rows of {len(np.unique(table.subject[eligible])):,} people"])

@@ -161,7 +161,7 @@ def _of_performance(whole: Analysis, analysis: Analysis, judged: Analysis, reque
     return {
         "verdicts": verdicts,
         "has_verdict": has_verdict,
-        "expected": held_out and tables.expected(held_out),
+        "expected": held_out and tables.expected(held_out, judged),
         "hidden_groups": any(part.table.height < whole.table.height for part in shown),
         "confusion": tables.confusion(judged),
         "promises": None if promises_shown else tables.metrics(judged, tables.PROMISES),

@@ -235,14 +235,21 @@ def metrics(analysis: Analysis, headings: Mapping[str, str], summary: str = "int
     return Grid(group_names(analysis.table.groups), columns)
 
 
-def expected(held_out: Analysis) -> Grid | None:
-    """What was promised, and the predictive values where they have a target, with the numbers that it rests on."""
-    counts = held_out.summary("performance")
-    targets = Targets().of_metrics(held_out.table.history)
-    aimed = {name: f"{HEADINGS[name]} (target {percent(own)})" for name, own in targets.items() if own}
-    grid = metrics(held_out, PROMISES | aimed, "at_prevalence" if held_out.offers("at_prevalence") else "intervals")
-    classes = {_CLASSES[name]: _counts(counts[name]) for name in ("cases", "controls")}
-    return grid and Grid(grid.names, {**grid.columns, **classes})
+def expected(held_out: Analysis, own: Analysis) -> Grid:
+    """The held-out figures for what was promised, with the numbers that they rest on.
+
+    Their interval misses the error of the folds' own cutoffs and models, so it is extended to that of the `own` rows.
+    """
+    name = "at_prevalence" if own.offers("at_prevalence") else "intervals"
+    summary = held_out.summary(name).with_columns(
+        lower=pl.min_horizontal("lower", own.summary(name)["lower"]),
+        upper=pl.max_horizontal("upper", own.summary(name)["upper"]),
+    )
+    targets = Targets().of_metrics(own.table.history)
+    aimed = {metric: f"{HEADINGS[metric]} (target {percent(target)})" for metric, target in targets.items() if target}
+    columns = {heading: cells(summary, metric) for metric, heading in (PROMISES | aimed).items()}
+    columns |= {_CLASSES[of]: _counts(held_out.summary("performance")[of]) for of in ("cases", "controls")}
+    return Grid(group_names(own.table.groups), columns)
 
 
 def at_prevalence(analysis: Analysis) -> Grid | None:

@@ -155,7 +155,8 @@ def adjustment(history: History) -> str:
         how = "The zones are on the adjusted risk" if zoning.on_risk else "The cutoffs differ between patients"
         text = f"{how}, so they allow for {_quoted(allowed)}."
     else:
-        text = "The cutoffs are the same for every patient" + (" in a group." if history.roles.by else ".")
+        tests = "two tests" if history.roles.second else "biomarker"
+        text = f"The cutoffs allow for nothing about a patient but the {tests}."
     if ignored := [name for name in confounders if name not in allowed]:
         text += f" They are not adjusted for {_quoted(ignored, 'or')}: only the risk is"
         text += ", which served to place them." if zoning.uses_risk else ", and the zones do not rest on it."
@@ -237,6 +238,8 @@ def _rows(roles: Roles, judged: bool, study: Study) -> Iterator[str]:
         yield "The zones were not compared with a diagnosis."
     if roles.by:
         yield f"Results are given for each value of {_quoted(roles.by)}."
+    if roles.subject:
+        yield f"Rows with the same “{roles.subject}” were taken as one person's, in the folds and in the intervals."
     if roles.weights:
         yield f"Rows were weighted by “{roles.weights}”; counts are of rows."
     if judged and roles.verification == "correct":
