@@ -59,12 +59,16 @@ def main():
         TASKS, zip(seconds_by_site(few), seconds_by_site(many), strict=True), strict=True
     ):
         print(f"{name}: 100 sites {of_few:.3g} s, 16,000 sites {of_many:.3g} s, ratio {of_many / of_few:.1f}")
-    for kind, sites, rows in (("plasma", 100, 1000), ("plasma", 1, 200_000), ("nonlinear", 1, 200_000)):
-        model = tc.fit(cohort(kind, sites, rows, 1), "marker", "disease", CONFOUNDERS, by="site")
-        new = cohort(kind, sites, 2_000_000 // sites, 2027)
+    sites = cohort("plasma", 20, 1000, 2027)
+    job, adjusted = common.timed(lambda: common.job(sites), 7)
+    seconds = common.timed(lambda: tc.intervals(tc.cutoffs_percentile(adjusted)))[0]
+    print(f"Bootstrap intervals for 20 × 1,000: {seconds:.3g} s, or {seconds / job:.0f} whole jobs")
+    for kind, count, rows in (("plasma", 100, 1000), ("plasma", 1, 200_000), ("nonlinear", 1, 200_000)):
+        model = tc.fit(cohort(kind, count, rows, 1), "marker", "disease", CONFOUNDERS, by="site")
+        new = cohort(kind, count, 2_000_000 // count, 2027)
         rate = 2 / common.timed(lambda model=model, new=new: model.predict(new), 3)[0]
         rounds = model.summary()["rounds"].mean()
-        print(f"predict, {kind}, {sites} site(s), {rounds:.0f} rounds: {rate:.2f} million rows a second")
+        print(f"predict, {kind}, {count} site(s), {rounds:.0f} rounds: {rate:.2f} million rows a second")
 
 
 if __name__ == "__main__":

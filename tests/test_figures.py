@@ -258,7 +258,7 @@ def test_intervals_go_to_the_frame_that_they_came_from(adjusted, tmp_path):
     limits = tc.intervals(second, level=0.5)
     tc.report(first, tmp_path / "r.html", second, intervals=limits)
     row = limits.filter(metric="c_L").row(0, named=True)
-    before, after = Page(tmp_path / "r.html").text.split("Empirical (2) cutoffs")
+    before, after = Page(tmp_path / "r.html").text.split("The rule: Empirical (2)")
     assert f"({row['lower']:.4g}–{row['upper']:.4g})" in after
     assert f"({row['lower']:.4g}–{row['upper']:.4g})" not in before
     for output in (tc.plot_sites, lambda frame, **given: tc.report(frame, tmp_path / "r.html", **given)):

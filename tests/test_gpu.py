@@ -69,7 +69,7 @@ def test_categories_gaps_ties_subjects_and_a_falling_marker(rows):
         tc.adjust(data, "ab_ratio", "amyloid", ["age", "sex", "egfr"], device=where, **options)
         for where in ("cuda", "cpu")
     )
-    of_risk = ["adjusted_risk", "twocutoff_check", "twocutoff"]
+    of_risk = ["adjusted_risk", "fit_rounds", "twocutoff_check", "twocutoff"]
     assert_frame_equal(cuda.drop(of_risk), cpu.drop(of_risk), abs_tol=1e-4)
     assert (cuda["twocutoff_check"] | RISK_BITS).equals(cpu["twocutoff_check"] | RISK_BITS)
     assert cuda["adjusted_risk"].is_null().equals(cpu["adjusted_risk"].is_null())

@@ -423,9 +423,9 @@ def answer(call, role, cell):
 
 
 def comparable(table):
-    """Sorted by its labels, with percentages as shares."""
+    """Sorted by its labels, with percentages as shares, and a standardised difference as that of two halves."""
     table = table.drop("flags", strict=False)
-    table = table.with_columns(cs.matches("^(pct_.*|percent)$") / 100)
+    table = table.with_columns(cs.matches("^(pct_.*|percent)$") / 100, cs.matches("^smd$") / 2)
     if "metric" in table.columns:
         table = table.with_columns(
             cs.float() / pl.when(pl.col("metric").str.starts_with("pct_")).then(100).otherwise(1)

@@ -29,7 +29,7 @@ def flows(table: Table, with_outcomes: bool, names: Mapping[str, str]) -> list[B
     return [
         _flow(table, markers.ids == place, with_outcomes, names[name])
         for place, (name, *_) in enumerate(markers.shown_labels)
-        if name in names
+        if name is not None and name in names
     ]
 
 
