@@ -64,7 +64,7 @@ def test_adjust(registry, options, message):
         (lambda f: tc.classify(f, "ptau217", 0.1, 0.2, closed="open"), "closed must be"),
         (lambda f: tc.classify(f, ["ptau217", "gfap"], 0.1, 0.2), "several biomarkers"),
         (tc.evaluate, "has no zones"),
-        (tc.cross_validate, "follows cutoffs_"),
+        (tc.cross_validate, "follows a step that derives cutoffs"),
         (tc.compare_biomarkers, "several biomarkers"),
         (lambda f: tc.auc(f, level=95), "proportion"),
         (lambda f: tc.dca(f.drop("amyloid")), "no longer has the column 'amyloid'"),

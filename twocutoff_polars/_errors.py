@@ -110,9 +110,13 @@ def check_switch(name: str, value: object) -> None:
         raise OptionError(f"{name} must be True or False, got {value!r}.")
 
 
+def as_list(given: object) -> list[Any]:
+    """An argument that takes one value or several."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 def check_grid(name: str, given: object, check: Callable[[object], float]) -> list[float]:
     """One number or several, each checked, in order and without repeats."""
-    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not (grid := sorted(set(map(check, listed)))):
+    if not (grid := sorted(set(map(check, as_list(given))))):
         raise OptionError(f"{name} must hold at least one number.")
     return grid

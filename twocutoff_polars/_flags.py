@@ -31,7 +31,9 @@ FLAGS = {
         "Too few people with the disease, or without it, have a biomarker value, so there is no result.",
         "A model needs five of each; pool small sites, or use by=[].",
     ),
-    "constant": Flag("Everyone has the same biomarker value, so there is no result.", "Check the column."),
+    "constant": Flag(
+        "Everyone has the same biomarker value, or the same risk, so there is no result.", "Check the column."
+    ),
     "opposite_direction": Flag(
         "The biomarker points the other way here than it does overall.",
         "Check the outcome's coding, pass direction=, or separate different assays with biomarker_name=.",

@@ -132,6 +132,7 @@ class TwoCutoffClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self.model_.predict(rows.rename(dict(zip(rows.columns, self._names, strict=True))))
 
     def _rows(self, X: Any, reset: bool) -> pl.DataFrame:
+        X = X.collect() if isinstance(X, pl.LazyFrame) else X
         is_frame = hasattr(X, "columns") and hasattr(X, "__arrow_c_stream__")
         if not is_frame:
             X = check_array(X, dtype=np.float64, ensure_all_finite="allow-nan")

@@ -15,8 +15,9 @@ from twocutoff_polars._command.tables import Coding, read_table, write_csv
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.columns import find_columns
+from twocutoff_polars._frame.groups import have_no_site
 from twocutoff_polars._frame.history import CHECKSUM_COLUMN, ROLES_COLUMN
-from twocutoff_polars._frame.labels import key_text, name_text
+from twocutoff_polars._frame.labels import name_text
 
 type Results = dict[str, pl.DataFrame]  # tables to print, by heading
 
@@ -63,9 +64,9 @@ def _study(rows: pl.DataFrame, by: list[str], options: Namespace) -> tuple[pl.Da
 
 def _with_pooled(sites: pl.DataFrame, pooled: pl.DataFrame, columns: Columns) -> pl.DataFrame:
     """The pooled rows have null keys, so they take the place of those of the patients with no site."""
-    keys = [key_text(sites.get_column(name)) for name in find_columns("by", columns.by, sites)]
-    named = pl.Series([any(own) for own in zip(*keys, strict=True)], dtype=pl.Boolean)
-    return pl.concat([sites.filter(named), pooled], how="diagonal")
+    keys = {name: sites.get_column(name) for name in find_columns("by", columns.by, sites)}
+    no_site = pl.Series(have_no_site(keys, sites.height), dtype=pl.Boolean)
+    return pl.concat([sites.filter(~no_site), pooled], how="diagonal")
 
 
 def classify(options: Namespace) -> Results:

@@ -14,6 +14,7 @@ import polars.selectors as cs
 
 from twocutoff_polars._errors import DataError, OptionError
 from twocutoff_polars._frame.columns import find_column
+from twocutoff_polars._frame.confounders import MOST_NUMERIC_LEVELS
 from twocutoff_polars._frame.labels import as_text, is_text, name_text, tidy_text
 from twocutoff_polars._frame.numbers import Parser
 
@@ -27,7 +28,6 @@ _READ = """
 _SEPARATORS = ",;\t|"
 _NUMBER = r"(?i)^[<>≤≥]?=?\s*[-+−]?[\d.,]*\d(e[-+]?\d+)?$"
 _THOUSANDS = r"^\D*[1-9]\d{0,2}[.,]\d{3}$"
-_MOST_NUMERIC_LEVELS = 10  # a confounder with words, and no more numbers than this, holds categories
 # In some countries, a spreadsheet starts a cell at each semicolon, or takes the full-width signs too.
 _FORMULA = r'(^|[;\t\r\n])([\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])'
 
@@ -178,7 +178,7 @@ def _holds_numbers(column: pl.Series) -> bool:
     """Grades such as 1, 2 and >2 are categories."""
     texts = tidy_text(column).drop_nulls().unique()
     is_number = texts.str.contains(_NUMBER)
-    return is_number.sum() > _MOST_NUMERIC_LEVELS or (is_number & ~texts.str.contains("^[<>≤≥]")).all()
+    return is_number.sum() > MOST_NUMERIC_LEVELS or (is_number & ~texts.str.contains("^[<>≤≥]")).all()
 
 
 def _decimal_mark(column: pl.Series) -> str:

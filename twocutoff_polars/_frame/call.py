@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import polars as pl
 
-from twocutoff_polars._errors import OptionError, check_choice
+from twocutoff_polars._errors import OptionError, as_list, check_choice
 from twocutoff_polars._frame.columns import check_plain, find_column, find_columns, names_one, with_named
 from twocutoff_polars._frame.confounders import check_confounder_type
 from twocutoff_polars._frame.direction import SIGNS, check_direction_names
@@ -38,7 +38,7 @@ from twocutoff_polars._frame.lazy import (
 from twocutoff_polars._frame.numbers import check_numeric_type
 from twocutoff_polars._frame.outcomes import check_outcome_type, labels_of
 from twocutoff_polars._frame.reading import column_gone
-from twocutoff_polars._frame.roles import Overrides, Roles, as_list
+from twocutoff_polars._frame.roles import Overrides, Roles
 from twocutoff_polars._frame.stacking import source_columns, stack, stacked_markers, unstack
 from twocutoff_polars._frame.table import Table
 

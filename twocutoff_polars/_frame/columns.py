@@ -6,10 +6,9 @@ from typing import Any
 
 import polars as pl
 
-from twocutoff_polars._errors import OptionError, listing, suggestion
+from twocutoff_polars._errors import OptionError, as_list, listing, suggestion
 from twocutoff_polars._frame.labels import name_text, same_names
 from twocutoff_polars._frame.lazy import Frame, dtype_of, names_of
-from twocutoff_polars._frame.roles import as_list
 
 _SEPARATORS = ";\t|,"
 _NO_HEADING = re.compile(r"Unnamed: \d+|_duplicated_\d+|__UNNAMED__\d+|")

@@ -15,7 +15,7 @@ from twocutoff_polars._stats.values import distinct
 
 MOST_LEVELS = 1000
 MOST_CONFOUNDERS = 300  # the base margin's time grows with the cube of their number
-_MOST_NUMERIC_LEVELS = 10  # text with more numbers than this among its values is a numeric column with errors
+MOST_NUMERIC_LEVELS = 10  # text with more numbers than this among its values is a numeric column with errors
 _NUMBER = r"^[<>≤≥]?=?\s*[-+−]?[\d.,]*\d"
 _INSTEAD_OF_DATE = "Use a number derived from it, such as the age at the visit or the year."
 
@@ -44,7 +44,7 @@ def read_confounder(column: pl.Series, where: Where, repeats: int) -> Confounder
         if _logicals_as_digits(levels).cast(pl.Float64, strict=False).null_count():
             if holds_dates(levels):
                 raise DataError(f"The confounder {name!r} holds dates. {_INSTEAD_OF_DATE}")
-            if levels.str.contains(_NUMBER + r"\s*\D*$").sum() <= _MOST_NUMERIC_LEVELS:
+            if levels.str.contains(_NUMBER + r"\s*\D*$").sum() <= MOST_NUMERIC_LEVELS:
                 _check_levels(name, len(levels), len(column) // repeats)
                 spelt = dict(zip(_labels(spellings), spellings, strict=True)) | {own: own for own in spellings}
                 return as_categories(column, tuple(spelt[level] for level in levels))

@@ -1,7 +1,5 @@
 """A table of cutoffs, as `cutoffs()` and the mirror write it and as users keep it.
 
-Cutoffs that vary have a row for each cell, and one with no band for patients who lack a value. A numeric column `egfr`
-has its bands in `egfr_from` and `egfr_below`, which are null at an open end. A categorical `sex` has them in `sex_is`.
 A pooled row has every key but the biomarker null, and serves the sites that have no cutoffs of their own.
 The rows of a second test for the gray zone have 2 in `reflex_stage`.
 """
@@ -12,18 +10,16 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
-from typing import Any
 
 import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import DataError, OptionError, check_choice, listing
+from twocutoff_polars._frame.bands import Bands, bands_from_json
 from twocutoff_polars._frame.columns import find_columns
-from twocutoff_polars._frame.confounders import places_of
 from twocutoff_polars._frame.direction import SIGNS
-from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.groups import Groups, have_no_site
 from twocutoff_polars._frame.history import ROLES_COLUMN, RULE_COLUMNS
 from twocutoff_polars._frame.labels import key_text, same_names, tidy_text
 from twocutoff_polars._frame.numbers import numbers
@@ -31,10 +27,7 @@ from twocutoff_polars._frame.study_range import StudyRange
 from twocutoff_polars._frame.zones import check_cutoffs
 from twocutoff_polars._rules.base import TARGETS
 from twocutoff_polars._rules.fixed import Fixed
-from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
-
-type Band = dict[str, Any]  # its values in the columns above
 
 ORIGIN_COLUMN = "risk_from"
 STAGE_COLUMN = "reflex_stage"
@@ -47,7 +40,6 @@ _OF_THE_RULE = (
 _ROW_NUMBERS = re.compile(
     r"(?i)|unnamed: \d+|_duplicated_\d+|\.\.\.\d+|x|v1|index|row_?(nr|names?|id|number)?|column0+"
 )
-_MOST_CELLS = 100_000  # a limit on memory: hand-typed bands whose edges all differ multiply
 _UNLIKE_OTHERS = ("opposite_direction", "constant")  # a site that has no cutoffs for such a reason takes none
 
 
@@ -110,9 +102,9 @@ class CutoffTable:
         if "rule_out_sensitivity" in self.columns and "direction" not in self.columns:
             raise OptionError("The table of evaluate() has no direction and no boundary rule. Pass that of cutoffs().")
         if {"bands", "group_keys"} <= self.columns.keys():
-            self._bands, self.band_columns = _Bands(_bands_from_json(self.columns["bands"])), ["bands"]
+            self._bands, self.band_columns = Bands(bands_from_json(self.columns["bands"])), ["bands"]
         else:
-            self._bands = _Bands(self.columns)
+            self._bands = Bands(self.columns)
             self.band_columns = self._bands.columns
         self.vary_with = tuple(self._bands.names)
         self.keys, self.other_columns = self._split_columns()
@@ -216,11 +208,8 @@ class CutoffTable:
 
     def _is_pooled(self, keys: Mapping[str, pl.Series]) -> list[bool]:
         """Which rows are for all sites. The keys are also null for patients who had no site, or lack a confounder."""
-        sites = [key_text(key) for name, key in keys.items() if name != "biomarker"]
-        if not sites or self.is_personal:
-            return [False] * self._height
-        rows = zip(self._flagged("no_site"), *sites, strict=True)
-        return [not no_site and all(label is None for label in labels) for no_site, *labels in rows]
+        rows = zip(have_no_site(keys, self._height), self._flagged("no_site"), strict=True)
+        return [no_key and not of_patients and not self.is_personal for no_key, of_patients in rows]
 
     def _flagged(self, *flags: str) -> list[bool]:
         """Which rows have one of these flags."""
@@ -322,102 +311,6 @@ def check_not_patients(table: pl.DataFrame) -> None:
         raise OptionError("These are patients' rows. Pass the table of cutoffs(frame).")
 
 
-def band_schema(names: Sequence[str], categorical: Sequence[bool]) -> dict[str, Any]:
-    """The columns that hold the bands of these covariates."""
-    schema: dict[str, Any] = {}
-    for name, is_text in zip(names, categorical, strict=True):
-        schema |= {f"{name}_is": pl.String} if is_text else {f"{name}_from": pl.Float64, f"{name}_below": pl.Float64}
-    return schema
-
-
-def bands_of(name: str, axis: Axis) -> list[Band]:
-    if axis.levels is not None:
-        return [{f"{name}_is": level} for level in axis.levels]
-    ends = zip((None, *axis.edges), (*axis.edges, None), strict=True)
-    return [{f"{name}_from": low, f"{name}_below": high} for low, high in ends]
-
-
-def rows_of(names: Sequence[str], lookup: Lookup) -> tuple[list[Band], Floats]:
-    """Each row's band, and its pair of cutoffs."""
-    cells = product(*map(bands_of, names, lookup.axes, strict=True))
-    bands = [{key: value for part in cell for key, value in part.items()} for cell in cells]
-    if all(value is None for value in bands[0].values()):  # the columns have one value in this group
-        return [{}], lookup.plain[None]
-    return [*bands, {}], np.vstack([lookup.pairs.reshape(-1, 2), lookup.plain])
-
-
-def bands_as_json(summary: pl.DataFrame) -> pl.DataFrame:
-    """A table of cutoffs with one column `bands` in place of those, as the mirror has it."""
-    names = summary.columns[summary.columns.index("direction") + 1 : summary.columns.index("c_L")]
-    if not names:
-        return summary
-    rest = [column for column in summary if column.name not in names]
-    return pl.DataFrame([*rest, summary[names].to_struct().struct.json_encode().alias("bands")])
-
-
-class _Bands:
-    """Those columns of a table of cutoffs that hold bands."""
-
-    def __init__(self, columns: Mapping[str, pl.Series]) -> None:
-        self._ends: dict[str, Floats] = {}
-        self._labels: dict[str, list[str | None]] = {}
-        self.names: list[str] = []
-        self.columns: list[str] = []
-        for column, values in columns.items():
-            name, _, suffix = column.rpartition("_")
-            if suffix == "is" and name:
-                self._labels[name], own = _spelt_alike(key_text(values)), [column]
-            elif suffix == "from" and f"{name}_below" in columns:
-                own = [column, f"{name}_below"]
-                self._ends[name] = np.column_stack([numbers(columns[end]).to_numpy() for end in own])
-            else:
-                continue
-            self.names.append(name)
-            self.columns += own
-
-    def lookup(self, rows: Sequence[int], pairs: Floats) -> Lookup:
-        """From one group's rows of the table. A cell that no row covers has no cutoffs."""
-        axes = tuple(self._axis(name, rows) for name in self.names)
-        if math.prod(map(len, axes)) > _MOST_CELLS:
-            raise DataError(f"The bands of the cutoffs table make over {_MOST_CELLS:,} cells for one group.")
-        cells, plain = np.full((*map(len, axes), 2), np.nan), np.full(2, np.nan)
-        uses, plain_rows = np.zeros(cells.shape[:-1], int), 0
-        for row in rows:
-            spans = tuple(self._span(name, axis, row) for name, axis in zip(self.names, axes, strict=True))
-            if all(span == slice(None) for span in spans):
-                plain, plain_rows = pairs[row], plain_rows + 1
-            else:
-                cells[spans] = pairs[row]
-                uses[spans] += 1
-        if max(uses.max(), plain_rows) > 1:
-            raise DataError(
-                "The cutoffs table has bands that overlap, or repeats a row. Filter it to one run and method."
-            )
-        if not uses.any():
-            cells[:] = plain
-        return Lookup(axes, cells, plain)
-
-    def _axis(self, name: str, rows: Sequence[int]) -> Axis:
-        if name in self._labels:
-            return Axis(levels=tuple(dict.fromkeys(filter(None, self._labels[name]))) or ("",))
-        ends = self._ends[name][rows]
-        return Axis(tuple(np.unique(ends[np.isfinite(ends)]).tolist()))
-
-    def _span(self, name: str, axis: Axis, row: int) -> slice:
-        if axis.levels is not None:
-            label = self._labels[name][row]
-            return slice(None) if label is None else slice(place := axis.levels.index(label), place + 1)
-        start, end = (axis.edges.index(own) + 1 if math.isfinite(own) else None for own in self._ends[name][row])
-        return slice(start, end)
-
-
-def _spelt_alike(labels: Sequence[str | None]) -> list[str | None]:
-    """Sites that were fitted apart may spell one category in different ways."""
-    first: dict[str, str] = {}
-    spelling = {own: first.setdefault(next(iter(places_of([own]))), own) for own in dict.fromkeys(filter(None, labels))}
-    return [label and spelling[label] for label in labels]
-
-
 def _entry(low: float, high: float, direction: str | None, flags: str | None, study: StudyRange) -> Entry:
     if direction is not None:
         check_choice("The direction in the cutoffs table", direction, ("higher", "lower"))
@@ -437,11 +330,6 @@ def _with_lookup(of_bands: Sequence[Entry], lookup: Lookup) -> Entry:
     low, high = lookup.plain.tolist()
     study = next(entry.study for entry in of_bands if entry.has_cutoffs)
     return Entry(low, high, of_bands[0].sign, tuple(flags), lookup, study)
-
-
-def _bands_from_json(bands: pl.Series) -> dict[str, pl.Series]:
-    rows = [json.loads(text or "{}") for text in bands]
-    return {name: pl.Series(name, [row.get(name) for row in rows], strict=False) for name in rows[0]}
 
 
 def _keys_from_json(group_keys: pl.Series) -> dict[str, pl.Series]:

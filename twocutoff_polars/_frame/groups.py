@@ -1,6 +1,6 @@
 """The groups of a frame: each biomarker at each combination of keys."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -39,6 +39,18 @@ def is_constant(column: pl.Series) -> bool:
 
 def _is_one_label(key: pl.Series) -> bool:
     return is_constant(key) and key_text(key.head(1)) != [None]
+
+
+def have_no_site(keys: Mapping[str, pl.Series], height: int) -> list[bool]:
+    """Which rows of a table of results have keys besides the biomarker, and all of those null, as a pooled row has."""
+    sites = [key_text(key) for name, key in keys.items() if name != "biomarker"]
+    return [bool(sites) and all(labels[row] is None for labels in sites) for row in range(height)]
+
+
+def check_not_keys(names: Iterable[str], keys: Collection[str]) -> None:
+    """For the names of a summary's own columns."""
+    if taken := [name for name in names if name in keys]:
+        raise OptionError(f"The key {taken[0]!r} has the name of one of this summary's columns. Rename it first.")
 
 
 def describe(keys: Mapping[str, object]) -> str:
@@ -205,8 +217,7 @@ class Groups:
 
     def table(self, columns: Mapping[str, Any], each: int | Integers = 1) -> pl.DataFrame:
         """A summary: each group's keys `each` times (or those of the groups listed), then the columns, NaN as null."""
-        if taken := [name for name in columns if name in self.keys]:
-            raise OptionError(f"The key {taken[0]!r} has the name of one of this summary's columns. Rename it first.")
+        check_not_keys(columns, self.keys)
         groups = np.arange(len(self)).repeat(each) if isinstance(each, int) else each
         table = [key if isinstance(each, int) and each == 1 else picked(key, groups) for key in self.keys.values()]
         for name, own in columns.items():

@@ -14,7 +14,7 @@ _MISSING = r"(?i)^(|na|n/a|nan|null|<na>|\.[a-z_]?|#n/?[abdv]|#[^\s#]+[!?]|err:\
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.ASCII)
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[ t](\d\d:\d\d)(?:(?::00|(:\d\d))?(?:\.0+)?|(:\d\d\.\d*[1-9])0*)")
 _READ_AS_LOGICAL = {"true": "1", "t": "1", "yes": "1", "false": "0", "f": "0", "no": "0"}  # by DuckDB
-_SAS_ZERO = 16.0**-65  # what pandas reads for a 0 in a transport file
+SAS_ZERO = 16.0**-65  # what pandas reads for a 0 in a SAS transport file
 LOGICALS = {"true": "1", "false": "0"}
 
 
@@ -56,7 +56,7 @@ def label_text(value: object) -> str | None:
     if not _NUMBER.fullmatch(text):
         return LOGICALS.get(text, text)
     number = Decimal(text)
-    if float(number) == _SAS_ZERO:
+    if float(number) == SAS_ZERO:
         return "0"
     return str(int(number)) if number == int(number) else str(float(number))
 

@@ -8,7 +8,7 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import DataError, OptionError, check_choice
+from twocutoff_polars._errors import DataError, OptionError, as_list, check_choice
 from twocutoff_polars._frame.labels import as_text, is_text, tidy_text
 from twocutoff_polars._frame.privacy import HIDDEN, examples, is_date
 from twocutoff_polars._runtime.arrays import Array, Integers
@@ -89,8 +89,7 @@ class Parser:
         values = {} if values is None else values
         if not isinstance(values, Mapping) or not all(isinstance(value, Real) for value in values.values()):
             raise OptionError(f"values must give a number for each word, as in {{'<LOD': 0.01}}, got {values!r}.")
-        listed = [missing] if isinstance(missing, str | int | float) else list(missing)
-        codes = pl.Series([str(code).strip().lower() for code in listed], dtype=pl.String)
+        codes = pl.Series([str(code).strip().lower() for code in as_list(missing)], dtype=pl.String)
         self._decimal, self._censored = decimal, censored
         self._codes = codes.str.replace(decimal, ".", literal=True).cast(pl.Float64, strict=False).drop_nulls()
         self._words = dict.fromkeys(codes, math.nan) | {str(w).strip().lower(): float(v) for w, v in values.items()}

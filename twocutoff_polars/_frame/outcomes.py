@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import polars as pl
 
-from twocutoff_polars._errors import DataError, OptionError, listing
+from twocutoff_polars._errors import DataError, OptionError, as_list, listing
 from twocutoff_polars._frame.labels import as_text, is_text, label_text, tidy_text
 from twocutoff_polars._frame.numbers import Where, nowhere, whole_numbers
 from twocutoff_polars._frame.privacy import FEW, HIDDEN, holds_dates, is_private
@@ -22,7 +22,7 @@ _MOST_LABELS = 1000
 
 def labels_of(option: str, given: object) -> tuple[str, ...]:
     """The labels named by `positive=` or `negative=`."""
-    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    values = as_list(given)
     labels = [label for value in values if (label := label_text(value)) is not None]
     if not labels or len(labels) < len(values):
         raise OptionError(f"{option} must be a label of the outcome or a list of them, got {given!r}.")

@@ -9,7 +9,7 @@ import numpy as np
 from twocutoff_polars import _flags
 from twocutoff_polars._frame.confounders import Confounder
 from twocutoff_polars._frame.groups import Groups
-from twocutoff_polars._frame.labels import is_text
+from twocutoff_polars._frame.labels import SAS_ZERO, is_text
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._runtime.arrays import Array, Floats, Mask, thinned
 from twocutoff_polars._stats.ranked import Segments
@@ -95,7 +95,6 @@ _HIGH = {*_REPEATED, 98.0, 998.0, 9998.0, 88.8, 99.9, 99.99, 888.8, 999.9, 999.9
 _STATA = {float(2**bits - place) for bits in (7, 15, 31) for place in range(1, 28)}
 _CODES = np.array(sorted({*_HIGH, *_STATA, *(-code for code in _HIGH), *map(float, range(-9, 1))}))
 _ANY_PRECISION = {*_CODES.tolist(), *_CODES.astype(np.float32).tolist()}
-_SAS_ZERO = 16.0**-65  # what a zero or a code in a SAS transport file can be read as
 _MANY = 10  # distinct values, from which a column is a measurement rather than a scale of scores
 _ABSURD = 100  # times further from the median than any other value
 
@@ -105,7 +104,7 @@ def _suspects(values: Array, groups: Segments) -> dict[int, list[float]]:
     low, high = (groups.reduce(end, values, np.nan) for end in (np.fmin, np.fmax))
     wide = ~(high - low < _ABSURD / 2 * _middle_half(values, groups))
     ends = zip(low.tolist(), high.tolist(), strict=True)
-    at_an_end = np.array([not _ANY_PRECISION.isdisjoint(own) for own in ends], bool) | (low <= _SAS_ZERO)
+    at_an_end = np.array([not _ANY_PRECISION.isdisjoint(own) for own in ends], bool) | (low <= SAS_ZERO)
     return {
         group: _suspected_codes(values[groups[group]], float(low[group]), float(high[group]), wide[group])[:_MOST_CODES]
         for group in np.flatnonzero(wide | at_an_end).tolist()
@@ -125,8 +124,8 @@ def _middle_half(values: Array, groups: Segments) -> Floats:
 def _suspected_codes(values: Array, low: float, high: float, wide: bool) -> list[float]:
     """The suspects among some values, given their extremes. Only a `wide` range can have any far out."""
     found = _far_out(values, low, high) if wide else []
-    if abs(low) == _SAS_ZERO or (low <= 0 and (values == np.float64(_SAS_ZERO)).any()):
-        found.append(_SAS_ZERO)
+    if abs(low) == SAS_ZERO or (low <= 0 and (values == np.float64(SAS_ZERO)).any()):
+        found.append(SAS_ZERO)
     if found:
         values = values.compress(~np.isin(values, found))
         low, high = (float(end.reduce(values, initial=np.nan, dtype=float)) for end in (np.fmin, np.fmax))

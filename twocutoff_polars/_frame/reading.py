@@ -213,8 +213,12 @@ class Reader:
 
     @cached_property
     def confounders(self) -> list[Confounder]:
+        return list(map(self.confounder, self.roles.confounders))
+
+    def confounder(self, name: str) -> Confounder:
+        """Any column, read as a confounder is."""
         repeats = len(self.roles.markers) if self.roles.stacked else 1
-        return [read_confounder(self.named(name), self.where, repeats) for name in self.roles.confounders]
+        return read_confounder(self.named(name), self.where, repeats)
 
     @cached_property
     def train(self) -> Mask:

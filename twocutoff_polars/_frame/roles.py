@@ -1,10 +1,12 @@
 """Which column plays which part, and what one call was told about that."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Literal, TypedDict
 
 import polars as pl
+
+from twocutoff_polars._errors import as_list
 
 type Column = str | pl.Expr  # a name, or `pl.col` or a selector
 type Names = Column | Sequence[Column]
@@ -13,11 +15,6 @@ type Labels = Label | Sequence[Label]
 type Way = Literal["auto", "higher", "lower"]
 type Direction = Way | Mapping[str, Way]
 type Verification = Literal["correct", "ignore"]
-
-
-def as_list(given: object) -> list[Any]:
-    """One name or expression, or several."""
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 class RareRoles(TypedDict, total=False):
@@ -64,6 +61,11 @@ class Roles:
     def marker(self) -> str | None:
         """The column that holds the marker's values."""
         return "value" if self.stacked else next(iter(self.markers), None)
+
+    @property
+    def score(self) -> str:
+        """The role whose values rank the rows: "marker", or "risk" if there is nothing else."""
+        return "marker" if self.marker or not self.risk else "risk"
 
     @property
     def name_column(self) -> str | None:

@@ -1,6 +1,7 @@
 """What every step and summary works on: a frame's columns, their provenance, and the correction for verification."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -41,6 +42,10 @@ class Table(Reader):
     @cached_property
     def groups(self) -> Groups:
         return self.grouped([*self.roles.by, "split"] if self._apart else self.roles.by)
+
+    def with_keys(self, by: Iterable[str]) -> Table:
+        """The same rows, in other groups."""
+        return Table(self.rows, replace(self.roles, by=tuple(by)), self.history, self.overrides, apart=True)
 
     @property
     def together(self) -> Table:

@@ -46,9 +46,7 @@ class Covariates:
 
     @classmethod
     def read(cls, reader: Reader, zoning: Zoning) -> Covariates:
-        repeats = len(reader.roles.markers) if reader.roles.stacked else 1
-        columns = map(reader.named, zoning.vary_with)
-        found = [in_own_order(read_confounder(column, reader.where, repeats), column) for column in columns]
+        found = [in_own_order(reader.confounder(name), reader.named(name)) for name in zoning.vary_with]
         for own, categorical in zip(found, zoning.categorical, strict=True):
             if categorical != bool(own.levels):
                 raise DataError(

@@ -16,7 +16,7 @@ from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import PROBABILITY_COLUMN
 from twocutoff_polars._frame.reading import Reader
 from twocutoff_polars._frame.stacking import source_rows
-from twocutoff_polars._runtime.arrays import Array, Floats, Integers
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, logit
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.proportions import GRAY, METRICS, SCALE, estimates
 from twocutoff_polars._stats.sample import Sample
@@ -136,8 +136,7 @@ def _earlier(reader: Reader) -> list[Floats]:
     """The log odds of the stored probabilities, which keep what markers and columns that have gone would show."""
     if not reader.has(PROBABILITY_COLUMN):
         return []
-    stored = reader.floats(PROBABILITY_COLUMN).clip(1e-6, 1 - 1e-6)
-    return [np.log(stored / (1 - stored)).astype(np.float32)]
+    return [logit(reader.floats(PROBABILITY_COLUMN), 1e-6).astype(np.float32)]
 
 
 def _is_thinned(reader: Reader) -> bool:

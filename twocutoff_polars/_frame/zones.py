@@ -70,6 +70,13 @@ def zone_rule(value: Floats, low: Floats, high: Floats, sign: Integers, closed: 
     return np.asarray((side + 2) * known - 1)
 
 
+def closed_ends(closed: str, rises: bool) -> str:
+    """What `closed` comes to for a marker of one direction: "both", "left", "right" or "none"."""
+    if closed == "positive":
+        return "left" if rises else "right"
+    return closed
+
+
 def after_second_test(zone: Integers, of_second: Integers) -> Integers:
     """The final zones. The gray zone takes those of the second test, where it has one."""
     return np.where((zone == GRAY) & (of_second >= 0), of_second, zone)

@@ -14,16 +14,13 @@ from twocutoff_polars._errors import OptionError
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._outputs.figures import canvas
 from twocutoff_polars._outputs.figures.canvas import BLUE, GRAY, INK, RED, ZONE_COLOURS, Look
-from twocutoff_polars._outputs.printing import number
+from twocutoff_polars._outputs.printing import TITLES, number
 from twocutoff_polars._rules.base import percent
 from twocutoff_polars._stats.inference import z_score
 from twocutoff_polars._stats.passing_bablok import Line
 
-_CURVES = {  # in the order of the zones whose colours they take
-    "rule_out_sensitivity": "Rule-out sensitivity",
-    "pct_reclassified": "Reclassified",
-    "rule_in_specificity": "Rule-in specificity",
-}
+# In the order of the zones whose colours they take.
+_CURVES = {metric: TITLES[metric] for metric in ("rule_out_sensitivity", "pct_reclassified", "rule_in_specificity")}
 _ERRORS = {"bias": "Bias", "cv": "Added CV"}
 _STYLES: list[tuple[Any, str]] = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"), ((0, (5, 1, 1, 1, 1, 1)), "v")]
 

@@ -186,7 +186,8 @@ class _Assay:
         zoned, factors = table.zone >= 0, _factors_of(table, model)
         group = table.groups.ids[zoned]
         # Rounded results repeat, and each costs several normal integrals.
-        self._sample, rows = merged(zoned_sample(table).take(zoned), [group, *factors[:-1]])
+        columns = [group, factors.low, factors.high, factors.reach, factors.tilt, factors.sign]
+        self._sample, rows = merged(zoned_sample(table).take(zoned), columns)
         self._factors, self._group = factors.take(rows), group[rows]
         self._everyone = table.describes_everyone
 

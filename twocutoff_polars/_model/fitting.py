@@ -27,7 +27,7 @@ from twocutoff_polars._runtime.workers import Workers
 from twocutoff_polars._stats.resampling import draw_test
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, row_hash
 
-Decided = tuple[Array, Sequence[bool]]  # each group's sign, and whether it is in doubt
+type Decided = tuple[Array, Sequence[bool]]  # each group's sign, and whether it is in doubt
 
 
 def score_schema(options: FitOptions | None = None) -> dict[str, Any]:
@@ -99,13 +99,8 @@ class Fitting:
         return self.restricted(self.sample, None if self.test is None else ~self.test)
 
     def evidence(self) -> Evidence:
-        train = self.training.train
-        return Evidence(
-            self.table.samples(
-                Sample(self.sample.marker, self.sample.outcome, weight=self.sample.weight),
-                True if train is None else train,
-            )
-        )
+        sample, train = self.table.plain_sample(self.table.marker), self.training.train
+        return Evidence(self.table.samples(sample, True if train is None else train))
 
     def restricted(self, sample: Sample, train: Mask | None) -> Sample:
         """The sample, trained only on `train`, and only on complete rows if that was asked for."""
@@ -139,10 +134,9 @@ class Fitting:
     def run(self, keep: bool = False, decided: Decided | None = None) -> tuple[Scores, list[GroupFit]]:
         """Fit every group. The directions are already `decided` where this table is only a part of the data."""
         table, groups, evidence = self.table, self.groups, self.evidence()
-        signs, doubts = decided or (
-            decide(table, evidence),
-            doubtful(table.roles, groups.biomarkers, evidence.wilcoxons).tolist(),
-        )
+        if decided is None:
+            decided = decide(table, evidence), doubtful(table.roles, groups.biomarkers, evidence.wilcoxons).tolist()
+        signs, doubts = decided
         rows = [groups.rows(group, self.measured) for group in range(len(groups))]
         samples = [self.training.take(own).oriented(sign) for own, sign in zip(rows, signs, strict=True)]
         opposed = evidence.opposed(signs, groups.biomarkers if self.options.borrow else None).tolist()
@@ -156,16 +150,13 @@ class Fitting:
             )
         flags = data_flags(table, groups, table.confounders)
         for own, fit, against, doubt in zip(flags, fits, opposed, doubts, strict=True):
-            own += [fit.setback.flag] if fit.setback else []
-            own += [
-                *fit.flags,
-                *_flags.raised(opposite_direction=against and (fit.risk is not None or self.options.borrow)),
-            ]
-            own += _flags.raised(uncertain_direction=doubt and fit.risk is not None)
+            fitted = fit.risk is not None
+            own += [fit.setback.flag, *fit.flags] if fit.setback else fit.flags
+            own += _flags.raised(opposite_direction=against and (fitted or self.options.borrow))
+            own += _flags.raised(uncertain_direction=doubt and fitted)
         p_disease, risk = gathered(fits, rows, table.height)
-        return Scores(
-            p_disease, self.of_complete_rows(risk), signs, flags, self.test, [fit.rounds for fit in fits]
-        ), fits
+        rounds = [fit.rounds for fit in fits]
+        return Scores(p_disease, self.of_complete_rows(risk), signs, flags, self.test, rounds), fits
 
 
 def gathered(fits: Sequence[GroupFit], rows: Sequence[Integers | slice], height: int) -> tuple[Floats, Floats]:

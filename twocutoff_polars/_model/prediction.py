@@ -9,9 +9,10 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import OptionError, TwoCutoffError
+from twocutoff_polars._errors import TwoCutoffError
 from twocutoff_polars._frame.confounders import Confounder, as_categories, as_numbers
 from twocutoff_polars._frame.direction import SIGNS
+from twocutoff_polars._frame.groups import check_not_keys
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.quality import data_flags
 from twocutoff_polars._frame.study_range import StudyRange, far_from_study
@@ -170,8 +171,7 @@ _SCHEMA = {
 
 
 def effects_table(stored: Stored, predictor: Predictor) -> pl.DataFrame:
-    if taken := [key.name for key in stored.keys if key.name in _SCHEMA]:
-        raise OptionError(f"The key {taken[0]!r} has the name of one of this summary's columns. Rename it first.")
+    check_not_keys(_SCHEMA, [key.name for key in stored.keys])
     groups, rows = [], []
     for group, (biomarker, direction) in enumerate(stored.summary["biomarker", "direction"].rows()):
         if (scorer := predictor.scorer(group, biomarker)) is None:

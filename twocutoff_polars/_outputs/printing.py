@@ -15,6 +15,20 @@ from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._rules import RULES
 
 _OF_THE_DECIDED = "sensitivity and specificity leave the gray zone out, so they are not what the targets promise."
+TITLES = {  # of the metrics, in tables and figures
+    "rule_out_sensitivity": "Rule-out sensitivity",
+    "rule_in_specificity": "Rule-in specificity",
+    "pct_indeterminate": "In the gray zone",
+    "sensitivity": "Sensitivity outside the gray zone",
+    "specificity": "Specificity outside the gray zone",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "accuracy": "Accuracy",
+    "auc": "AUC",
+    "pct_reclassified": "Reclassified",
+    "bias": "Bias",
+    "prevalence": "Prevalence",
+}
 _SAME_SCALE = (("c_L", "c_H"), ("estimate", "auc", "difference", "lower", "upper"))
 
 

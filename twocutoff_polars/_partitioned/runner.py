@@ -11,14 +11,22 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars import _flags
-from twocutoff_polars._errors import DataError, OptionError, check_choice, check_keywords, check_switch, suggestion
+from twocutoff_polars._errors import (
+    DataError,
+    OptionError,
+    as_list,
+    check_choice,
+    check_keywords,
+    check_switch,
+    suggestion,
+)
 from twocutoff_polars._frame.columns import find_columns, names_one
 from twocutoff_polars._frame.direction import asked_signs, check_direction_names, doubtful, first_known, found_signs
 from twocutoff_polars._frame.groups import describe
 from twocutoff_polars._frame.history import History, Zoning
 from twocutoff_polars._frame.outcomes import read_outcome
 from twocutoff_polars._frame.privacy import shown_keys
-from twocutoff_polars._frame.roles import Column, Names, Overrides, Roles, as_list
+from twocutoff_polars._frame.roles import Column, Names, Overrides, Roles
 from twocutoff_polars._frame.verification import refuse_if_moved, selective, summed
 from twocutoff_polars._outputs.mirror.database import Target
 from twocutoff_polars._outputs.mirror.write import check_run, write_mirror

@@ -12,14 +12,14 @@ import numpy as np
 import polars as pl
 lazy import xgboost
 
-from twocutoff_polars._errors import DataError, OptionError
+from twocutoff_polars._errors import DataError, OptionError, as_list
 from twocutoff_polars._files import replacing
 from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.columns import find_columns
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.lazy import FrameT, gather
 from twocutoff_polars._frame.outcomes import distinct_outcomes
-from twocutoff_polars._frame.roles import Names, Overrides, as_list
+from twocutoff_polars._frame.roles import Names, Overrides
 from twocutoff_polars._frame.verification import ByBiomarker, selection_evidence, strata_of
 from twocutoff_polars._model.fitting import Fitting, Scores
 from twocutoff_polars._partitioned.folders import METADATA, RESULT, SCRATCH, DataFile, metadata_of, scan_results
@@ -33,7 +33,7 @@ from twocutoff_polars._summaries.performance import evaluate_table
 from twocutoff_polars._version import __version__
 
 _FORMAT = 2  # of the record in a result's metadata; a site with another is fitted again
-Decisions = Mapping[str | None, tuple[int, bool]]  # each biomarker's sign, and whether it is in doubt
+type Decisions = Mapping[str | None, tuple[int, bool]]  # each biomarker's sign, and whether it is in doubt
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,8 @@ class Site:
             table = call.table(gather(call.frame, call.reads(*call.roles.confounders)))
         wilcoxons = Fitting(table, adjustment.options, adjustment.workers).evidence().wilcoxons.tolist()
         labels = distinct_outcomes(table.column(str(call.roles.outcome))).cast(pl.String).to_list()
-        selection = (
-            []
-            if table.roles.verification
-            else [(name, own.tolist()) for name, own in selection_evidence(table).items()]
-        )
+        evidence = {} if table.roles.verification else selection_evidence(table)
+        selection = [(name, own.tolist()) for name, own in evidence.items()]
         return Survey(fingerprint, table.groups.biomarkers, wilcoxons, labels, selection)
 
     def strata(self, decided: Decisions) -> ByBiomarker:
@@ -148,15 +145,10 @@ class Site:
     def _fingerprint(self) -> str:
         job, keys = self.job, [{name: (v.dtype, v.item()) for name, v in own.items()} for own in self.values]
         call = job.adjustment(self.scan()).call
-        roles, vary_with = (
-            call.roles,
-            find_columns("vary_with", job.vary_with, call.frame) if job.vary_with is not None else None,
-        )
-        settings = [__version__, xgboost.__version__, roles, job.request.options, job.rule, vary_with, keys]
-        # The roles have only the name of a computed biomarker.
-        settings += [
-            one.meta.serialize() for one in as_list(job.request.overrides.biomarker) if isinstance(one, pl.Expr)
-        ]
+        vary_with = None if job.vary_with is None else find_columns("vary_with", job.vary_with, call.frame)
+        settings = [__version__, xgboost.__version__, call.roles, job.request.options, job.rule, vary_with, keys]
+        biomarkers = as_list(job.request.overrides.biomarker)  # the roles have only the name of a computed one
+        settings += [one.meta.serialize() for one in biomarkers if isinstance(one, pl.Expr)]
         digest = hashlib.sha256(repr(settings).encode())
         for file in self.files:
             with file.path.open("rb") as content:

@@ -233,9 +233,8 @@ class _Shape:
         noise = np.maximum(1 / self.size + of_fit - 2 * shared, 0.3 / self.size)
         self._between_variance = _between_variance(below, shares[:, None], noise)
         # A site's own rows count as far as is optimal for all sites, or as its test is clearly another.
-        optimal = (self._between_variance + (of_fit - shared).mean(axis=0)) / (
-            self._between_variance + noise.mean(axis=0)
-        )
+        between = self._between_variance
+        optimal = (between + (of_fit - shared).mean(axis=0)) / (between + noise.mean(axis=0))
         self.own_share = np.maximum(optimal, apart).clip(1e-9, 1 - 1e-9) * (cells.rows[label::2] > 0)
 
     def density(self, share: float) -> float:

@@ -93,9 +93,8 @@ def fit_departures(shared: LogisticMargin, sample: Sample, fold: Integers, proce
     add_and_fit(differing(terms[of_confounders], _Z_FOR_A_TERM))
 
     departures = effects.departures
-    departures[..., _MARKER_COLUMN] = np.maximum(
-        departures[..., _MARKER_COLUMN], -1
-    )  # risk never falls with the marker
+    # The risk never falls with the marker.
+    departures[..., _MARKER_COLUMN] = np.maximum(departures[..., _MARKER_COLUMN], -1)
     of_sites = coefficients + np.einsum("sfc,fct->sft", departures, regressions.loadings)
     return SiteMargin(design, coefficients, of_sites, effects.intercept_variance, regressions.pivot)
 

@@ -131,14 +131,11 @@ class _Posterior:
 
 def _fit_prior(sites: _Moments) -> tuple[Floats, Floats, Floats, Floats]:
     """The traits' centre and variances, the kinds' shares, and the centre's covariance."""
-    traits, weights = (
-        sites.observed @ np.linalg.inv(_OBSERVED).T,
-        sites.size.min(axis=1) + 1e-6 * sites.size.sum(axis=1),
-    )
-    centre = np.array([weighted_median(own, np.sqrt(weights)) for own in traits.T])
-    variance: Floats = _PRIOR_VARIANCE + np.array(
-        [weighted_median(own, np.sqrt(weights)) for own in ((traits - centre) ** 2).T]
-    )
+    traits = sites.observed @ np.linalg.inv(_OBSERVED).T
+    weights = np.sqrt(sites.size.min(axis=1) + 1e-6 * sites.size.sum(axis=1))
+    centre = np.array([weighted_median(own, weights) for own in traits.T])
+    spread = np.array([weighted_median(own, weights) for own in ((traits - centre) ** 2).T])
+    variance: Floats = _PRIOR_VARIANCE + spread
     sd, shares = _initial_sd(sites), _PRIOR_SHARES
     for _ in range(_ROUNDS):
         posterior = _Posterior(sites, sd, centre, variance, shares)
@@ -150,9 +147,8 @@ def _fit_prior(sites: _Moments) -> tuple[Floats, Floats, Floats, Floats]:
         centre = centre + centre_covariance @ (usual @ score)
         squares, determined = variance**2 * (usual @ score**2), variance * information.diagonal() * (1 - 1 / len(sd))
         variance = mackay_variance(squares, determined, _PRIOR_VARIANCE, _PRIOR_SITES)
-        shares = (posterior.probability.sum(axis=1) + _PRIOR_SITES_FOR_SHARES * _PRIOR_SHARES) / (
-            len(sd) + _PRIOR_SITES_FOR_SHARES
-        )
+        counts = posterior.probability.sum(axis=1) + _PRIOR_SITES_FOR_SHARES * _PRIOR_SHARES
+        shares = counts / (len(sd) + _PRIOR_SITES_FOR_SHARES)
         sd = np.exp(posterior.values[:, 2:])
     return centre, variance, shares, centre_covariance
 

@@ -146,6 +146,7 @@ def _quantiles(values: Floats, weight: Floats, count: int) -> Floats:
     if len(different) <= _FEW_VALUES and present > 1:
         middle[[0, present - 1]] = different[[0, -1]]  # however rare they are
         return middle
-    return (
-        middle if np.array_equal(middle, middle.round(), equal_nan=True) else (quantiles[0] + middle + quantiles[2]) / 3
-    )
+    if np.array_equal(middle, middle.round(), equal_nan=True):
+        return middle
+    means: Floats = (quantiles[0] + middle + quantiles[2]) / 3
+    return means

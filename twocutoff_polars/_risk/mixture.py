@@ -25,8 +25,8 @@ _LONGEST_LEAP = 4.0**12  # in EM steps: as good as endless
 _LEAP_TO_CONVERGE = 16  # a shorter leap promises little only because EM is slow
 _ROOT_2 = 2**0.5
 
-_Moments = tuple[Floats, Floats, Floats]
-_Evaluate = Callable[[Integers, Floats], _Moments]
+type _Moments = tuple[Floats, Floats, Floats]
+type _Evaluate = Callable[[Integers, Floats], _Moments]
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,15 @@ class Mixture:
             others = xp.logaddexp(others, term)
         return terms[-1] - others
 
-    def held_log_odds(self, marker: Floats) -> Floats:
+    @property
+    def held_range(self) -> tuple[float, float]:
+        """The marker values beyond which the posterior is held flat."""
         # A million SDs away the posterior is 0 or 1, and further out the squares would lose their difference.
         reach = 1e6 * float(self.sds.max())
-        low, high = max(self.low, self.means[0] - reach), min(self.high, self.means[-1] + reach)
-        return self.log_odds(module_of(marker).clip(marker, float(low), float(high)))
+        return float(max(self.low, self.means[0] - reach)), float(min(self.high, self.means[-1] + reach))
+
+    def held_log_odds(self, marker: Floats) -> Floats:
+        return self.log_odds(module_of(marker).clip(marker, *self.held_range))
 
     def flattened(self) -> Mixture:
         """The same mixture, with its posterior held flat past the turning points on either side."""

@@ -20,7 +20,7 @@ from twocutoff_polars._stats.resampling import one_row_per_subject
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, Samples
 from twocutoff_polars._stats.variance import Tails, design_effect_at, design_effect_of
 
-_Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share
+type _Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share
 
 
 @dataclass(frozen=True)

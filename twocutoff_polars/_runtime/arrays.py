@@ -37,3 +37,9 @@ def expit(margin: Floats) -> Floats:
     xp = module_of(margin)
     odds_against: Floats = xp.exp(-xp.maximum(margin, -700.0))  # any lower would overflow
     return 1 / (1 + odds_against)
+
+
+def logit(risk: Floats, least: float) -> Floats:
+    """The log odds of a risk that is held `least` away from 0 and 1."""
+    held = risk.clip(least, 1 - least)
+    return np.log(held / (1 - held))

@@ -12,6 +12,7 @@ from twocutoff_polars._errors import OptionError, check_choice, check_keywords
 from twocutoff_polars._frame.confounders import places_of
 from twocutoff_polars._frame.cutoff_table import Entry
 from twocutoff_polars._frame.lazy import FrameLike
+from twocutoff_polars._frame.zones import closed_ends
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._sql import inputs
@@ -173,9 +174,8 @@ class _ZoneSql:
     def _between(self, low: float, high: float) -> Sql:
         if np.isnan([low, high]).any():
             return NULL
-        rises, closed = self.entry.sign > 0, self.closed
-        if closed == "positive":
-            closed = "left" if rises else "right"
+        rises = self.entry.sign > 0
+        closed = closed_ends(self.closed, rises)
         if closed == "none" and low == high:  # a value on a single cutoff stays Indeterminate
             closed = "both"
         if self.rounding and np.isfinite([low, high]).all():  # many patients may lie on a cutoff, but for rounding

@@ -170,10 +170,7 @@ class _ScorerSql:
 
     def held(self) -> Sql:
         """The marker within the range over which the posterior changes."""
-        mixture = self.scorer.mixture
-        reach = 1e6 * float(mixture.sds.max())
-        low, high = max(mixture.low, mixture.means[0] - reach), min(mixture.high, mixture.means[-1] + reach)
-        return self.dialect.clipped("aligned", low, high)
+        return self.dialect.clipped("aligned", *self.scorer.mixture.held_range)
 
     def winsorised(self) -> Sql:
         """The marker within the range over which the base margin changes."""

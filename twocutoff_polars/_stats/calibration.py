@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 lazy from scipy.special import chdtri
 
-from twocutoff_polars._runtime.arrays import Floats, Mask, expit
+from twocutoff_polars._runtime.arrays import Floats, Mask, expit, logit
 from twocutoff_polars._stats.inference import ratio, wald
 from twocutoff_polars._stats.logistic import fit_with_offset
 from twocutoff_polars._stats.proportions import Counts
@@ -52,8 +52,7 @@ class Calibration:
         """In the order of MEASURES. They need cases, controls and weights."""
         if self._is_case.all() or not self._is_case.any() or np.isnan(self._share).any():
             return [Estimate()] * len(MEASURES)
-        held = self._risk.clip(_EPSILON, 1 - _EPSILON)
-        log_odds = np.log(held / (1 - held))
+        log_odds = logit(self._risk, _EPSILON)
         return [self._intercept(log_odds), self._slope(log_odds), self._observed_expected(), self._brier(), self._ici()]
 
     def _intercept(self, log_odds: Floats) -> Estimate:

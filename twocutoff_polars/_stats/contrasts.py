@@ -50,9 +50,8 @@ class Contrast:
         if not self.paired:
             observed = np.array([np.square(of_first).sum(), np.square(of_second).sum()])
             people = both._effective_people()
-            parts = _floored_variances(observed, (a, b), people[:, :2]) + [
-                unseen_variance(*own.classes).item() for own in both._samples
-            ]
+            unseen = [unseen_variance(*own.classes).item() for own in both._samples]
+            parts = _floored_variances(observed, (a, b), people[:, :2]) + unseen
             variance += (parts - observed).sum()
             if parts.any():
                 freedom = float(ratio(parts.sum() ** 2, ratio(parts**2, people[:, 2] - 1).sum()))
@@ -65,9 +64,7 @@ class Contrast:
         zoned = self._keeping(self.first.zone >= 0, self.second.zone >= 0)
         found = zoned._keeping(*(sample.outcome != UNLABELLED for sample in zoned._samples))._proportions(level)
         if everyone and not math.isnan(found[GRAY_SHARE].value):
-            first, second = (
-                replace(own, outcome=np.zeros_like(own.outcome), p_verified=None) for own in zoned._samples
-            )
+            first, second = (own.as_one_class() for own in zoned._samples)
             found[GRAY_SHARE] = replace(self, first=first, second=second)._proportions(level)[GRAY_SHARE]
         return found
 

@@ -20,7 +20,7 @@ from twocutoff_polars._stats.scale import Cells, LogOdds, Scale, choose_scale, d
 from twocutoff_polars._stats.values import sums_by
 from twocutoff_polars._stats.variance import worst_design_effect
 
-Quantile = Callable[[Ranked, float], Floats]  # the value with this share of a class at or above it
+type Quantile = Callable[[Ranked, float], Floats]  # the value with this share of a class at or above it
 
 # The bands. These keep the table short enough for a laboratory to print.
 _MOST_BANDS = {1: 14, 2: 10, 3: 8}  # of a numeric column, by the number of columns

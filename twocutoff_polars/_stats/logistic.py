@@ -7,7 +7,7 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask, expit, module_of, to_host
 
-Derivatives = tuple[Floats, Floats, Floats]  # each fold's loss, and its negative gradient and Hessian
+type Derivatives = tuple[Floats, Floats, Floats]  # each fold's loss, and its negative gradient and Hessian
 _MOST_STEPS, _TOLERANCE = 100, 1e-5  # with an offset; the last step squares what error is left
 
 

@@ -114,7 +114,7 @@ class Distribution(NamedTuple):
             return None
         edges, scores = own.edges[kept], ndtri(own.below[kept])
         scales = [Scale(float(np.abs(edges).mean()) * knee) for knee in _KNEES]
-        bent = 1 - np.corrcoef(scores, [own.forth(edges) for own in scales])[0, 1:].round(9)
+        bent = 1 - np.corrcoef(scores, [scale.forth(edges) for scale in scales])[0, 1:].round(9)
         scale = scales[0 if bent[0] <= _CLEARLY * bent.min() else bent.argmin()]
         scaled, reach = scale.forth(edges), min(1, scores[-1] - scores[0])
         inner = np.interp([scores[0] + reach, scores[-1] - reach], scores, scaled)

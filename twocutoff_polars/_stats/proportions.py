@@ -66,10 +66,7 @@ class Counts:
         self.weighted = self._summed(sample.label_weight)
         self.rows = (self.weighted if sample.label_weight is None else self._summed(None)).astype(np.int64)
         self._unknown = np.isnan(self.weighted).any(axis=1)  # the groups that cannot be corrected
-        self._everyone = None
-        if everyone:
-            alike = replace(sample, outcome=np.zeros(len(sample), np.int8), p_verified=None)
-            self._everyone = Counts(alike, group, groups)
+        self._everyone = Counts(sample.as_one_class(), group, groups) if everyone else None
 
     @classmethod
     def of_outcomes(cls, sample: Sample, group: Integers, groups: int) -> Counts:

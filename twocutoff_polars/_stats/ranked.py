@@ -105,10 +105,8 @@ class Ranked:
 
     @classmethod
     def joined(cls, groups: Sequence[Ranked]) -> Ranked:
-        values, weights = (
-            np.concatenate([own.values for own in groups]),
-            np.concatenate([np.ones(len(own)) if own.weights is None else own.weights for own in groups]),
-        )
+        values = np.concatenate([own.values for own in groups])
+        weights = np.concatenate([np.ones(len(own)) if own.weights is None else own.weights for own in groups])
         return cls(values, weights, several=Segments(np.array([len(own) for own in groups])))
 
     def __len__(self) -> int:

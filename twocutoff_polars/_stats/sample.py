@@ -83,6 +83,10 @@ class Sample:
         """The markers of the training cases, and those of the training controls."""
         return _classes(self, None)
 
+    def as_one_class(self) -> Self:
+        """Every row as a control, for a share of everyone, with an outcome or without."""
+        return replace(self, outcome=np.zeros_like(self.outcome), p_verified=None)
+
     def without_even_weights(self) -> Self:
         """Weights that are all the same are no weights."""
         weight = self.weight

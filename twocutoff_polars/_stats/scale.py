@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from twocutoff_polars._runtime.arrays import Floats, Integers, expit, thinned
+from twocutoff_polars._runtime.arrays import Floats, Integers, expit, logit, thinned
 
 _WINSORISING_SDS = 4  # from a cell's median; one normal value in 16,000 lies further out
 _DECILE_RANGE = 2.56  # the SDs between the first and the last decile of a normal distribution
@@ -38,8 +38,7 @@ class LogOdds(Scale):
     """For a risk."""
 
     def forth(self, values: Floats) -> Floats:
-        values = np.clip(values, _LEAST_RISK, 1 - _LEAST_RISK)
-        return np.log(values / (1 - values))
+        return logit(values, _LEAST_RISK)
 
     def back(self, scaled: Floats | float) -> Floats:
         return expit(np.asarray(scaled).clip(-200, 200))

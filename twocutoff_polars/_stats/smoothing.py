@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 lazy from scipy.optimize import isotonic_regression
 
-from twocutoff_polars._runtime.arrays import Array, Floats, Integers, expit
+from twocutoff_polars._runtime.arrays import Array, Floats, Integers, expit, logit
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.values import rank_edges, tie_starts
@@ -131,8 +131,7 @@ def _loess_of_risk(sample: Sample) -> tuple[Floats, Floats]:
 
 def _loess_of_log_odds(sample: Sample) -> tuple[Floats, Floats]:
     assert sample.risk is not None
-    risk = sample.risk.clip(_EPSILON, 1 - _EPSILON)
-    marker, ticks, weights = by_marker(replace(sample, risk=0.5 + np.log(risk / (1 - risk)) / _LOG_ODDS))
+    marker, ticks, weights = by_marker(replace(sample, risk=0.5 + logit(sample.risk, _EPSILON) / _LOG_ODDS))
     smooth = loess(_normal_scores(Ranked(marker, weights)), ticks, weights)[1]
     return _grid(marker), expit((smooth - 0.5) * _LOG_ODDS)
 

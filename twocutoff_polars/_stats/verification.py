@@ -30,7 +30,7 @@ _STEP_CHI_SQUARED = 12  # about the 1% point of a maximally selected score test
 _PLACES = 2000  # that are tried for a step in each column, for speed
 _LEAST_PROBABILITY = 1e-6  # so that an inverse probability weight is finite
 
-_Step = tuple[int, float]  # a column, and its lowest value above the step
+type _Step = tuple[int, float]  # a column, and its lowest value above the step
 
 
 def fit_probabilities(sample: Sample) -> Floats:
@@ -117,9 +117,8 @@ def post_stratified(strata: Floats) -> Floats:
     """Everyone as controls and cases, in the proportions of the verified in their stratum, or else in their zone."""
     known = strata[..., :2]
     known = np.where(known.any(axis=-1, keepdims=True), known, known.sum(axis=0))
-    everyone: Floats = np.nan_to_num(ratio(known, known.sum(axis=-1, keepdims=True))) * strata.sum(
-        axis=-1, keepdims=True
-    )
+    shares = np.nan_to_num(ratio(known, known.sum(axis=-1, keepdims=True)))
+    everyone: Floats = shares * strata.sum(axis=-1, keepdims=True)
     return everyone
 
 

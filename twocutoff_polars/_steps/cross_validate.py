@@ -77,7 +77,7 @@ def cross_validate(
     call = prepare(frame, Overrides(None, outcome, by, **roles))
     zoning, refits = call.history.zoning, refits_model(call.history)
     if zoning is None or not zoning.rule.from_data:
-        raise OptionError("cross_validate follows cutoffs_percentile, cutoffs_sensspec or cutoffs_empirical.")
+        raise OptionError("cross_validate follows a step that derives cutoffs, such as cutoffs_empirical.")
     if zoning.cross_validation:
         raise OptionError("This frame is already cross-validated. Start from the frame that had the cutoffs.")
     check_roles_suit(zoning, call.roles, call.history)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -108,8 +107,7 @@ class Analysis:
         table, by = self.table, tuple(dict.fromkeys(keys))
         if by == table.roles.by:
             return self
-        regrouped = Table(table.rows, replace(table.roles, by=by), table.history, table.overrides, apart=True)
-        return Analysis(regrouped, self.method, None)
+        return Analysis(table.with_keys(by), self.method, None)
 
     @cached_property
     def by_site(self) -> Analysis:

@@ -10,7 +10,6 @@ from twocutoff_polars import _flags
 from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.checks import check_zones
-from twocutoff_polars._frame.confounders import read_confounder
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import ROLES_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
@@ -97,7 +96,7 @@ def audit_table(table: Table) -> pl.DataFrame:
     floor, ceiling = (_heaps(groups, way * sample.marker) for way in (1, -1))
     repeats = _repeats(groups, table.subject, measured)
     varying = (name for name in history.vary_with if table.has(name) and name not in table.roles.confounders)
-    columns = [*table.confounders, *(read_confounder(table.named(name), table.where, 1) for name in varying)]
+    columns = [*table.confounders, *map(table.confounder, varying)]
     codes = codes_by_group(table, groups, columns)
     if table.roles.second:
         second = table.of_second_test

@@ -7,7 +7,7 @@ import polars as pl
 
 from twocutoff_polars import _flags
 from twocutoff_polars._errors import FormatError, OptionError, check_keywords
-from twocutoff_polars._frame.groups import Groups
+from twocutoff_polars._frame.groups import Groups, have_no_site
 from twocutoff_polars._frame.labels import same_names
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.numbers import numbers
@@ -68,7 +68,7 @@ def baseline_table(table: Table) -> pl.DataFrame:
     table = table.together
     found = [_classes_of(sample) for sample in table.samples(table.sample(table.marker, "subject"))]
     _flags.announce([_flags.raised(no_baseline=own is None) for own in found], table.groups.name)
-    no_site = _lack_every_site_key(table.groups)  # such a group would be read back as the pooled one
+    no_site = have_no_site(table.groups.keys, len(found))  # such a group would be read back as the pooled one
     kept = {group: own for group, own in enumerate(found) if own and not no_site[group]}
     quantiles = np.array([[one.quantiles for one in own] for own in kept.values()]).reshape(-1, 2, len(SCORES))
     sizes = np.array([[one.size for one in own] for own in kept.values()], float).reshape(-1, 2).round(1)
@@ -80,10 +80,6 @@ def baseline_table(table: Table) -> pl.DataFrame:
     )
     groups = np.array(list(kept), np.intp).repeat(len(SCORES))
     return table.groups.table(dict(zip(_COLUMNS, columns, strict=True)), groups)
-
-
-def _lack_every_site_key(groups: Groups) -> list[bool]:
-    return [bool(sites) and all(site is None for site in sites) for _, *sites in groups.labels]
 
 
 def _classes_of(sample: Sample) -> Classes | None:
@@ -114,7 +110,7 @@ class Baseline:
         names = list(columns)[list(columns).index("biomarker") :]
         groups = Groups({name: columns[name] for name in names if name not in _COLUMNS}, rows.height)
         values = np.array([numbers(columns[name]).to_numpy() for name in _COLUMNS])
-        self.keys, self._pooled = groups.keys, np.flatnonzero(_lack_every_site_key(groups))
+        self.keys, self._pooled = groups.keys, np.flatnonzero(have_no_site(groups.keys, len(groups)))
         self.classes: list[Classes] = []
         for group in range(len(groups)):
             own = values[:, groups.rows(group)]

@@ -11,7 +11,7 @@ import polars as pl
 from twocutoff_polars._errors import OptionError, check_keywords
 from twocutoff_polars._frame.call import prepare
 from twocutoff_polars._frame.columns import find_columns
-from twocutoff_polars._frame.confounders import check_confounder_type, in_own_order, read_confounder
+from twocutoff_polars._frame.confounders import check_confounder_type, in_own_order
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT
 from twocutoff_polars._frame.privacy import FEW, is_private
 from twocutoff_polars._frame.roles import (
@@ -195,8 +195,7 @@ def _read(table: Table, name: str, categories: Sequence[str] | None) -> tuple[Ar
         raise OptionError(f"The column {name!r} identifies people, so a cohort table cannot describe it.")
     column = table.named(name)
     check_confounder_type(name, column.dtype)
-    repeats = len(table.roles.markers) if table.roles.stacked else 1
-    read = in_own_order(read_confounder(column, table.where, repeats), column)
+    read = in_own_order(table.confounder(name), column)
     if read.exact is None or column.dtype == pl.Boolean:
         return read.values, read.levels or ("False", "True")
     missing = np.isnan(read.values)

@@ -227,7 +227,7 @@ def _rules_table(tables: Sequence[Table], shared: Sequence[str], level: float) -
         first, second = (rules[rule].side(group, own[zoned]) for rule, own in zip(two, rows, strict=True))
         return Comparison(first, second, group)
 
-    compared = [(group, *pair) for group in range(len(groups)) for pair in combinations(range(len(tables)), 2)]
+    compared = [(group, *two) for group in range(len(groups)) for two in combinations(range(len(tables)), 2)]
     pairs = [pair(*one) for one in compared]
     group, first, second = np.array(compared, np.intp).reshape(-1, 3).repeat(len(METRICS), axis=0).T
 
@@ -308,7 +308,7 @@ def compare_groups(
     zones = call.history.zoning is not None
     keys = [*(key for key in call.roles.by if key != column), column]
     call = (classified if zones else prepare)(rows, replace(overrides, by=keys))
-    call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome", "subject")
+    call.require(call.roles.score, "outcome", "subject")
     compute = partial(subgroups_table, column=column, reference=reference, level=level)
     return cast(FrameT, summarise(call, compute, *derivation_columns(call), about="zones" if zones else "auc"))
 

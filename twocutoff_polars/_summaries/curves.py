@@ -82,7 +82,7 @@ def auc(
     """
     level = check_proportion("level", level)
     call = prepare(frame, Overrides(biomarker, outcome, by, **roles))
-    call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome", "subject")
+    call.require(call.roles.score, "outcome", "subject")
     return summarise(call, partial(auc_table, level=level), about="auc")
 
 
@@ -142,7 +142,7 @@ def roc(
     """
     overrides = Overrides(biomarker, outcome, by, **roles)
     call = prepare(frame, overrides)
-    call.require("marker" if call.roles.marker or not call.roles.risk else "risk", "outcome")
+    call.require(call.roles.score, "outcome")
     return summarise(call, roc_table, about="auc")
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import check_keywords
-from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, RANGE_COLUMNS, STAGE_COLUMN, band_schema, rows_of
+from twocutoff_polars._frame.bands import band_schema, rows_of
+from twocutoff_polars._frame.cutoff_table import ORIGIN_COLUMN, RANGE_COLUMNS, STAGE_COLUMN
 from twocutoff_polars._frame.direction import WORDS
 from twocutoff_polars._frame.history import RULE_COLUMNS, SECOND_CUTOFFS, TABLE_COLUMN
 from twocutoff_polars._frame.lazy import ArrowStream, FrameT

@@ -122,8 +122,7 @@ class SiteMeasures:
     @classmethod
     def of(cls, table: Table, level: float) -> SiteMeasures:
         if not table.roles.by:
-            roles = replace(table.roles, by=table.history.sites)
-            table = Table(table.rows, roles, table.history, table.overrides, apart=True)
+            table = table.with_keys(table.history.sites)
         groups, counts = table.groups, counts_of(table, "subject")
         compared = groups.count(~table.train) > 0 if table.ours("split") else np.ones(len(groups), bool)
         members: dict[str | None, list[int]] = defaultdict(list)

@@ -78,25 +78,25 @@ def monitor(
     call = classified(frame, Overrides(biomarker, by=by, **roles))
     call.require("marker", "subject", "weights")
     study = Baseline(collected(baseline))
-    call = replace(call, roles=_with_keys_of(study, call.roles, call.frame))
+    call = replace(call, roles=replace(call.roles, by=_keys_with(study, call.roles, call.frame)))
     return summarise(call, partial(_monitored, study=study, level=level), about=None, apart=False)
 
 
 def monitor_table(table: Table, baseline: pl.DataFrame, level: float = 0.95) -> pl.DataFrame:
     """`monitor` of a table, whose rows must hold the baseline's keys."""
     study = Baseline(baseline)
-    roles = _with_keys_of(study, table.roles, table.rows)
-    return _monitored(Table(table.rows, roles, table.history, table.overrides), study, level)
+    return _monitored(table.with_keys(_keys_with(study, table.roles, table.rows)).together, study, level)
 
 
-def _with_keys_of(study: Baseline, roles: Roles, frame: Frame) -> Roles:
+def _keys_with(study: Baseline, roles: Roles, frame: Frame) -> tuple[str, ...]:
+    """The baseline's keys, and then those of the roles."""
     known = sorted({str(name) for name in key_text(study.keys["biomarker"])})
     if known and roles.biomarker_name is None and {*same_names(roles.markers, known)}.isdisjoint(known):
         raise OptionError(
             f"The baseline is for {listing(map(repr, known))}, not for {roles.markers[0]!r}. If that is the same assay "
             "under another name, rename the column."
         )
-    return replace(roles, by=tuple(dict.fromkeys((*find_columns("The baseline", study.sites, frame), *roles.by))))
+    return tuple(dict.fromkeys((*find_columns("The baseline", study.sites, frame), *roles.by)))
 
 
 def _monitored(table: Table, study: Baseline, level: float) -> pl.DataFrame:

@@ -162,8 +162,7 @@ def _metrics(sides: Sequence[Side], resamples: Iterator[Sample]) -> Iterator[Flo
         own = resample.take(rows)
         found = estimates(tabulate(own, place, count, own.label_weight))
         if sides[0].of.table.describes_everyone:
-            everyone = replace(own, outcome=np.zeros_like(own.outcome))
-            found[:, GRAY_SHARE] = estimates(tabulate(everyone, place, count, own.weight))[:, GRAY_SHARE]
+            found[:, GRAY_SHARE] = estimates(tabulate(own.as_one_class(), place, count, own.weight))[:, GRAY_SHARE]
         yield found
 
 

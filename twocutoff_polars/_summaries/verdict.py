@@ -79,9 +79,9 @@ def verdict(
 
     A target is met if the 95% interval lies wholly at or above it, in rows that did not set the cutoffs, and if the
     zone that holds its errors has enough verified people (and most of those who need a second test have it).
-    It is missed if the interval lies wholly below it, and a
-    one-sided exact test agrees at 5%. Predictive values are judged at the prevalence that the cutoffs were made for,
-    if they name one. A role that is not given is taken from the earlier steps.
+    It is missed if the interval lies wholly below it, and a one-sided exact test agrees at 5%. Predictive values are
+    judged at the prevalence that the cutoffs were made for, if they name one.
+    A role that is not given is taken from the earlier steps.
 
     Args:
         frame: A frame with zones and an outcome.

@@ -13,6 +13,7 @@ from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.lazy import FrameLike, collected
 from twocutoff_polars._frame.roles import Column
 from twocutoff_polars._outputs.figures.plots import Colors
+from twocutoff_polars._outputs.printing import TITLES
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._summaries.monitor import METRICS
 lazy from twocutoff_polars._outputs.figures import canvas
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = ("metric", "n", "estimate", "lower", "upper", "flags")
-_TITLES = dict(zip(METRICS, ("Bias", "Prevalence", "Rule-out sensitivity", "Rule-in specificity"), strict=True))
 _ALARMS = {"marker_shift": "o", "poor_fit": "s"}  # and the outline that each draws around its point
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's; one for each line
 _MOST_TICKS = 12
@@ -99,7 +99,7 @@ def _label(axes: Axes, metric: str, along: str, times: list[str]) -> None:
     ticks = range(0, len(times), -(-len(times) // _MOST_TICKS))
     crowded = sum(len(times[tick]) + 2 for tick in ticks) > 40
     axes.set_xticks(ticks, [times[tick] for tick in ticks], rotation=45 * crowded, ha="right" if crowded else "center")
-    axes.set(title=_TITLES[metric], xlabel=along, xlim=(-0.5, len(times) - 0.5))
+    axes.set(title=TITLES[metric], xlabel=along, xlim=(-0.5, len(times) - 0.5))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     if metric == "bias":
         axes.axhline(0, color="gray", linewidth=0.8, zorder=0)

@@ -12,6 +12,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.varying import Covariates, stored_lookups
 from twocutoff_polars._outputs.figures import canvas
 from twocutoff_polars._outputs.figures.canvas import BLUE, INK, PLAIN, Look, Scale
+from twocutoff_polars._outputs.printing import TITLES
 from twocutoff_polars._runtime.arrays import Floats, Mask
 from twocutoff_polars._stats.covariate_cutoffs import Axis, Lookup
 from twocutoff_polars._stats.meta_analysis import Pooled
@@ -21,13 +22,6 @@ from twocutoff_polars._summaries.heterogeneity import MEASURES, SiteMeasures, is
 _MOST_NAMES = 45  # with more sites than this they are ranked, and only some are named
 
 _MOST_BIOMARKERS = 6
-_TITLES = {
-    "rule_out_sensitivity": "Rule-out sensitivity",
-    "rule_in_specificity": "Rule-in specificity",
-    "pct_indeterminate": "In the gray zone, %",
-    **{name: name.upper() for name in ("ppv", "npv", "auc")},
-}
-
 _MOST_GROUPS = 4  # whose look-up tables are drawn
 
 
@@ -95,7 +89,8 @@ def draw_forest(table: Table, metric: str, look: Look = PLAIN) -> Figure:
                     axes, measures.pooled(own, measure, 0.95), max(ticks) + 1.5 * step, step, of_pooled
                 )
             _label_rows(axes, ticks, len(own))
-            axes.set(ylim=(max(ticks) + step, -step), xlabel=_TITLES.get(metric, metric.capitalize()))
+            unit = ", %" if metric == "pct_indeterminate" else ""
+            axes.set(ylim=(max(ticks) + step, -step), xlabel=TITLES[metric] + unit)
             axes.set_title(names[str(groups.shown_labels[own[0]][0])])
         canvas.footnote(figure, notes)
     return figure

@@ -12,8 +12,8 @@ import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import OptionError, TwoCutoffWarning, check_keywords
+from twocutoff_polars._frame.bands import bands_as_json
 from twocutoff_polars._frame.columns import find_columns
-from twocutoff_polars._frame.cutoff_table import bands_as_json
 from twocutoff_polars._frame.history import encode_history_in_full
 from twocutoff_polars._frame.labels import as_text, key_text
 from twocutoff_polars._frame.lazy import FrameLike, as_frame, collected

@@ -10,6 +10,7 @@ from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._runtime.arrays import Mask
 from twocutoff_polars._stats.proportions import GRAY
 from twocutoff_polars._stats.sample import CASE, CONTROL, UNLABELLED
+from twocutoff_polars._stats.variance import Subjects
 
 _DIAGNOSES = {CASE: "with disease", CONTROL: "without", UNLABELLED: "with no diagnosis"}
 
@@ -54,4 +55,4 @@ def _flow(table: Table, eligible: Mask, with_outcomes: bool, marker: str) -> Box
     everyone = box("Eligible", eligible, tested_box, box("No result", eligible & ~measured))
     if table.subject is None:
         return everyone
-    return replace(everyone, details=[f"rows of {len(np.unique(table.subject[eligible])):,} people"])
+    return replace(everyone, details=[f"rows of {Subjects.of(table.subject).count(eligible):,} people"])

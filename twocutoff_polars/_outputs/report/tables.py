@@ -10,8 +10,8 @@ from typing import Any
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
+from twocutoff_polars._frame.bands import bands_of
 from twocutoff_polars._frame.columns import check_plain
-from twocutoff_polars._frame.cutoff_table import bands_of
 from twocutoff_polars._frame.groups import Groups
 from twocutoff_polars._frame.history import TABLE_COLUMN
 from twocutoff_polars._frame.labels import key_text
@@ -21,10 +21,11 @@ from twocutoff_polars._frame.varying import Covariates, stored_lookups
 from twocutoff_polars._frame.zones import ZONES
 from twocutoff_polars._outputs.figures.canvas import site_name
 from twocutoff_polars._outputs.manuscript import Style, tabulate
-from twocutoff_polars._outputs.printing import in_full
+from twocutoff_polars._outputs.printing import TITLES, in_full
 from twocutoff_polars._outputs.report.disclosure import counted, evaluated, measured, people
 from twocutoff_polars._rules.base import percent
 from twocutoff_polars._stats.covariate_cutoffs import Axis
+from twocutoff_polars._stats.proportions import OF_THE_DECIDED, PROMISED
 from twocutoff_polars._summaries.analysis import Analysis, labels_in
 from twocutoff_polars._summaries.audit import VERIFIED_BY_ZONE, audit_groups
 from twocutoff_polars._summaries.cohort import FEWEST_PEOPLE, cohort_table
@@ -35,19 +36,9 @@ from twocutoff_polars._summaries.verdict import Targets
 _STYLE = Style()
 FEW_GROUPS = 6  # so many get a sentence, or a cohort table, each
 
-PROMISES = {
-    "rule_out_sensitivity": "Rule-out sensitivity, %",
-    "rule_in_specificity": "Rule-in specificity, %",
-    "pct_indeterminate": "In the gray zone, %",
-}
-DECIDED = {
-    "sensitivity": "Sensitivity outside the gray zone, %",
-    "specificity": "Specificity outside the gray zone, %",
-    "ppv": "PPV, %",
-    "npv": "NPV, %",
-    "accuracy": "Accuracy, %",
-}
-HEADINGS = PROMISES | DECIDED | {"auc": "AUC"}
+PROMISES = {metric: f"{TITLES[metric]}, %" for metric in PROMISED}
+DECIDED = {metric: f"{TITLES[metric]}, %" for metric in OF_THE_DECIDED}
+HEADINGS = PROMISES | DECIDED | {"auc": TITLES["auc"]}
 _CALIBRATION = {
     "intercept": "Intercept",
     "slope": "Slope",

@@ -13,6 +13,7 @@ from twocutoff_polars._errors import OptionError, listing
 from twocutoff_polars._frame.history import History, Zoning
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
+from twocutoff_polars._frame.zones import closed_ends
 from twocutoff_polars._outputs.report.tables import FEW_GROUPS, HEADINGS, Grid, cells, cutoff_text, group_names
 from twocutoff_polars._risk.boosting import SMALL_GROUP
 from twocutoff_polars._risk.options import FitOptions
@@ -214,9 +215,7 @@ def _of_group(biomarker: str, direction: str, low: float, high: float, *, histor
 def _sentence(subject: str, direction: str, low: str | None, high: str | None, history: History) -> str:
     """A cutoff of None is infinite."""
     if_low, if_high = ("Positive", "Negative") if direction == "lower" else ("Negative", "Positive")
-    closed = history.boundary
-    if closed == "positive":
-        closed = "right" if direction == "lower" else "left"
+    closed = closed_ends(history.boundary, rises=direction != "lower")
     below = "below" if closed in ("both", "left") else "at or below"
     above = "above" if closed in ("both", "right") else "at or above"
     first = f"{subject} {below} {low} is {if_low}" if low else f"No value is {if_low}"
