@@ -22,6 +22,18 @@ def few_cases(population, cases, studies=4000):
     return [population.cases.sf(cutoffs_of(rows, estimator=way)["c_L"]).mean() for way in ("population", "sample")]
 
 
+def repeat_visits(population, cases, correlation, studies=1000):
+    """Each person has five visits. Gives the sensitivity that a 95% cutoff delivers, and the share that is flagged."""
+    rng, person = np.random.default_rng(cases), np.arange(studies * 3 * cases).repeat(5)
+    ill, level = person % (3 * cases) < cases, rng.normal(size=studies * 3 * cases)[person]
+    score = correlation**0.5 * level + (1 - correlation) ** 0.5 * rng.normal(size=len(person))
+    rows = pl.DataFrame(
+        {"study": person // (3 * cases), "id": person, "x": population.at(ill, ndtr(score)), "ill": ill}
+    )
+    found = cutoffs_of(rows, subject="id")
+    return population.cases.sf(found["c_L"]).mean(), found["flags"].str.contains("small_sample").mean()
+
+
 def heavy_weights(population, one_in, cases, studies=400):
     """The lowest 14% of the cases, and controls like them, are sampled thinly. Gives what is delivered, and flagged."""
     rows = population.studies(studies, round(cases / 0.3 / 0.865), seed=one_in + cases)
@@ -105,9 +117,12 @@ def lines(population):
             f"{cases} cases: delivered, and with the sample's quantile",
             few_cases(population, cases, 120_000 // cases),
         )
+    for cases, correlation in ((10, 0.95), (30, 0.95), (30, 0.3), (100, 0.7)):
+        name = f"{cases} cases, five visits that correlate at {correlation}: delivered, flagged"
+        yield name, repeat_visits(population, cases, correlation)
     for one_in, cases in ((20, 1170), (50, 1170), (50, 233)):
         yield f"1 in {one_in}, {cases} cases: delivered, flagged", heavy_weights(population, one_in, cases)
-    for design in ((100, 0.3, 0.9), (300, 0.1, 0.8), (1000, 0.03, 0.7), (1000, 0.3, 0.9)):
+    for design in ((100, 0.3, 0.9), (300, 0.1, 0.8), (1000, 0.03, 0.7), (1000, 0.3, 0.9), (1000, 0.03, 0.9)):
         yield f"PPV {design}: with a cutoff, delivered", predictive_value(population, *design)
     yield "gray verified more: right or stopped", [gray_verified_more(population)]
     yield "only gray verified, with 0 or 50 strays: met", [only_gray_verified(population, own) for own in (0, 50)]

@@ -9,8 +9,11 @@ from functools import partial
 import common  # noqa: F401 (it silences the flags' warnings)
 import polars as pl
 from cohorts import CONFOUNDERS, cohort
+from populations import SKEWED
 
 import twocutoff_polars as tc
+from twocutoff_polars._frame.roles import Overrides
+from twocutoff_polars._summaries.analysis import analyses
 
 NEW_ROWS = 20_000
 PROMISES = ["rule_out_sensitivity", "rule_in_specificity", "pct_indeterminate"]
@@ -23,18 +26,24 @@ RULES = {
 }
 
 
+def draw(kind, studies, rows, seed):
+    """Each study is a site. "rare" has a gamma marker in whole numbers, 10% ill, and confounders that are noise."""
+    people = cohort("vignette" if kind == "rare" else kind, 1, rows * studies, seed)
+    if kind == "rare":
+        own = SKEWED.studies(studies, rows, 0.1, seed + 100)
+        people = people.with_columns(marker=own["x"].round(), disease=own["ill"], c5=pl.col("c3"), c3=pl.col("c5"))
+    return people.with_columns(site=pl.int_range(pl.len()) // rows)
+
+
 def coverage(kind, rows, studies):
-    """Each study is a site, and all of them draw from one population."""
-    people = cohort(kind, 1, rows * studies, 1).with_columns(site=pl.int_range(pl.len()) // rows)
-    model = tc.fit(people, "marker", "disease", CONFOUNDERS, by="site")
-    new = model.predict(cohort(kind, 1, NEW_ROWS * studies, 2).with_columns(site=pl.int_range(pl.len()) // NEW_ROWS))
+    model = tc.fit(draw(kind, studies, rows, 1), "marker", "disease", CONFOUNDERS, by="site")
+    new = model.predict(draw(kind, studies, NEW_ROWS, 2))
     for name, rule in RULES.items():
         derived = rule(model.data)
         zones = tc.classify(new, "adjusted_risk" if name == "on risk" else "marker", cutoffs=tc.cutoffs(derived))
         delivered = tc.evaluate(zones).unpivot(PROMISES, index="site", variable_name="metric")
-        own, held_out = tc.intervals(derived, n_boot=0), tc.intervals(tc.cross_validate(derived))
-        lower, upper = pl.min_horizontal("lower", own["lower"]), pl.max_horizontal("upper", own["upper"])
-        printed = held_out.with_columns(lower=lower, upper=upper)
+        [own] = analyses([derived], Overrides())
+        printed = own.expected(own.cross_validated())
         both = printed.join(delivered, ["site", "metric"], maintain_order="left")
         covered, error = pl.col("value").is_between("lower", "upper"), pl.col("estimate") - pl.col("value")
         found = both.group_by("metric", maintain_order=True).agg(covered.mean(), error.mean())
@@ -43,5 +52,5 @@ def coverage(kind, rows, studies):
 
 if __name__ == "__main__":
     print("The coverage, and in parentheses the mean error, of", *PROMISES)
-    for kind, rows in (("plasma", 200), ("nonlinear", 1000)):
+    for kind, rows in (("plasma", 200), ("nonlinear", 1000), ("rare", 500)):
         coverage(kind, rows, int(sys.argv[1]) if sys.argv[1:] else 200)

@@ -30,6 +30,44 @@ def test_few_cases_deliver_the_target(population, cases, most):
 
 
 @each_population
+def test_repeat_visits_deliver_the_target_or_are_flagged(population):
+    assert 0.945 <= designs.repeat_visits(population, 30, 0.95, studies=400)[0] <= 0.96
+    assert designs.repeat_visits(population, 10, 1, studies=100)[1] > 0.9
+    assert designs.repeat_visits(population, 100, 0.7, studies=200) == pytest.approx((0.95, 0), abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("step", "options"),
+    [
+        (tc.cutoffs_empirical, {}),
+        (tc.cutoffs_empirical, {"npv_target": 0.95}),
+        (tc.cutoffs_empirical, {"vary_with": "age"}),
+        (tc.cutoffs_single, {"sens_target": 0.95}),
+        (tc.cutoffs_sensspec, {"sens_target": 0.95, "spec_target": 0.95}),
+        (tc.cutoffs_reflex, {"first": "ptau217", "second": "ab_ratio"}),
+    ],
+)
+def test_every_rule_with_a_target_takes_copies_of_a_person_for_one(step, options):
+    people = tc.adjust(tc.datasets.registry(20, 200), "ptau217", "amyloid", by="site")
+    columns = "id", "site", "age", "ptau217", "ab_ratio", "amyloid", "adjusted_risk"
+    copies = pl.concat([people.select(columns)] * 8)
+    roles = {"outcome": "amyloid", "by": "site", **({} if "first" in options else {"biomarker": "ptau217"})}
+
+    def mean_log_cutoff(rows, **subject):
+        return np.ma.masked_invalid(np.log(step(rows, **roles, **options, **subject)["c_L"].to_numpy())).mean()
+
+    once, as_visits = mean_log_cutoff(people.select(columns)), mean_log_cutoff(copies, subject="id")
+    assert abs(as_visits - once) < abs(mean_log_cutoff(copies) - once)
+
+
+def test_a_predictive_value_allows_for_a_heavy_case_that_was_not_drawn():
+    rows = NORMAL.studies(200, 2000, 0.2).with_columns(w=pl.when(pl.col("x") < 6.6).then(33).otherwise(1))
+    rows = rows.filter(np.random.default_rng(1).random(rows.height) * rows["w"].to_numpy() < 1)
+    found = designs.cutoffs_of(rows, weights="w", npv_target=0.99)["c_L"].to_numpy()
+    assert np.isfinite(found).mean() < 0.02  # the sample cannot show it: up to 6.6, the NPV is 0.973
+
+
+@each_population
 def test_heavy_weights_deliver_the_target_or_are_flagged(population):
     delivered, flagged = designs.heavy_weights(population, 50, 1170, studies=200)
     assert delivered >= 0.945 or flagged > 0.9
@@ -71,6 +109,13 @@ def test_unequal_markers_still_differ_whatever_the_order_of_the_rows():
     assert one.filter(metric="pct_indeterminate")["p_value"].item() < 0.001
 
 
+@pytest.mark.parametrize("other", [{"seed": 1}, {"folds": 10}, {"leave_out": "site"}])
+def test_rules_are_not_compared_across_different_folds(registry, other):
+    zones = tc.cutoffs_empirical(registry, "ptau217", "amyloid")
+    with pytest.raises(tc.OptionError, match="cross-validated in different ways"):
+        tc.compare_rules(tc.cross_validate(zones), tc.cross_validate(zones, **other))
+
+
 def test_two_perfect_results_do_not_differ():
     rows = pl.DataFrame({"x": [0, 9] * 60, "ill": [0, 1] * 60, "group": ["a"] * 10 + ["b"] * 110})
     found = tc.compare_groups(tc.classify(rows, "x", 4, 5, outcome="ill"), "group")
@@ -93,11 +138,13 @@ def test_the_default_sees_moderate_selection_in_a_small_study():
     assert designs.default_stops(NORMAL, 150, 0, studies=200) <= 0.05
 
 
-def test_weights_that_undo_the_selection_are_not_corrected_twice():
+@pytest.mark.parametrize("of_the_unverified", ["w", 1, 0.1])
+def test_weights_that_undo_the_selection_are_not_corrected_twice(of_the_unverified):
     rows = NORMAL.studies(1, 10_000).with_columns(w=pl.when(pl.col("x") > 7).then(1 / 0.9).otherwise(1 / 0.15))
     rows = rows.with_columns(
         pet=pl.when(pl.Series(np.random.default_rng(1).random(10_000)) < 1 / pl.col("w")).then("ill")
     )
+    rows = rows.with_columns(w=pl.when(pl.col("pet").is_null()).then(of_the_unverified).otherwise("w"))
     zones = tc.classify(rows, "x", 6.5, 7.6, outcome="pet", weights="w")
     for way in (None, "correct"):
         with pytest.raises(tc.DataError, match="weights 'w' already undo the selection"):
@@ -116,7 +163,13 @@ def test_weights_that_undo_the_selection_are_not_corrected_twice():
             r"classify\(frame, 'adjusted_risk'",
         ),
         (lambda rows: tc.adjust(rows, "ptau217", "amyloid", test_size=0.3), "validate=True"),
-        (lambda rows: tc.cross_validate(tc.cutoffs_empirical(rows, by=[]), leave_out="site", folds=3), "Pass one"),
+        (lambda rows: tc.cross_validate(tc.cutoffs_empirical(rows, by=[]), leave_out="site", folds=3), "Leave it out"),
+        (lambda rows: tc.cross_validate(tc.cutoffs_empirical(rows, by=[]), leave_out="site", seed=1), "Leave it out"),
+        (lambda rows: tc.cutoffs_empirical(rows, confidence=0.9, estimator="sample"), "Pass one"),
+        (
+            lambda rows: tc.robustness(tc.cutoffs_empirical(rows), model=tc.fit(rows, "gfap", "amyloid")),
+            r"cutoffs_empirical\(frame, 'adjusted_risk'",
+        ),
     ],
 )
 def test_an_argument_that_would_change_nothing_is_refused(adjusted, call, meant):

@@ -134,6 +134,36 @@ def test_the_report_says_what_the_zones_allow_for(read, adjusted):
         assert sentence in read(zones).split("Methods")[1]
 
 
+def test_the_report_claims_no_bands_and_no_single_pair_that_are_not_there(read, registry):
+    few = tc.cutoffs_empirical(registry.drop_nulls("amyloid").head(19), **ROLES, vary_with="age")
+    assert "not_varied" in few["cutoff_flags"][0]
+    assert not re.search("differ between patients|for each band", read(few))
+    assert "Within a group, the cutoffs allow for nothing" in read(tc.cutoffs_empirical(registry, **ROLES, by="sex"))
+
+
+def test_the_methods_say_where_the_subject_was_used(read, registry):
+    rows = registry.with_columns(person=pl.col("id") // 2)
+    early, late = (tc.adjust(rows, **ROLES, subject=subject) for subject in ("person", None))
+    text = read(tc.cutoffs_empirical(early))
+    assert all(
+        part in text for part in ("should deliver", "one fold of the fit", "allowed for repeat", "the intervals")
+    )
+    text = read(tc.cutoffs_empirical(late), subject="person")
+    assert "one person's in the intervals" in text
+    assert not re.search("should deliver|one fold of the fit|allowed for repeat", text)
+
+
+def test_a_cutoff_on_its_own_limit_is_printed_within_it(read):
+    rows = pl.DataFrame({"ill": np.arange(400) % 2, "x": np.random.default_rng(0).normal(5, 1, 400)})
+    for shift in np.linspace(1, 1.01, 4):
+        zones = tc.cutoffs_empirical(
+            rows.with_columns(pl.col("x") * shift + pl.col("ill")), "x", "ill", confidence=0.975
+        )
+        cells = re.findall(r"(\d\.\d{3}) \((\d\.?\d*)–(\d\.?\d*)\)", read(zones).split("should deliver")[0])
+        assert cells
+        assert all(float(lower) <= float(cutoff) <= float(upper) for cutoff, lower, upper in cells)
+
+
 def test_the_methods_give_the_rounds(read):
     model = tc.fit(cohort("nonlinear", 1, 6000, 1), "marker", "disease", CONFOUNDERS)
     assert (rounds := model.summary()["rounds"].item()) > 1

@@ -159,7 +159,8 @@ def test_lazy_and_shuffled_frames_give_the_same(registry):
 @pytest.mark.parametrize("cv", [0, 0.04])
 @pytest.mark.parametrize("marker", ["ptau217", "ab_ratio", "adjusted_risk"])
 def test_the_allowable_bias_is_the_last_that_holds(registry, model, marker, cv):
-    zones = empirical(model.data if marker == "adjusted_risk" else registry, marker, by="site")
+    model = model if marker == "adjusted_risk" else None
+    zones = empirical(model.data if model else registry, marker, by="site")
     allowed = tc.allowable_bias(zones, min_sensitivity=0.9, min_specificity=0.85, cv=cv, model=model)
     assert allowed.height == 3
     for site, low, high in allowed["site", "lowest_bias", "highest_bias"].rows():
@@ -238,8 +239,9 @@ def test_a_model_of_other_rows_is_refused(registry):
 
 @pytest.mark.parametrize("population", POPULATIONS)
 @pytest.mark.parametrize(("cv", "bias"), [(0, -0.01), (0, 0.01), (0.1, -0.1)])
-def test_rounded_results_agree_with_rounding_again(population, cv, bias):
-    found = rounded_results(population, 1, cv, bias)
+@pytest.mark.parametrize("unit", [1, 2.5, 8.84])
+def test_rounded_results_agree_with_rounding_again(population, cv, bias, unit):
+    found = rounded_results(population, cv, bias, unit)
     assert found[::2] == pytest.approx(found[1::2], abs=0.01)
 
 
@@ -261,10 +263,10 @@ def test_rounded_results_allow_some_bias_on_the_marker_and_on_risk(registry):
         return registry.with_columns((pl.col("ptau217") * factor).round(1).clip(0.1))
 
     own = tc.fit(rounded(1), "ptau217", "amyloid", "age")
-    for score, cutoffs in (("ptau217", (0.2, 0.4)), ("adjusted_risk", (0.15, 0.6))):
+    for score, cutoffs, model in (("ptau217", (0.2, 0.4), None), ("adjusted_risk", (0.15, 0.6), own)):
         zones, moved = (tc.classify(own.predict(rounded(factor)), score, *cutoffs) for factor in (1, 0.95))
         expected = tc.evaluate(moved)[PROMISED].row(0)
-        found = tc.robustness(zones, cv=0, bias=-0.05, model=own)[PROMISED].row(0)
+        found = tc.robustness(zones, cv=0, bias=-0.05, model=model)[PROMISED].row(0)
         assert found == pytest.approx(expected, abs=0.015)
-        allowed = tc.allowable_bias(zones, min_sensitivity=found[0], model=own)
+        allowed = tc.allowable_bias(zones, min_sensitivity=found[0], model=model)
         assert allowed["lowest_bias"].item() == pytest.approx(-0.05, abs=1e-4)

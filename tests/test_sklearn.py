@@ -89,3 +89,10 @@ def test_the_example_runs():
 @pytest.mark.slow
 def test_a_plain_import_does_not_load_it():
     assert python("import sys, twocutoff_polars as tc; tc.adjust; print('sklearn' in sys.modules)") == "False\n"
+
+
+def test_a_lazy_frame_is_collected():
+    rows = tc.datasets.registry(1, 300).drop_nulls("amyloid")
+    X, y = rows.select("ptau217", "age"), rows["amyloid"]
+    eager, lazy = (TwoCutoffClassifier("ptau217").fit(own, y).predict_proba(own) for own in (X, X.lazy()))
+    np.testing.assert_array_equal(eager, lazy)

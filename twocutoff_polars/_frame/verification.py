@@ -63,9 +63,9 @@ def correction_of(reader: Reader, changes: Changes, for_step: bool) -> Correctio
     roles, history = reader.roles, reader.history
     if not reader.ours(PROBABILITY_COLUMN):
         _check_whole_panel(reader)
-        first = Correction(_estimate(reader, _panel(reader), []))
-        _check_not_corrected_already(reader, first)
-        return first
+        panel = _panel(reader)
+        _check_not_corrected_already(reader, panel)
+        return Correction(_estimate(reader, panel, []))
     same_outcome = history.roles.outcome in (None, roles.outcome)
     anew = history.roles.outcome is None or not reader.ours("direction")  # as for `adjust`, or for another marker
     edited = bool(changes.outcomes_edited or changes.added or changes.columns)
@@ -148,15 +148,22 @@ def _is_thinned(reader: Reader) -> bool:
     return bool(np.count_nonzero(~reader.verified & (stored > 0)) + 1 < implied / 4)
 
 
-def _check_not_corrected_already(reader: Reader, correction: Correction) -> None:
-    """Sampling weights that are close to the inverse probabilities, in size and in pattern, are those."""
-    if reader.weight is None or not (rows := reader.verified & reader.counted & (correction.probability > 0)).any():
+def _check_not_corrected_already(reader: Reader, panel: Sequence[Floats]) -> None:
+    """Sampling weights that are close to the inverse probabilities, in size and in pattern, are those.
+
+    The probabilities are here those of the rows, since such weights may say anything of the rows without an outcome.
+    """
+    if reader.weight is None:
         return
-    needed = -np.log(correction.probability[rows])
+    roles = replace(reader.roles, weights=None, confounders=reader.roles.confounders if reader.corrects else ())
+    probability = _estimate(Reader(reader.rows, roles, reader.history), panel, [])
+    if not (rows := reader.verified & reader.counted & (probability > 0)).any():
+        return
+    needed = -np.log(probability[rows])
     if np.mean((np.log(reader.weight[rows]) - needed) ** 2) < needed.var() / 4:
         raise DataError(
             f"The weights {reader.roles.weights!r} already undo the selection: they are close to one over the "
-            'probability of having an outcome. Pass verification="ignore", so that it is not corrected twice.'
+            'probability of having an outcome. Pass verification="ignore", so that it is corrected once, by them.'
         )
 
 
@@ -206,6 +213,7 @@ def stop_if_biased(
     `targets` are those of the zones, and `derived_in` the groups whose own rows set their cutoffs.
     """
     if suspects := selective(selection_evidence(reader, zone, derived_in)):
+        _check_not_corrected_already(reader, [])
         refuse_if_moved(suspects, strata_of(reader, zone), about, targets, reader.roles.weights)
 
 

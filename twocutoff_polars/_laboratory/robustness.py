@@ -27,6 +27,7 @@ from twocutoff_polars._stats.assay_error import (
     expected_metrics,
     expected_tables,
     merged,
+    nearest_results,
     share_below,
     turning_points,
 )
@@ -52,7 +53,6 @@ _PROMISED = {"rule_out_sensitivity": CASE, "rule_in_specificity": CONTROL}
 _ROUNDING = 1e-12  # a metric that equals its limit meets it
 
 _FACTOR_ROUNDING = 1e-14  # the relative rounding error of a cutoff divided by a marker, with room to spare
-_ON_CUTOFF = 1e-6  # in steps of the rounding
 _OWN_MODEL = "Pass the model that gave the risk, and take the zones from its .data or its .predict(rows)."
 
 
@@ -231,6 +231,11 @@ def _summary(
         raise OptionError("Assay error is worked out for one test. Classify on the first stage of the cutoffs alone.")
     if call.history.on_risk:
         _check_model(call, model)
+    elif model is not None:
+        raise OptionError(
+            "These zones are on the marker, so model= would change nothing. Leave it out, or set the cutoffs on the "
+            "risk: cutoffs_empirical(frame, 'adjusted_risk')."
+        )
     call.require("marker", "outcome")
     return summarise(call, lambda table: compute(_Assay(table, model)), *call.model_columns, "p_disease")
 
@@ -313,7 +318,7 @@ class _Factors(NamedTuple):
 
 
 def _factors_of(table: Table, model: Model | None) -> _Factors:
-    """For the rows that have a zone. `model` is used if that is on risk."""
+    """For the rows that have a zone. Zones on risk have a `model`."""
     zoned = table.zone >= 0
     if len(negative := np.flatnonzero(zoned & (table.marker < 0))):
         raise DataError(
@@ -329,7 +334,6 @@ def _factors_of(table: Table, model: Model | None) -> _Factors:
     # A zero that was rounded stands for the half step above it. Any other stays zero.
     reach = np.minimum(step / 2, np.where(table.marker == 0, step / 4, np.inf))
     middle = np.maximum(table.marker, reach)
-    model = model if table.history.on_risk else None
     low, high, sign = _through_model(table, model, middle, step) if model else _on_marker(table, middle, step)
     reach = np.asarray(np.nan_to_num(ratio(reach, middle)))
     return _Factors(low[zoned], high[zoned], reach[zoned], tilt[zoned], sign[zoned], table.history.boundary)
@@ -339,13 +343,13 @@ def _on_marker(table: Table, middle: Floats, step: Floats) -> tuple[Floats, Floa
     """A rounded result changes its zone halfway between the two results that lie around the cutoff."""
     sign, value, closed = table.directions("direction"), table.marker, table.history.boundary
     side = (table.zone - GRAY) * sign
-    cutoffs, factors = np.array([table.floats("c_L"), table.floats("c_H")]), []
-    with np.errstate(all="ignore"):
-        steps = (cutoffs - value) / step
-        steps = np.where(np.abs(steps - np.rint(steps)) < _ON_CUTOFF, np.rint(steps), steps)
-    for cutoff, nearest, way in zip(cutoffs, np.rint(steps), (-1, 1), strict=True):
-        beyond = np.where(nearest == 0, side, (zone_rule(nearest, steps[0], steps[1], sign, closed) - GRAY) * sign)
-        edge = value + step * (np.nan_to_num(nearest, posinf=0, neginf=0) + np.where(beyond == way, -way, way) / 2)
+    low, high, factors = table.floats("c_L"), table.floats("c_H"), []
+    for cutoff, way in ((low, -1), (high, 1)):
+        nearest = np.full(table.height, np.nan)
+        for rows in map(table.groups.rows, range(len(table.groups))):
+            nearest[rows] = nearest_results(value[rows], step[rows], cutoff[rows])
+        beyond = (zone_rule(nearest, low, high, sign, closed) - GRAY) * sign
+        edge = nearest + step * np.where(beyond == way, -way, way) / 2
         factor = ratio(np.where((step > 0) & np.isfinite(cutoff), edge, cutoff), middle)
         factors.append(np.where(middle == 0, np.where(side == way, -way, way) * np.inf, factor))
     return factors[0], factors[1], sign

@@ -18,7 +18,7 @@ from twocutoff_polars._stats.quantiles import (
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.resampling import one_row_per_subject
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, Samples
-from twocutoff_polars._stats.variance import Tails, design_effect_at, design_effect_of
+from twocutoff_polars._stats.variance import Tails, design_effect_of
 
 type _Goal = tuple[float | None, float | None, float | None]  # a rate or a predictive value, and the kept class's share
 
@@ -61,7 +61,7 @@ class Empirical(Rule):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ("outcome",) if self.confidence is None else ("outcome", "subject")
+        return ("outcome", "subject")
 
     @property
     def bootstrapped(self) -> bool:
@@ -85,7 +85,8 @@ class Empirical(Rule):
         if self.confidence:
             text += f", each with {percent(self.confidence)} confidence"
         elif self.estimator == "population":
-            text += " in the population, on average, by counting one unseen error beyond each (the type 6 quantile)"
+            text += " in the population, on average, by counting one unseen error beyond each"
+            text += "" if self.predictive else " (the type 6 quantile)"
         return text + "." if self.predictive else text + ". Any cutoffs that crossed were replaced by their midpoint."
 
     def solve(self, samples: Samples) -> Cutoffs:
@@ -144,7 +145,7 @@ def _limits(tails: Tails, goal: _Goal, level: float, sample: Sample, kept: int) 
     """`kept` is the outcome that `tails` has as its cases."""
     rate, predictive, prevalence = goal
     if rate is not None:
-        return rate_limits(tails, rate, level, design_effect_at(sample, kept, rate))
+        return rate_limits(tails, rate, level)
     assert predictive is not None
     end = sample_predictive_cutoff(tails.cases, tails.controls, predictive, prevalence, math.inf)
     labelled = sample.outcome >= 0

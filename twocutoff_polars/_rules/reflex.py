@@ -41,7 +41,7 @@ class Reflex(Rule):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ("outcome",)
+        return ("outcome", "subject")
 
     @property
     def bootstrapped(self) -> bool:
@@ -130,7 +130,7 @@ def _tested(gray: Sample) -> Sample:
         for label in (CASE, CONTROL):
             if (has & (rows := gray.outcome == label)).any():
                 weight[rows] *= _inverse_shares(gray.marker[rows], has[rows], weight[rows])
-    return Sample(gray.second, gray.outcome, weight=weight).take(has)
+    return Sample(gray.second, gray.outcome, subject=gray.subject, weight=weight).take(has)
 
 
 def _inverse_shares(first: Floats, has: Mask, weight: Floats) -> Floats:

@@ -35,7 +35,7 @@ class SensSpec(Rule):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ("risk", "outcome")
+        return ("risk", "outcome", "subject")
 
     def after_recipe(self, recipe: str | None) -> Rule:
         return replace(self, literal=recipe == "original" and not self.enforce_targets)

@@ -9,9 +9,9 @@ from twocutoff_polars._rules.base import ESTIMATORS, Cutoffs, Rule, percent
 from twocutoff_polars._runtime.arrays import Floats
 from twocutoff_polars._stats.quantiles import rate_limits, sample_quantile
 from twocutoff_polars._stats.ranked import Ranked
-from twocutoff_polars._stats.sample import CASE, CONTROL, Sample, Samples
+from twocutoff_polars._stats.sample import Samples
 from twocutoff_polars._stats.values import STORED_DIGITS
-from twocutoff_polars._stats.variance import Tails, design_effect_at
+from twocutoff_polars._stats.variance import Tails
 
 _TIE = 1e-12  # indices as close as this differ only by rounding
 _LAST_DIGITS = 2 * 10.0 ** (1 - STORED_DIGITS)  # storing a cutoff moves it by less than this share
@@ -37,7 +37,7 @@ class Single(Rule):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ("outcome",)
+        return ("outcome", "subject")
 
     @property
     def boundary(self) -> str:
@@ -54,6 +54,8 @@ class Single(Rule):
             goal = f"gives at least {percent(self.spec_target)} specificity"
         else:
             goal = "has the highest sum of sensitivity and specificity (Youden's index)"
+        if self.promises and self.estimator == "population":
+            goal += " in the population, on average"
         return f"The one cutoff is the value of the {values} that {goal}. A value on it is Positive."
 
     def derive(self, samples: Samples) -> Cutoffs:
@@ -77,19 +79,12 @@ class Single(Rule):
         """Youden's cutoff gets none. It is the place of a flat maximum, for which the bootstrap does not hold."""
         limits = np.full((len(samples), 2), np.nan)
         if self.sens_target:
-            limits[:] = [_rate_limits(one, CASE, self.sens_target, level) for one in samples]
+            limits[:] = [rate_limits(Tails.of(*one.classes), self.sens_target, level) for one in samples]
         elif self.spec_target:
-            lower, upper = -np.array([_rate_limits(one, CONTROL, self.spec_target, level) for one in samples]).T[::-1]
+            mirrored = [rate_limits(Tails.of(*one.classes).mirrored(), self.spec_target, level) for one in samples]
+            lower, upper = -np.array(mirrored).T[::-1]
             limits[:, 0], limits[:, 1] = lower, _next_above(upper, samples)
         return np.stack([limits, limits], axis=1)
-
-
-def _rate_limits(sample: Sample, kept: int, target: float, level: float) -> tuple[float, float]:
-    """For the class that is `kept`. Those for the controls are mirrored."""
-    tails = Tails.of(*sample.classes)
-    return rate_limits(
-        tails if kept == CASE else tails.mirrored(), target, level, design_effect_at(sample, kept, target)
-    )
 
 
 def _youden(cases: Ranked, controls: Ranked) -> float:

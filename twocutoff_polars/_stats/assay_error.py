@@ -15,13 +15,15 @@ from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
 from twocutoff_polars._stats.proportions import GRAY, METRICS, estimates
 from twocutoff_polars._stats.sample import Sample, row_hash
-from twocutoff_polars._stats.values import sums_by
+from twocutoff_polars._stats.values import distinct, sums_by
 
 EXPECTED = [*METRICS, "pct_reclassified"]
 _REACH, _HALVINGS = 16.0, 26  # a search covers factors up to e^16 either way, and ends within a millionth
 _FINEST_STEP = 1e-4  # of a value; finer rounding changes nothing that shows
 _FARTHEST = 9  # SDs of the error, beyond which a normal tail is lost in the rounding of a double
 _ON_GRID = 0.01  # in steps: the most by which a value that was stored with few digits misses its place
+_ON_CUTOFF = 1e-6  # in steps: the arithmetic's own error
+_UNEVEN = 1.6  # the ratio of two gaps that are both one step, as 2 and 3 are for a step of 2.5
 
 
 class Rounding(NamedTuple):
@@ -38,11 +40,13 @@ class Rounding(NamedTuple):
         if len(gaps := np.diff(different[counts > 1])) == 0:
             return cls(none, none)
         gaps = np.diff(different) if len(gaps) < 5 else gaps  # so few ties may lie several steps apart
-        _, kind, often = np.unique(np.log(gaps).round(2), return_inverse=True, return_counts=True)
-        step = float(gaps[kind == often.argmax()].mean())
-        places = np.rint(values / step)
-        rounded = (np.abs(values / step - places) < _ON_GRID) & (places < 1 / _FINEST_STEP)
-        if often.max() < 2 or rounded.mean() < 0.5:
+        if len(usual := _usual_gaps(gaps)) < 2:
+            return cls(none, none)
+        positive = different[different > usual.mean() / 2]
+        step = float(np.median(positive / np.rint(positive / usual.mean())))
+        places, slack = np.rint(values / step), max(_ON_GRID * step, float(np.ptp(usual)))
+        rounded = (np.abs(values - step * places) < slack) & (places < 1 / _FINEST_STEP)
+        if rounded.mean() < 0.5:
             return cls(none, none)
         places = np.where(rounded, places, 0).astype(np.intp)
         cell = 3 * (places + 1) + sample.outcome + 1  # so a class's neighbours are three cells away
@@ -53,6 +57,31 @@ class Rounding(NamedTuple):
         rise = inner[0] * (mass[cell] - mass[cell - 3]) + inner[1] * (mass[cell + 3] - mass[cell])
         tilt = np.nan_to_num(ratio(rise, 2 * mass[cell] * np.add(*inner, dtype=float))).clip(-1, 1)
         return cls(step * rounded, tilt * rounded)
+
+
+def _usual_gaps(gaps: Floats) -> Floats:
+    """Those that are one step of the rounding: the gaps of the commonest size.
+
+    Results that were converted to another unit, and rounded again, have two sizes that differ in the last digit.
+    """
+    _, kind, often = np.unique(np.log(gaps).round(2), return_inverse=True, return_counts=True)
+    commonest = np.argsort(-often, kind="stable")
+    of_two_sizes = gaps[np.isin(kind, commonest[:2])]
+    converted = 2 * len(of_two_sizes) > len(gaps) and of_two_sizes.max() < _UNEVEN * of_two_sizes.min()
+    return of_two_sizes if converted and often.max() > 1 else gaps[kind == commonest[0]]
+
+
+def nearest_results(values: Floats, step: Floats, cutoffs: Floats) -> Floats:
+    """For one group's rows, the result that the rounding allows next to each one's cutoff. NaN for an exact value."""
+    with np.errstate(all="ignore"):
+        steps = np.rint((cutoffs - values) / step)
+        on_grid = values + step * steps
+        on_grid = np.where(np.abs(on_grid - cutoffs) < _ON_CUTOFF * step, cutoffs, on_grid)
+    if not len(recorded := distinct(values[step > 0])):
+        return np.full(len(values), np.nan)
+    closest = recorded[((recorded[1:] + recorded[:-1]) / 2).searchsorted(on_grid)]
+    nearest: Floats = np.select([steps == 0, np.abs(closest - on_grid) < step / 2], [values, closest], on_grid)
+    return nearest
 
 
 def share_below(factor: Floats, reach: Floats, tilt: Floats, cv: float, bias: Floats) -> Floats:

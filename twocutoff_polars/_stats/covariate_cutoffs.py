@@ -310,7 +310,7 @@ def _side(
         size, total = (np.bincount(band[is_case], part, mean.shape[axis]) for part in (weight, weight * own))
         shift = total / np.maximum(size, 1e-9)
         lowered = np.minimum(lowered, np.expand_dims(shift, [other for other in range(mean.ndim) if other != axis]))
-    cases = Ranked.of(residuals - lowered[cell], sample.label_weight, is_case)
+    cases = Ranked.of(residuals - lowered[cell], sample.label_weight, is_case, subjects=sample.subject)
     return mean + spread * (lowered + quantile(cases, target).item())
 
 

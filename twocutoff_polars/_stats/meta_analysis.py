@@ -48,7 +48,7 @@ def pool(shares: Floats, sizes: Floats, level: float, own_cutoffs: float = 0) ->
     # A few huge sites show that spread no better than a few large ones, since it takes many sites to show it at all.
     # That serves the coverage in `benchmarks/sites_study.py heterogeneity` and benchmarks/designs_intervals.py.
     capped = np.minimum(sizes, np.sort(sizes)[-min(_SHOW_A_SPREAD, (sites + 1) // 2)])
-    hidden = 1 / math.sqrt(((capped * overall * (1 - overall)) ** 2).sum())
+    hidden = math.sqrt(2 / ((capped * overall * (1 - overall)) ** 2).sum())  # the standard error of tau² at zero
     variance += hidden / effective_size(sizes)
     tau = math.sqrt(tau**2 + own_cutoffs * np.mean(1 / (sizes * overall * (1 - overall) + 0.5)))
     reach = stdtrit(sites - 1, 0.5 + level / 2) * math.sqrt(variance)

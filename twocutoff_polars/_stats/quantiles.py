@@ -17,7 +17,7 @@ from twocutoff_polars._runtime.arrays import Floats, Mask
 from twocutoff_polars._stats.inference import ratio, z_score
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.values import distinct, rank_edges, tie_starts
-from twocutoff_polars._stats.variance import Tails, with_pseudo_observation
+from twocutoff_polars._stats.variance import Tails, design_effect_at, with_pseudo_observation
 
 _SMALLEST_ZONE = 20  # rows: the fewest in which one error still meets a target of 95%
 _FEWEST_ROWS = 5  # in a zone that also counts an unseen error; benchmarks/defaults_study.py has what that delivers
@@ -52,7 +52,12 @@ def population_quantile(cases: Ranked, share: Floats | float) -> Floats:
     This is Hyndman and Fan's type 6: the k-th of n values has k/(n + 1) of the population below it. Under weights, k is
     the weight up to and with that value, and the 1 is a mean weight. Where the other class shows that rows further out
     were sampled more thinly than that value, a case among them may have been missed, and room is left for part of one.
+
+    With repeat visits, the 1 is a person, who counts for as many rows as the design effect.
     """
+    if cases.subjects is not None:
+        further_rows = _design_effect_for(share, cases) - 1
+        share = (share + further_rows * (share - 0.5) / (cases.sizes + 1)).clip(0, 1)
     value, step = _type_6(cases, share)
     thinner = np.maximum(_weight_of_one(value, cases) - step, 0)
     return _type_6(cases, np.minimum(share + _MISSED * thinner / cases.totals, 1))[0] if thinner.any() else value
@@ -77,12 +82,18 @@ def _weight_of_one(cutoffs: Floats, cases: Ranked) -> Floats:
     return np.where(cases.even & cases.other_class.even, 0.0, expected)
 
 
+def _design_effect_for(share: Floats | float, cases: Ranked) -> Floats:
+    """That of repeat visits, on the share of the cases that a cutoff for `share` keeps."""
+    return design_effect_at(cases, sample_quantile(cases, share))
+
+
 def too_few_for(share: float, cutoffs: Floats, cases: Ranked) -> Mask:
     """Where even the lowest case would, on average, have less than `share` of the population above it.
 
     Under weights, the cases count by what one weighs up to the cutoff. Controls show that too, if none was drawn.
     """
     size: Floats = np.minimum(cases.sizes, ratio(cases.totals, _weight_of_one(cutoffs, cases)))
+    size = size / _design_effect_for(share, cases)
     return size / (size + 1) < share - SHORTFALL
 
 
@@ -107,6 +118,8 @@ def population_predictive_cutoff(
     The zone ends just past its last control, since no row shows what lies between that and the next case.
     """
     end = _largest_zone(cases, controls, target, prevalence, limit, unseen=1, fewest=_FEWEST_ROWS)
+    if (effect := design_effect_at(cases, np.array([end])).item()) > 1:
+        end = _largest_zone(cases, controls, target, prevalence, limit, unseen=effect, fewest=_FEWEST_ROWS)
     if math.isinf(end) or end == limit:
         return end
     last = float(controls.values[controls.values.searchsorted(end) - 1])
@@ -121,8 +134,9 @@ def quantile_interval(cases: Ranked, share: float, level: float) -> Floats:
     return np.column_stack([lower, upper])
 
 
-def rate_limits(tails: Tails, target: float, level: float, effect: float = 1) -> tuple[float, float]:
-    """For the cutoff that keeps `target` of the cases, whatever they weigh. `effect` is that of repeat visits."""
+def rate_limits(tails: Tails, target: float, level: float) -> tuple[float, float]:
+    """For the cutoff that keeps `target` of the cases, whatever they weigh, and however often they come."""
+    effect = _design_effect_for(target, tails.cases).item()
     if tails.cases.even.all() and effect == 1:
         [[lower, upper]] = quantile_interval(tails.cases, target, level).tolist()
         return lower, upper
@@ -151,7 +165,7 @@ def predictive_limits(
 
 
 def _largest_zone(
-    cases: Ranked, controls: Ranked, target: float, prevalence: float | None, limit: float, unseen: int, fewest: int
+    cases: Ranked, controls: Ranked, target: float, prevalence: float | None, limit: float, unseen: float, fewest: int
 ) -> float:
     """Controls only raise the predictive value, so the largest zone ends just before a case, or at `limit`."""
     ends = cases.values if math.isinf(limit) else np.append(cases.values[cases.values < limit], limit)
@@ -159,7 +173,8 @@ def _largest_zone(
     right, wrong = controls.mass(cleared), cases.mass(missed)
     if unseen and target < 1:  # no sample can show that a target of 1 holds in the population
         after = np.searchsorted(cases.values, ends, "right").clip(missed + 1, len(cases))
-        wrong = wrong + (cases.mass(after) - wrong) / np.maximum(after - missed, 1)
+        of_the_next = (cases.mass(after) - wrong) / np.maximum(after - missed, 1)
+        wrong = wrong + unseen * np.maximum(of_the_next, _weight_of_one(ends, cases))
     wrong = wrong * _case_factor(cases, controls, prevalence)
     met = (missed + cleared >= fewest) & (cleared > 0) & (right >= (target - _ROUNDING) * (right + wrong))
     return float(ends[met][-1]) if met.any() else -math.inf

@@ -5,7 +5,7 @@ are. An array with a value for each group has the groups on its last axis. So on
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Literal
@@ -86,22 +86,30 @@ class Ranked:
     weights: Floats | None = None  # positive; None means that each counts once
     other_class: Ranked | None = None  # under uneven weights, where it shows how thinly each range was sampled
     several: Segments | None = None  # None for one group
+    subjects: Integers | None = None  # whose each value is; None means that rows are independent
 
     @classmethod
-    def of(cls, values: Floats, weights: Floats | None, members: Mask, rows: Segments | None = None) -> Ranked:
+    def of(
+        cls,
+        values: Floats,
+        weights: Floats | None,
+        members: Mask,
+        rows: Segments | None = None,
+        subjects: Integers | None = None,
+    ) -> Ranked:
         """The values of the members, in any order within the groups of `rows`. A row without weight is no member."""
         members = members if weights is None else members & (weights > 0)
         own = values.compress(members)
         groups = None if rows is None or len(rows) == 1 else Segments(rows.count(members))
         parts = [slice(0, None)] if groups is None else groups
-        if weights is None:
+        if weights is None and subjects is None:
             for part in parts:
                 own[part].sort()
             return cls(own, several=groups)
         order = np.empty(len(own), np.intp)
         for part in parts:
             np.add(own[part].argsort(), part.start, out=order[part])
-        return cls(own.take(order), weights.compress(members).take(order), several=groups)
+        return cls(values, weights, subjects=subjects)._taking(np.flatnonzero(members).take(order), groups)
 
     @classmethod
     def joined(cls, groups: Sequence[Ranked]) -> Ranked:
@@ -124,15 +132,19 @@ class Ranked:
         """One group alone."""
         if len(self.groups) == 1:
             return self
-        rows = self.groups[number]
-        return Ranked(self.values[rows], None if self.weights is None else self.weights[rows])
+        other = None if self.other_class is None else self.other_class.group(number)
+        return self._taking(self.groups[number], None, other)
 
     def only(self, groups: Mask) -> Ranked:
         if groups.all():
             return self
-        rows, other = self.groups.marked(groups), None if self.other_class is None else self.other_class.only(groups)
+        other = None if self.other_class is None else self.other_class.only(groups)
+        return self._taking(self.groups.marked(groups), Segments(self.sizes[groups]), other)
+
+    def _taking(self, rows: Integers | Mask | slice, groups: Segments | None, other: Ranked | None = None) -> Ranked:
         weights = None if self.weights is None else self.weights[rows]
-        return Ranked(self.values[rows], weights, other, Segments(self.sizes[groups]))
+        subjects = None if self.subjects is None else self.subjects[rows]
+        return Ranked(self.values[rows], weights, other, groups, subjects)
 
     def mirrored(self) -> Ranked:
         """The negated values. This turns the rule-in side into the rule-out side."""
@@ -144,9 +156,8 @@ class Ranked:
         backwards: Integers | slice = slice(None, None, -1)
         if len(groups) != 1:
             backwards = groups.on_rows(2 * groups.starts + groups.sizes - 1) - np.arange(len(self))
-        weights = None if self.weights is None else self.weights[backwards]
         other = None if self.other_class is None else self.other_class.mirrored()
-        return Ranked(-self.values[backwards], weights, other, groups)
+        return replace(self, values=-self.values)._taking(backwards, groups, other)
 
     def at(self, place: Integers) -> Floats:
         """The value at this place in each group, from 0."""

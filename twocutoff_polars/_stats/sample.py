@@ -236,7 +236,9 @@ class Samples:
 
 def _classes(rows: Sample, groups: Segments | None) -> tuple[Ranked, Ranked]:
     outcome = rows.outcome if rows.train is None else np.where(rows.train, rows.outcome, np.int8(UNLABELLED))
-    cases, controls = (Ranked.of(rows.marker, rows.label_weight, outcome == label, groups) for label in (CASE, CONTROL))
+    cases, controls = (
+        Ranked.of(rows.marker, rows.label_weight, outcome == label, groups, rows.subject) for label in (CASE, CONTROL)
+    )
     if rows.label_weight is None or (cases.even.all() and controls.even.all()):
         return cases, controls
     return replace(cases, other_class=controls), replace(controls, other_class=cases)

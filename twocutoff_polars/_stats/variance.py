@@ -15,8 +15,8 @@ import numpy as np
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, Mask
 from twocutoff_polars._stats.inference import ratio
-from twocutoff_polars._stats.ranked import Ranked
-from twocutoff_polars._stats.sample import CONTROL, Sample
+from twocutoff_polars._stats.ranked import Ranked, Segments
+from twocutoff_polars._stats.sample import Sample
 from twocutoff_polars._stats.values import sums_by
 
 
@@ -69,22 +69,37 @@ def design_effect_of(sample: Sample, rows: Mask, shares: Floats | Mask, observed
     """That of the weighted mean, over these rows, of something between 0 and 1. `observed` replaces that mean's own."""
     if sample.subject is None or not (rows := rows & (sample.label_weight_or_ones() > 0)).any():
         return 1
-    subjects, weights, shares = Subjects.of(sample.subject[rows]), sample.label_weight_or_ones()[rows], shares[rows]
-    mean = np.average(shares, weights=weights)
-    own, worst = subjects.inflation(weights * (shares - mean)), subjects.inflation(weights)
-    events = effective_size(subjects.sums(weights * (shares if mean < 0.5 else 1 - shares)))
-    events *= subjects.count(weights > 0) > 1
-    return round(float(design_effect(*np.array([own if observed is None else observed, worst, events]))), 9)
+    weights, one_group = sample.label_weight_or_ones()[rows], Segments.whole(int(rows.sum()))
+    own, worst, events = _clustering(one_group, sample.subject[rows], weights, shares[rows])
+    return round(design_effect(own if observed is None else np.array([observed]), worst, events).item(), 9)
 
 
-def design_effect_at(sample: Sample, label: int, share: float) -> float:
-    """That of the share of one class which is kept by a cutoff that aims at `share` of it."""
-    own = sample.classes[label == CONTROL]
-    if sample.subject is None or not len(own):
-        return 1
-    own, marker = (own.mirrored(), -sample.marker) if label == CONTROL else (own, sample.marker)
-    cutoff = own.at(np.minimum(own.count_within((1 - share) * own.totals), len(own) - 1))
-    return design_effect_of(sample, sample.outcome == label, marker <= cutoff)
+def design_effect_at(cases: Ranked, cutoffs: Floats) -> Floats:
+    """For each group, that of the share of a class that lies up to its cutoff. No group may be empty."""
+    if cases.subjects is None:
+        return np.ones(len(cases.groups))
+    weights = np.ones(len(cases)) if cases.weights is None else cases.weights
+    beyond = cases.values <= cases.groups.on_rows(cutoffs)
+    return design_effect(*_clustering(cases.groups, cases.subjects, weights, beyond)).round(9)
+
+
+def _clustering(groups: Segments, subject: Integers, weights: Floats, shares: Floats | Mask) -> Floats:
+    """What `design_effect` takes, for each group's weighted mean of something between 0 and 1."""
+    group = np.arange(len(groups)).repeat(groups.sizes)
+    keys, person = np.unique(subject * len(groups) + group, return_inverse=True)
+    group_of_person = keys % len(groups)
+
+    def squares_of_people(values: Floats) -> Floats:
+        return sums_by(group_of_person, sums_by(person, values) ** 2)
+
+    def inflation(values: Floats) -> Floats:
+        return ratio(squares_of_people(values), sums_by(group, values**2))
+
+    mean = (sums_by(group, weights * shares) / sums_by(group, weights))[group]
+    rarer = weights * np.where(mean < 0.5, shares, 1 - shares)
+    events = np.nan_to_num(ratio(sums_by(group, rarer) ** 2, squares_of_people(rarer)))
+    several_people = np.bincount(group_of_person) > 1
+    return np.array([inflation(weights * (shares - mean)), inflation(weights), events * several_people])
 
 
 def people_with(sample: Sample, label: int) -> int:

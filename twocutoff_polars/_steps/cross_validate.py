@@ -33,7 +33,7 @@ from twocutoff_polars._steps.cutoff_step import checksum_schema, reflex_column, 
 from twocutoff_polars._steps.rederivation import Choice, Rederivation, refits_model
 from twocutoff_polars._steps.requirements import check_risk_suits, check_roles_suit
 
-_FOLDS, _MOST_FOLDS = 5, 1000
+_FOLDS, _MOST_FOLDS, _SEED = 5, 1000, 123
 
 
 @check_keywords
@@ -42,7 +42,7 @@ def cross_validate(
     *,
     folds: int = _FOLDS,
     leave_out: Column | None = None,
-    seed: int = 123,
+    seed: int = _SEED,
     executor: Executor | None = None,
     progress: bool | None = None,
     outcome: Column | None = None,
@@ -82,9 +82,9 @@ def cross_validate(
         raise OptionError("This frame is already cross-validated. Start from the frame that had the cutoffs.")
     check_roles_suit(zoning, call.roles, call.history)
     if leave_out is not None:
-        if folds != _FOLDS:
+        if (folds, seed) != (_FOLDS, _SEED):
             raise OptionError(
-                f"leave_out= makes a fold of each {leave_out!r}, so folds= would change nothing. Pass one."
+                f"leave_out= makes a fold of each {leave_out!r}, so folds= or seed= would change nothing. Leave it out."
             )
         leave_out = find_column("leave_out", leave_out, call.frame)
         _check_leave_out(call, leave_out)

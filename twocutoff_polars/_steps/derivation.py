@@ -49,8 +49,7 @@ class Solver:
 
     def sample(self, values: Array, risk: Floats | None = None) -> Sample:
         """All rows, with what the cutoffs depend on. `risk` takes the place of their own."""
-        zoning = self._zoning
-        uses = {*zoning.rule.needs, *(["subject"] if zoning.borrow or zoning.vary_with else [])}
+        uses = self._zoning.rule.needs
         sample = self._table.sample(values, *uses)
         if risk is not None and "risk" in uses:
             sample = replace(sample, risk=risk)

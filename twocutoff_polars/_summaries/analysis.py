@@ -121,6 +121,8 @@ class Analysis:
         rows, zoning = self.table.rows, self.table.history.zoning
         if not (zoning and zoning.in_sample and self.has_outcomes and self.table.train.all()):
             return None
+        if self.table.roles.subject != self.table.history.roles.subject:  # the derivation took visits for people
+            return None
         try:
             as_derived = prepare(rows, Overrides()).table(rows)
             if not Rederivation(as_derived, Workers()).intact.all():
@@ -129,6 +131,17 @@ class Analysis:
                 return analyses([cross_validate(rows)], self.table.overrides)[0]
         except TwoCutoffError:  # a column that the derivation needs has gone, or frames were concatenated
             return None
+
+    def expected(self, held_out: Analysis) -> pl.DataFrame:
+        """The intervals of the `cross_validated` rows, at the cutoffs' prevalence if they name one.
+
+        They miss the error of the folds' own cutoffs and models, so they are extended to those of these rows.
+        """
+        name = "at_prevalence" if self.offers("at_prevalence") else "intervals"
+        return held_out.summary(name).with_columns(
+            lower=pl.min_horizontal("lower", self.summary(name)["lower"]),
+            upper=pl.max_horizontal("upper", self.summary(name)["upper"]),
+        )
 
     @cached_property
     def printed_cutoffs(self) -> Floats:

@@ -198,7 +198,7 @@ def compare_rules(
 
 
 def _check_roles(calls: Sequence[Call[Any]]) -> None:
-    """The rules must be judged in one population."""
+    """The rules must be judged in one population, and in one way."""
     for call in calls:
         call.require("outcome", "subject")
     roles = [call.roles for call in calls]
@@ -206,6 +206,12 @@ def _check_roles(calls: Sequence[Call[Any]]) -> None:
     for role, values in zip(("subject", "weights", "verification"), zip(*choices, strict=True), strict=True):
         if len(set(values)) > 1:
             raise OptionError(f"The frames differ in their {role}. Pass {role}= to say which holds for all of them.")
+    ways = [how for call in calls if call.history.zoning and (how := call.history.zoning.cross_validation)]
+    if any(how != ways[0] for how in ways):
+        raise OptionError(
+            "The frames were cross-validated in different ways, and the test cannot allow for the luck of the folds. "
+            "Give cross_validate the same folds= and seed=, or the same leave_out=, for each."
+        )
     if len({own.name_column for own in roles}) > 1:
         raise OptionError(f"Some of the frames have a row for each biomarker, and some have not. {SAME_ROWS}")
 

@@ -127,7 +127,7 @@ def _of_cutoffs(whole: Analysis, analysis: Analysis, judged: Analysis | None, re
         "subgroups": [Subgroups.of(analysis, column, judged is not None) for column in request.subgroups],
         "expected": None,
         "sentences": sentences(rule, names),
-        "adjustment": adjustment(table.history),
+        "adjustment": adjustment(table),
         "cautions": [note for flag, note in notes.items() if flag.is_caution],
         "notes": [note for flag, note in notes.items() if not flag.is_caution],
         "codes": listing(dict.fromkeys(code for code in analysis.summary("audit")["missing_codes"] if code), 10),

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from twocutoff_polars._errors import DataError, OptionError
@@ -189,6 +190,9 @@ def cutoffs(analysis: Analysis) -> Grid | None:
     summary, limits = analysis.summary("cutoffs"), analysis.cutoff_limits
     if not summary["c_L"].count() + summary["c_H"].count():
         return None
+    # A limit that is the cutoff itself is rounded as that is.
+    is_cutoff = np.isclose(limits, summary["c_L", "c_H"].to_numpy()[..., None], rtol=1e-12, atol=0)
+    limits = np.where(is_cutoff, analysis.printed_cutoffs[..., None], limits)
     columns = {"Disease goes with": _directions(summary)}
     for side, heading in enumerate(_CUTOFFS.values()):
         rows = zip(analysis.printed_cutoffs[:, side].tolist(), limits[:, side].tolist(), strict=True)
@@ -227,15 +231,8 @@ def metrics(analysis: Analysis, headings: Mapping[str, str], summary: str = "int
 
 
 def expected(held_out: Analysis, own: Analysis) -> Grid:
-    """The held-out figures for what was promised, with the numbers that they rest on.
-
-    Their interval misses the error of the folds' own cutoffs and models, so it is extended to that of the `own` rows.
-    """
-    name = "at_prevalence" if own.offers("at_prevalence") else "intervals"
-    summary = held_out.summary(name).with_columns(
-        lower=pl.min_horizontal("lower", own.summary(name)["lower"]),
-        upper=pl.max_horizontal("upper", own.summary(name)["upper"]),
-    )
+    """The held-out figures for what was promised, with the numbers that they rest on."""
+    summary = own.expected(held_out)
     targets = Targets().of_metrics(own.table.history)
     aimed = {metric: f"{HEADINGS[metric]} (target {percent(target)})" for metric, target in targets.items() if target}
     columns = {heading: cells(summary, metric) for metric, heading in (PROMISES | aimed).items()}

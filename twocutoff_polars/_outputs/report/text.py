@@ -144,8 +144,9 @@ def sentences(analysis: Analysis, names: Mapping[str, str]) -> list[tuple[str, s
     return [("Every group", texts[0])] if len(texts) > len(set(texts)) == 1 else named
 
 
-def adjustment(history: History) -> str:
+def adjustment(table: Table) -> str:
     """What the zones allow for, besides the biomarker."""
+    history = _as_run(table)
     zoning, confounders = history.zoning, history.scoring.roles.confounders if history.scoring else ()
     if zoning is None:
         return ""
@@ -157,7 +158,8 @@ def adjustment(history: History) -> str:
         text = f"{how}, so they allow for {_quoted(allowed)}."
     else:
         tests = "two tests" if history.roles.second else "biomarker"
-        text = f"The cutoffs allow for nothing about a patient but the {tests}."
+        groups = "Within a group, the" if history.roles.by else "The"
+        text = f"{groups} cutoffs allow for nothing about a patient but the {tests}."
     if ignored := [name for name in confounders if name not in allowed]:
         text += f" They are not adjusted for {_quoted(ignored, 'or')}: only the risk is"
         text += ", which served to place them." if zoning.uses_risk else ", and the zones do not rest on it."
@@ -166,10 +168,18 @@ def adjustment(history: History) -> str:
 
 def methods(analysis: Analysis, judged: bool, study: Study) -> list[str]:
     """`judged` says whether the report compares the zones with the outcome."""
-    table, roles, history = analysis.table, analysis.table.roles, analysis.table.history
+    table, roles = analysis.table, analysis.table.roles
     intervals = _intervals(analysis) if judged else _intervals_of_shares(roles)
-    paragraphs = (_rows(roles, judged, study), _risk(table), (*_cutoffs(history), adjustment(history)), intervals)
+    paragraphs = (_rows(roles, judged, study), _risk(table), (*_cutoffs(_as_run(table)), adjustment(table)), intervals)
     return [text for sentences in paragraphs if (text := " ".join(sentences).strip())]
+
+
+def _as_run(table: Table) -> History:
+    """Its history, without a `vary_with` that no group had the rows for."""
+    history = table.history
+    if history.zoning and history.vary_with and all("not_varied" in flags for flags in table.flags()):
+        return replace(history, zoning=replace(history.zoning, vary_with=()))
+    return history
 
 
 def _gray_zone(analysis: Analysis) -> dict[str, list[str | None]]:
@@ -238,7 +248,7 @@ def _rows(roles: Roles, judged: bool, study: Study) -> Iterator[str]:
     if roles.by:
         yield f"Results are given for each value of {_quoted(roles.by)}."
     if roles.subject:
-        yield f"Rows with the same “{roles.subject}” were taken as one person's, in the folds and in the intervals."
+        yield f"Rows with the same “{roles.subject}” were taken as one person's in the intervals."
     if roles.weights:
         yield f"Rows were weighted by “{roles.weights}”; counts are of rows."
     if judged and roles.verification == "correct":
@@ -287,6 +297,8 @@ def _model(roles: Roles, options: FitOptions, inputs: str, rounds: str) -> Itera
         )
     elif roles.by:
         yield f"Each value of {_quoted(roles.by)} had a model of its own."
+    if roles.subject:
+        yield f"Rows with the same “{roles.subject}” stayed in one fold of the fit."
     if roles.weights:
         yield f"The fit was weighted by “{roles.weights}”."
     if options.complete_cases:
@@ -319,6 +331,8 @@ def _cutoffs(history: History) -> Iterator[str]:
         what = "The model and the cutoffs were" if refits_model(history) else "The cutoffs were"
         part = f"value of “{how['leave_out']}”" if "leave_out" in how else f"of {how['folds']} folds"
         yield f"{what} derived again without each {part} in turn, and applied to the rows that were left out."
+        if subject := history.roles.subject:
+            yield f"Rows with the same “{subject}” were left out together."
 
 
 def _derivation(zoning: Zoning, roles: Roles) -> Iterator[str]:
@@ -337,6 +351,8 @@ def _derivation(zoning: Zoning, roles: Roles) -> Iterator[str]:
             "mean and the spread with and without the disease were fitted smoothly, and gave cutoffs for each band "
             "that aim at the same targets."
         )
+    if roles.subject and "subject" in zoning.rule.needs:
+        yield f"The derivation allowed for repeat visits, by “{roles.subject}”."
     weighting = [f"“{roles.weights}”"] if roles.weights else []
     if roles.verification == "correct" and "outcome" in zoning.rule.needs:
         weighting.append("one over the probability of having a diagnosis")
