@@ -141,6 +141,11 @@ def test_the_report_claims_no_bands_and_no_single_pair_that_are_not_there(read, 
     assert "Within a group, the cutoffs allow for nothing" in read(tc.cutoffs_empirical(registry, **ROLES, by="sex"))
 
 
+def test_the_methods_spell_the_label_as_the_data_do(read, registry):
+    rows = registry.with_columns(pet=pl.format("A{}", "amyloid"))
+    assert "“pet”, with “A1” as disease." in read(tc.cutoffs_empirical(rows, "ptau217", "pet", positive="a1"))
+
+
 def test_the_methods_say_where_the_subject_was_used(read, registry):
     rows = registry.with_columns(person=pl.col("id") // 2)
     early, late = (tc.adjust(rows, **ROLES, subject=subject) for subject in ("person", None))

@@ -11,6 +11,7 @@ import polars as pl
 
 from twocutoff_polars._errors import OptionError, listing
 from twocutoff_polars._frame.history import History, Zoning
+from twocutoff_polars._frame.outcomes import distinct_outcomes
 from twocutoff_polars._frame.roles import Roles
 from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import closed_ends
@@ -20,6 +21,7 @@ from twocutoff_polars._risk.options import FitOptions
 from twocutoff_polars._risk.recipes import RECIPES, XGB_DEFAULTS
 from twocutoff_polars._rules.base import percent
 from twocutoff_polars._stats.base_margin import FOLDS
+from twocutoff_polars._stats.sample import CASE
 from twocutoff_polars._steps.rederivation import refits_model
 from twocutoff_polars._summaries.analysis import Analysis
 from twocutoff_polars._summaries.cutoffs import printable_second_cutoffs
@@ -170,7 +172,7 @@ def methods(analysis: Analysis, judged: bool, study: Study) -> list[str]:
     """`judged` says whether the report compares the zones with the outcome."""
     table, roles = analysis.table, analysis.table.roles
     intervals = _intervals(analysis) if judged else _intervals_of_shares(roles)
-    paragraphs = (_rows(roles, judged, study), _risk(table), (*_cutoffs(_as_run(table)), adjustment(table)), intervals)
+    paragraphs = (_rows(table, judged, study), _risk(table), (*_cutoffs(_as_run(table)), adjustment(table)), intervals)
     return [text for sentences in paragraphs if (text := " ".join(sentences).strip())]
 
 
@@ -235,14 +237,15 @@ def _sentence(subject: str, direction: str, low: str | None, high: str | None, h
     return f"{first}; {second}." + ("" if nothing_between else f" Anything else {rest}.")
 
 
-def _rows(roles: Roles, judged: bool, study: Study) -> Iterator[str]:
+def _rows(table: Table, judged: bool, study: Study) -> Iterator[str]:
+    roles = table.roles
     for name, text in (("assay", study.assay), ("reference standard", study.reference)):
         if text:
             yield f"The {name} was {text.rstrip('. ')}."
     if judged:
-        yield f"The outcome was “{roles.outcome}”" + (
-            f", with {_quoted(roles.positive)} as disease, whatever the letter case." if roles.positive else "."
-        )
+        of_cases = distinct_outcomes(table.column(str(roles.outcome)).filter(table.outcome == CASE))
+        named = f", with {_quoted(of_cases)} as disease" if roles.positive and len(of_cases) else ""
+        yield f"The outcome was “{roles.outcome}”{named}."
     else:
         yield "The zones were not compared with a diagnosis."
     if roles.by:
