@@ -76,8 +76,7 @@ def test_neither_row_order_nor_laziness_nor_incomplete_rows_matter(pairs, table)
 def test_intervals_cover_and_straight_lines_are_seldom_flagged(scatter):
     terms = bridged(scatter, 30, 300)
     covered, error = coverage(terms, scatter), 3 * (0.05 * 0.95 / 300) ** 0.5
-    assert min(covered[term] for term in ("c_L", "c_H", "agreement", "agreement_unchanged")) > 0.95 - error
-    assert min(covered["intercept"], covered["slope"]) > 0.92 - error  # the classical limits, which cover less
+    assert min(covered.values()) > 0.95 - error
     assert flagged(terms) < 0.01 + 3 * (0.01 / 300) ** 0.5
 
 

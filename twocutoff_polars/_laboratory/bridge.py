@@ -374,7 +374,7 @@ def _transfers_of_group(
     pairs: _Pairs, group: int, before: _OldCutoffs, rows: Integers, level: float
 ) -> list[_Transfer]:
     line, closed, transfers = pairs.line(group), before.closed, []
-    intercept = _Estimate(line.intercept, *line.intercept_limits(level))
+    intercept = _Estimate(line.intercept, *line.limits_at(0, level))
     slope, bends = _Estimate(line.slope, *line.slope_limits(level)), line.bends()
     for row in rows.tolist():
         cutoffs = before.entries[row].low, before.entries[row].high

@@ -45,13 +45,6 @@ class Line:
         reach = z_score(level) * self._joint_error[0]
         return self._slope_at(-reach), self._slope_at(reach)
 
-    def intercept_limits(self, level: float) -> tuple[float, float]:
-        slopes = self.slope_limits(level)
-        if not np.isfinite(slopes).all():
-            return -math.inf, math.inf
-        lower, upper = sorted(map(self._intercept_for, slopes))
-        return lower, upper
-
     def limits_at(self, value: float, level: float) -> tuple[float, float]:
         """The extremes of the lines that two tests together just allow: Kendall's of the slope, and the sign test."""
         z, (spread, link) = z_score(level), self._joint_error
