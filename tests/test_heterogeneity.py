@@ -11,7 +11,7 @@ from populations import NORMAL
 from scipy.integrate import quad
 from scipy.optimize import minimize
 from scipy.special import expit, logit
-from scipy.stats import binom, norm, t
+from scipy.stats import binom, norm, t, ttest_1samp
 from sites_study import delivery_of
 from support import DATA, needs_data
 
@@ -32,7 +32,7 @@ def test_the_audit_c_studies():
     rows = [(study, *cell) for study, counts in tables for cell, n in zip(cells, counts, strict=True) for _ in range(n)]
     zones = tc.classify(pl.DataFrame(rows, ["study", "x", "y"], orient="row"), "x", 0.5, 0.5, outcome="y", by="study")
     found = tc.heterogeneity(zones).row(0, named=True)
-    mean, error, variance = 2.5897, 0.4869, 2.8666
+    mean, error, variance = 2.5897, 0.4869 * (14 / 13) ** 0.5, 2.8666  # the error has Bessel's correction
     assert (found["sites"], logit(found["estimate"]), found["tau"] ** 2) == pytest.approx(
         (14, mean, variance), abs=1e-3
     )
@@ -55,6 +55,12 @@ def test_the_fit_is_that_of_plain_integration():
     mean, tau = minimize(deviance, [2.5, 1.5]).x
     found = pool(hits / sizes, sizes, 0.95)
     assert (found.estimate, found.tau) == pytest.approx((expit(mean), tau), abs=2e-3)
+
+
+def test_with_no_sampling_error_the_typical_site_has_students_interval():
+    log_odds = np.random.default_rng(0).normal(1, 0.5, 6)
+    found = pool(expit(log_odds), np.full(6, 1e5), 0.95)
+    assert logit([found.lower, found.upper]) == pytest.approx(ttest_1samp(log_odds, 0).confidence_interval(), abs=2e-3)
 
 
 @pytest.mark.slow

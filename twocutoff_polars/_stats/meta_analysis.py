@@ -44,6 +44,7 @@ def pool(shares: Floats, sizes: Floats, level: float, own_cutoffs: float = 0) ->
     if not 1e-12 < overall < 1 - 1e-12:  # nothing shows how the sites differ
         return Pooled(sites, round(overall), *map(float, wilson(round(overall), float(sizes.sum()), level)))
     mean, tau, variance = _fit(shares * sizes, sizes, overall)
+    variance *= sites / (sites - 1)  # Bessel's correction, which maximum likelihood lacks and Student's t expects
     # Small sites often hide a real spread, so the limits allow for as much more as they could have hidden.
     # A few huge sites show that spread no better than a few large ones, since it takes many sites to show it at all.
     # That serves the coverage in `benchmarks/sites_study.py heterogeneity` and benchmarks/designs_intervals.py.
