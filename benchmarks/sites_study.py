@@ -168,17 +168,21 @@ def designs(seeds=15):
         print(design, *summary_of(outcomes), sep=" | ", flush=True)
 
 
-def bootstrap(seeds=8):
+def bootstrap(seeds=16):
     """Percentile cutoffs of a borrowed model. The truth is what the rule gives with the true risk."""
-    hits = []
-    for seed in range(FIRST_SEED, FIRST_SEED + seeds):
-        network = Network("spectrum", 20, 150, seed)
-        roles = {"biomarker": "marker", "by": "site", "direction": "higher", "risk": "true_risk"}
-        truth = tc.cutoffs(tc.cutoffs_percentile(network.draw(0, 30_000), **roles))
-        truth = truth.unpivot(["c_L", "c_H"], index="site", variable_name="metric")
-        adjusted = tc.adjust(network.draw(seed), "marker", "disease", CONFOUNDERS, by="site", borrow=True)
-        hits.append(tc.intervals(tc.cutoffs_percentile(adjusted)).join(truth, on=["site", "metric"]))
-    print(pl.concat(hits).group_by("metric").agg(pl.col("value").is_between("lower", "upper").mean()).rows())
+    print("kind | coverage of c_L | of c_H")
+    roles = {"biomarker": "marker", "by": "site", "direction": "higher", "risk": "true_risk"}
+    for kind in ("spectrum", "calibration", "unrelated"):
+        hits = []
+        for seed in range(FIRST_SEED, FIRST_SEED + seeds):
+            network = Network(kind, 20, 150, seed)
+            truth = tc.cutoffs(tc.cutoffs_percentile(network.draw(0, 30_000), **roles))
+            truth = truth.unpivot(["c_L", "c_H"], index="site", variable_name="metric")
+            adjusted = tc.adjust(network.draw(seed), "marker", "disease", CONFOUNDERS, by="site", borrow=True)
+            hits.append(tc.intervals(tc.cutoffs_percentile(adjusted)).join(truth, on=["site", "metric"]))
+        covers = pl.col("value").is_between("lower", "upper")
+        shares = (pl.concat(hits).filter(metric=name).select(covers.mean()).item() for name in ("c_L", "c_H"))
+        print(kind, *(f"{share:.3f}" for share in shares), sep=" | ", flush=True)
 
 
 def varying(seeds=40):

@@ -11,6 +11,7 @@ import sites_study
 from networks import CONFOUNDERS, Network
 from polars.testing import assert_frame_equal
 from populations import POPULATIONS
+from scipy.special import expit
 from scipy.stats import norm
 from support import ROOT, needs_data
 
@@ -324,6 +325,24 @@ def test_predictive_values_hold_at_each_sites_own_prevalence():
         for own in (table, tc.cutoffs(zones_of(DATA, npv_target=0.95, ppv_target=0.9, borrow=False)))
     ]
     assert misses[0] < 0.8 * misses[1]
+
+
+@pytest.mark.slow
+def test_the_bootstrap_allows_for_the_shrinkage_of_sites_with_few_outcomes():
+    site, covered = np.arange(40).repeat(300), []
+    roles = {"biomarker": "x", "outcome": "y", "by": "site", "verification": "ignore"}
+    for rng in map(np.random.default_rng, range(3)):
+        x = rng.normal(0, 1.5, len(site))
+        risk = expit(2 * x + rng.normal(-0.5, 0.8, 40)[site])
+        verified = (site < 15) | (np.arange(len(site)) % 300 < 10)
+        rows = pl.DataFrame({"site": site, "x": x, "y": np.where(verified, rng.binomial(1, risk), np.nan)})
+        truth = tc.cutoffs(tc.cutoffs_percentile(rows.with_columns(p=risk), direction="higher", risk="p", **roles))
+        found = tc.intervals(tc.cutoffs_percentile(tc.adjust(rows, borrow=True, **roles)), n_boot=79)
+        found = found.join(truth.unpivot(PAIR, index="site", variable_name="metric"), on=["site", "metric"])
+        covered.append(
+            found.filter(pl.col("site") >= 15).select(pl.col("value").is_between("lower", "upper").mean()).item()
+        )
+    assert np.mean(covered) >= 0.93
 
 
 def test_without_all_sites_there_is_no_interval_and_no_account():

@@ -5,6 +5,7 @@ the sites seem to differ in one confounder's part, or clearly differ in a single
 These random effects have Student's t distributions. The priors serve benchmarks/sites_study.py.
 """
 
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,6 +94,8 @@ def fit_departures(shared: LogisticMargin, sample: Sample, fold: Integers, proce
     add_and_fit(differing(terms[of_confounders], _Z_FOR_A_TERM))
 
     departures = effects.departures
+    if sample.resampled:
+        departures += effects.prior_error(np.random.default_rng(zlib.crc32(to_host(sample.outcome).tobytes())))
     # The risk never falls with the marker.
     departures[..., _MARKER_COLUMN] = np.maximum(departures[..., _MARKER_COLUMN], -1)
     of_sites = coefficients + np.einsum("sfc,fct->sft", departures, regressions.loadings)
@@ -183,8 +186,22 @@ class _RandomEffects:
     def __init__(self, folds: int, sites: int) -> None:
         self._variance: Floats = np.empty(0)
         self._t_weights: Floats = np.empty((sites, 0))  # which are small for an outlying site
+        self._covariance: Floats = np.empty((sites, 0, 0))  # of the posterior, averaged over the folds
         self.departures: Floats = np.empty((sites, folds, 0))
-        self.intercept_variance: Floats = np.zeros(sites)
+
+    @property
+    def intercept_variance(self) -> Floats:
+        return self._covariance[:, 0, 0]
+
+    def prior_error(self, rng: np.random.Generator) -> Floats:
+        """A draw of the error that shrinkage gives each site's departures, in every fold.
+
+        Resampling a site's rows leaves out how far it may lie from the mean that it is drawn to. With this draw added,
+        a resample's departures have the posterior's variance, as in the randomise-then-optimise method.
+        """
+        pull = np.sqrt(self._t_weights / self._variance) * rng.standard_normal(self._t_weights.shape)
+        error: Floats = np.einsum("sij,sj->si", self._covariance, pull)
+        return error[:, None]
 
     def step(self, gradient: Floats, hessian: Floats) -> float:
         """One Newton step, with the variances updated on its quadratic model. Gives the step's length."""
@@ -206,7 +223,7 @@ class _RandomEffects:
         step = found - self.departures
         length = np.maximum(np.abs(step[..., :1]), 3 * np.abs(step[..., 1:]).max(axis=-1, keepdims=True))
         self.departures = self.departures + step / np.maximum(length / _LONGEST_STEP, 1)
-        self.intercept_variance = uncertainty[:, 0]
+        self._covariance = covariance.mean(axis=1)
         return float(np.quantile(length, 0.99))
 
     def _make_room(self, prior_variance: Floats) -> None:

@@ -33,6 +33,7 @@ class Sample:
     p_verified: Floats | None = None  # the probability of verification, where that is corrected for
     site: Integers | None = None  # codes from 0, in a sample that pools several
     second: Floats | None = None  # a second test that rises with disease, NaN where it was not done
+    resampled: bool = False  # the rows are a bootstrap resample
     copied: bool = False  # `subject` marks a resample's copies of a row, and not a person's visits
 
     def __len__(self) -> int:
@@ -48,13 +49,13 @@ class Sample:
         columns: dict[str, Any] = {name: np.concatenate([getattr(one, name) for one in samples]) for name in names}
         columns["site"] = np.repeat(np.arange(len(samples)), [len(one) for one in samples])
         confounders = tuple(map(np.concatenate, zip(*(one.confounders for one in samples), strict=True)))
-        return cls(**columns, confounders=confounders, categorical=first.categorical, copied=first.copied)
+        return replace(first, **columns, confounders=confounders)
 
     def apply(self, function: Callable[[Array], Array]) -> Self:
         """The sample with `function` applied to each of its columns."""
         columns: dict[str, Any] = {name: function(own) for name in _COLUMNS if (own := getattr(self, name)) is not None}
         confounders = tuple(map(function, self.confounders))
-        return type(self)(**columns, confounders=confounders, categorical=self.categorical, copied=self.copied)
+        return replace(self, **columns, confounders=confounders)
 
     def take(self, rows: Integers | Mask | slice) -> Self:
         return self.apply(lambda column: column[rows])

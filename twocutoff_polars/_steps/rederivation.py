@@ -165,7 +165,7 @@ class Rederivation:
         samples, places = [], []
         for choice in choices:
             for own, sign in zip(originals, signs, strict=True):
-                sample = fitting.sample.take(own).oriented(sign)
+                sample = replace(fitting.sample.take(own).oriented(sign), resampled=choice.resampled)
                 if choice.resampled and sample.subject is None:  # the copies of a row stay in one fold
                     sample = replace(sample, subject=np.argsort(sample.order()), copied=True)
                 picks = np.repeat(np.arange(len(own)), choice.copies[own])
