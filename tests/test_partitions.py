@@ -140,7 +140,11 @@ def test_labels_are_checked_over_all_sites(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"by": "sex"}, "a folder for each value"), ({"cutoff_options": {"low_tresh": 0.1}}, "Did you mean 'low_thresh'")],
+    [
+        ({"by": "sex"}, "a folder for each value"),
+        ({"cutoff_options": {"low_tresh": 0.1}}, "Did you mean 'low_thresh'"),
+        ({"cutoffs": "empirical", "cutoff_options": {"confidence": 0.9, "estimator": "sample"}}, "Pass one"),
+    ],
 )
 def test_wrong_options(run, options, message):
     with pytest.raises(tc.OptionError, match=message):

@@ -134,6 +134,13 @@ def test_format_2_with_a_shared_model_and_a_look_up_table():
     assert tc.classify(varying, "ptau217", cutoffs=table)["zone"].equals(varying["zone"])
 
 
+def test_format_2_with_a_confidence():
+    zones = pl.read_parquet(ROOT / "tests" / "stored" / "format_2" / "borrowed_zones.parquet")
+    roles = json.loads(zones["twocutoff"][0]) | {"borrow": False}
+    roles["options"]["confidence"] = 0.9
+    assert_frame_equal(tc.evaluate(zones.with_columns(twocutoff=pl.lit(json.dumps(roles)))), tc.evaluate(zones))
+
+
 def test_format_3_frames_cutoffs_and_a_baseline():
     folder = FOLDER.with_name("format_3")
     zones, expected = pl.read_parquet(folder / "zones.parquet"), pl.read_csv(folder / "performance.csv")

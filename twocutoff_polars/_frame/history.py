@@ -192,8 +192,8 @@ def decode_history(stored: Mapping[str, Any]) -> History:
         scoring = Scoring(decode_roles(fit, roles), None if fit["options"] is None else FitOptions(**fit["options"]))
     if stored.get("method"):
         rule, options = RULES[stored["method"]], stored.get("options", {})
-        if stored["format"] < 3 and hasattr(rule, "estimator"):  # there was no other
-            options = {"estimator": "sample", **options}
+        if stored["format"] < 3 and hasattr(rule, "estimator") and not options.get("confidence"):
+            options = {"estimator": "sample", **options}  # there was no other
         zoning = Zoning(
             rule(**options),
             stored.get("on_risk", False),

@@ -19,7 +19,7 @@ from twocutoff_polars._frame.table import Table
 from twocutoff_polars._frame.zones import zone_rule
 from twocutoff_polars._model.model import Model
 from twocutoff_polars._model.origin import has_inputs_of, may_have_scored
-from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, expit
+from twocutoff_polars._runtime.arrays import Floats, Integers, Mask, expit, logit
 from twocutoff_polars._runtime.threads import cores, map_on_threads
 from twocutoff_polars._stats.assay_error import (
     EXPECTED,
@@ -53,6 +53,7 @@ _PROMISED = {"rule_out_sensitivity": CASE, "rule_in_specificity": CONTROL}
 _ROUNDING = 1e-12  # a metric that equals its limit meets it
 
 _FACTOR_ROUNDING = 1e-14  # the relative rounding error of a cutoff divided by a marker, with room to spare
+_LEAST_RISK = 1e-16  # the least that a double can take away from 1
 _OWN_MODEL = "Pass the model that gave the risk, and take the zones from its .data or its .predict(rows)."
 
 
@@ -372,8 +373,8 @@ def _through_model(table: Table, model: Model, middle: Floats, step: Floats) -> 
         rounded = table.marker + step * np.rint(ratio(value - table.marker, step))
         marker = pl.Series(str(roles.marker), np.where(step > 0, rounded, value))
         moved = model._predictor.scores(Table(table.rows.with_columns(marker), roles)).risk
-        change = _log_odds(moved) - _log_odds(scores.risk)
-        own = np.where(change == 0, risk, expit(_log_odds(risk) + change))
+        change = logit(moved, _LEAST_RISK) - logit(scores.risk, _LEAST_RISK)
+        own = np.where(change == 0, risk, expit(logit(risk, _LEAST_RISK) + change))
         return zone_rule(own, table.floats("c_L"), table.floats("c_H"), np.abs(sign), table.history.boundary)
 
     def factor_to_leave(zone: int) -> Floats:
@@ -384,9 +385,3 @@ def _through_model(table: Table, model: Model, middle: Floats, step: Floats) -> 
     with np.errstate(invalid="ignore"):  # rows without a risk
         rule_out, rule_in = factor_to_leave(NEGATIVE), factor_to_leave(GRAY)
     return np.minimum(rule_out, rule_in), np.maximum(rule_out, rule_in), sign
-
-
-def _log_odds(risk: Floats) -> Floats:
-    clipped = risk.clip(1e-300, 1 - 1e-16)  # within what a double can tell from 0 and 1
-    log_odds: Floats = np.log(clipped) - np.log1p(-clipped)
-    return log_odds

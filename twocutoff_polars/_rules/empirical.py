@@ -49,6 +49,10 @@ class Empirical(Rule):
                 raise OptionError(f"{rate} and {predictive} set the same cutoff. Give one of them.")
         if self.predictive and self.confidence is not None:
             raise OptionError("confidence= works with sens_target and spec_target, not with npv_target or ppv_target.")
+        if self.confidence is not None and self.estimator == "sample":
+            raise OptionError(
+                'confidence= sets the cutoffs by itself, so estimator="sample" would change nothing. Pass one.'
+            )
         if not self.predictive and self.prevalence is not None:
             raise OptionError(
                 "prevalence= changes cutoffs only with npv_target or ppv_target. For predictive values at another "

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Unpack, cast
 
-from twocutoff_polars._errors import OptionError, check_keywords
+from twocutoff_polars._errors import check_keywords
 from twocutoff_polars._frame.call import Call, prepare
 from twocutoff_polars._frame.columns import find_column, with_named
 from twocutoff_polars._frame.direction import check_direction_names
@@ -152,10 +152,6 @@ def cutoffs_empirical(
         >>> tc.evaluate(zones)["rule_out_sensitivity"].item() >= 0.9
         True
     """
-    if confidence is not None and estimator == "sample":
-        raise OptionError(
-            'confidence= sets the cutoffs by itself, so estimator="sample" would change nothing. Pass one.'
-        )
     rule = Empirical(sens_target, spec_target, npv_target, ppv_target, prevalence, confidence, seed, estimator)
     overrides = Overrides(biomarker, outcome, by, **roles)
     return derive_cutoffs(prepare(frame, overrides), rule, borrow=borrow, vary_with=vary_with)
