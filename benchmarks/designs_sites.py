@@ -103,4 +103,4 @@ def lines(population):
     for design in BANDS:
         for rows in (200, 1000):
             name = f"vary_with {design}, {rows} rows: delivered in the band, overall, gray share, flagged"
-            yield name, thin_band(population, design, rows, 60)
+            yield name, thin_band(population, design, rows, 300)

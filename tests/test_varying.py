@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 from networks import Network
 from polars.testing import assert_frame_equal
-from populations import NORMAL
+from populations import NORMAL, POPULATIONS
 from support import DATA, ROOT, needs_data
 
 import twocutoff_polars as tc
@@ -58,6 +58,24 @@ def test_a_band_whose_few_cases_are_milder_is_widened_and_a_small_study_flagged(
     assert (in_band > 0.91, overall > 0.94, flagged) == (True, True, 1)
     in_band, overall, _, flagged = designs_sites.thin_band(NORMAL, "a category", 1000, 60)
     assert (in_band > 0.93, overall > 0.945, flagged) == (True, True, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("population", POPULATIONS, ids=lambda own: own.name)
+def test_no_band_hides_a_step_in_the_cases(population):
+    in_band, overall, *_ = designs_sites.thin_band(population, "a step", 1000, 300)
+    assert (in_band > 0.92, overall > 0.945) == (True, True)
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_a_step_in_either_class_keeps_its_edge_beside_a_slope(label):
+    rng = np.random.default_rng(0)
+    ill, egfr = rng.binomial(1, 0.4, 2000), rng.uniform(20, 120, 2000)
+    marker = rng.normal(2 * ill - egfr / 100 + (-1.5 if label else 1.5) * (ill == label) * (egfr < 40))
+    rows = pl.DataFrame({"ptau217": marker, "amyloid": ill, "egfr": egfr})
+    fresh = pl.DataFrame({"ptau217": 0.0, "egfr": [39.9, 40.0]})
+    below, above = tc.classify(fresh, "ptau217", cutoffs=tc.cutoffs(zones_of(rows, "egfr")))["c_L" if label else "c_H"]
+    assert abs(below - above) > 0.5
 
 
 def test_the_sample_estimator_gives_narrower_bands_that_hold_in_the_rows():

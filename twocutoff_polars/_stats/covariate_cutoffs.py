@@ -26,6 +26,7 @@ type Quantile = Callable[[Ranked, float], Floats]  # the value with this share o
 _MOST_BANDS = {1: 14, 2: 10, 3: 8}  # of a numeric column, by the number of columns
 _FEW_VALUES = 6  # each of so few gets a band
 _STEADY = 0.3  # in the marker's SD: a band within which the cutoffs move less than this need not be cut
+_CLEAR_STEP = 2.5  # the z of a step in a class, from which it keeps its edge; see benchmarks/designs_sites.py
 _EDGE_SHARES = np.concatenate([[0.005, 0.01, 0.02], np.linspace(0.03, 0.97, 48), [0.98, 0.99, 0.995]])
 
 # The fit. These serve `benchmarks/sites_study.py varying`, and the detection limits in tests/test_varying.py.
@@ -121,7 +122,8 @@ class _LocationScale:
         values = _imputed(winsorised, censored, sample.outcome, lambda own: self._fitted(self._model.fit(own)))
         self.values = np.where(censored, censored * np.maximum(censored * values, censored * scaled), scaled)
         self._mean = self._model.fit(values)
-        distances = np.abs(values - self._fitted(self._mean))
+        self._residuals = values - self._fitted(self._mean)
+        distances = np.abs(self._residuals)
         self._spread = self._model.fit(distances, penalty=_FLAT if censored.any() else _SPREAD_PENALTY)
         self.sd = float(np.sqrt(cells.mean((values - cells.mean(values)[cells.cell]) ** 2)).mean())
         self._least = 0.2 * distances.mean() + 1e-6 * self.sd  # a linear fit of the spread could fall below zero
@@ -141,7 +143,17 @@ class _LocationScale:
         def effect(values: Floats) -> Floats:
             return self._model.of(place, tails, values) / self.sd
 
-        return axis if axis.levels else Axis(_round_edges(self._sample.confounders[place], effect, most))
+        if axis.levels:
+            return axis
+        column = self._sample.confounders[place]
+        ascending = thinned(np.sort(column), _MOST_ROWS)
+        if len(different := np.unique(ascending)) <= _FEW_VALUES:
+            return Axis(tuple(different[1:].tolist()))
+        edges, fitted, steps = _candidates(ascending), self._model.of(place, self._mean, column), []
+        for label in (CONTROL, CASE):
+            rows = self._sample.outcome == label
+            steps += _clear_step(column[rows], (self._residuals + fitted[label])[rows], self.weight[rows], edges)
+        return Axis(_merged(edges, steps, ascending, effect(ascending), most))
 
     def in_bands(self, bands: Sequence[Integers]) -> tuple[Floats, Floats]:
         """For each class and cell, the mean and the spread."""
@@ -253,20 +265,30 @@ def _imputed(values: Floats, side: Integers, outcome: Integers, fitted: Callable
     return filled
 
 
-def _round_edges(values: Floats, effect: Callable[[Floats], Floats], most: int) -> tuple[float, ...]:
-    """Round edges for two to `most` bands, closest together where the cutoffs change most.
+def _clear_step(column: Floats, values: Floats, weight: Floats, edges: Sequence[float]) -> list[float]:
+    """The edge, if any, at which the values clearly step off their straight line. A smooth fit would blur that."""
+    along, values = (own - np.average(own, weights=weight) for own in (column.astype(float), values))
+    squares = weight @ along**2 or 1
+    residuals = values - along * (weight @ (along * values)) / squares
+    band = np.searchsorted(edges, column, "right")
+    size, tilt, score = (sums_by(band, weight * own, len(edges) + 1).cumsum()[:-1] for own in (1, along, residuals))
+    variance = (size * (1 - size / weight.sum()) - tilt**2 / squares) * np.average(residuals**2, weights=weight)
+    evidence = score**2 / (np.abs(variance) + 1e-9 * (weight @ values**2 or 1))
+    return [edges[evidence.argmax()]] if evidence.max(initial=0) > _CLEAR_STEP**2 else []
 
-    `effect` gives a line for each cutoff, in the marker's SD.
+
+def _merged(
+    edges: list[float], steps: Sequence[float], ascending: Floats, effects: Floats, most: int
+) -> tuple[float, ...]:
+    """The edges of two to `most` bands: the `steps`, and others that lie closest where the cutoffs change most.
+
+    `effects` has a line for each cutoff at the `ascending` values, in the marker's SD.
     """
-    ascending = thinned(np.sort(values), _MOST_ROWS)
-    if len(different := np.unique(ascending)) <= _FEW_VALUES:
-        return tuple(different[1:].tolist())
-    edges, effects = _candidates(ascending), effect(ascending)
     starts = ascending.searchsorted([-math.inf, *edges])
     low, high = (extreme.reduceat(effects, starts, axis=1) for extreme in (np.minimum, np.maximum))
     while len(edges) > 1:
         joint_low, joint_high = np.minimum(low[:, :-1], low[:, 1:]), np.maximum(high[:, :-1], high[:, 1:])
-        moves = (joint_high - joint_low).max(axis=0)
+        moves = np.where(np.isin(edges, steps), np.inf, (joint_high - joint_low).max(axis=0))
         place = int(moves.round(6).argmin())  # so that the last bit of rounding breaks no tie
         if moves[place] > _STEADY and len(edges) < most:
             break
