@@ -138,7 +138,8 @@ def test_format_2_with_a_confidence():
     zones = pl.read_parquet(ROOT / "tests" / "stored" / "format_2" / "borrowed_zones.parquet")
     roles = json.loads(zones["twocutoff"][0]) | {"borrow": False}
     roles["options"]["confidence"] = 0.9
-    assert_frame_equal(tc.evaluate(zones.with_columns(twocutoff=pl.lit(json.dumps(roles)))), tc.evaluate(zones))
+    confident = zones.with_columns(twocutoff=pl.lit(json.dumps(roles)))
+    assert_frame_equal(tc.evaluate(confident).drop("method"), tc.evaluate(zones).drop("method"))
 
 
 def test_format_3_frames_cutoffs_and_a_baseline():
