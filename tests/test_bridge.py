@@ -80,6 +80,18 @@ def test_intervals_cover_and_straight_lines_are_seldom_flagged(scatter):
     assert flagged(terms) < 0.01 + 3 * (0.01 / 300) ** 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [39, 40, 50])
+def test_whole_numbers_bias_no_size_of_study(size):
+    rng = np.random.default_rng(0)
+    level = rng.lognormal(1.4, 0.8, 300 * size)
+    old, new = (np.round(own * rng.normal(1, 0.03, len(level))) for own in (level, level + 0.3))
+    rows = pl.DataFrame({"old": old, "new": new, "study": np.arange(300).repeat(size)})
+    low = tc.bridge(rows, "old", "new", cutoffs=(3, 6), by="study").filter(term="c_L")
+    assert low["estimate"].mean() == pytest.approx(3.3, abs=0.1)  # a tenth of the rounding
+    assert ((low["lower"] <= 3.3) & (low["upper"] >= 3.3)).mean() > 0.95 - 3 * (0.05 * 0.95 / 300) ** 0.5
+
+
 def test_a_bend_and_a_cutoff_out_of_range_are_flagged_and_reach_classify():
     bent = measured("constant CV", 100, bent=True)
     with pytest.warns(tc.TwoCutoffWarning, match=r"(?s)outside_range at \[all pairs\].*not_linear"):

@@ -36,7 +36,7 @@ class Line:
 
     @property
     def intercept(self) -> float:
-        return self._intercept_for(self.slope)
+        return float(np.median(self._y - self.slope * self._x))
 
     def at(self, value: float) -> float:
         return self.intercept + self.slope * value
@@ -111,9 +111,6 @@ class Line:
             return math.copysign(math.inf, place)
         return float(self._slopes[math.floor(place)] + self._slopes[math.ceil(place)]) / 2
 
-    def _intercept_for(self, slope: float) -> float:
-        return float(np.median(self._y - slope * self._x))
-
 
 def _step(results: Floats) -> float:
     """The unit to which the results were rounded, at most."""
@@ -121,8 +118,12 @@ def _step(results: Floats) -> float:
 
 
 def _unrounded(old: Floats, new: Floats) -> tuple[Floats, Floats]:
-    """Each result moved at random within its rounding, in a way that does not depend on the order of the rows."""
-    order, shifts = np.lexsort((new, old)), np.random.default_rng(0).uniform(-0.5, 0.5, (2, len(old)))
+    """Each result moved at random within its rounding, in a way that depends neither on the rows' order nor the unit.
+
+    The ranks seed the draw, since a fixed seed would bias all studies of one size alike.
+    """
+    order = np.lexsort((new, old))
+    shifts = np.random.default_rng(rankdata(new[order], "min").astype(np.uint32)).uniform(-0.5, 0.5, (2, len(old)))
     return old[order] + _step(old) * shifts[0], new[order] + _step(new) * shifts[1]
 
 
