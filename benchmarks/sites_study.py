@@ -202,11 +202,11 @@ def varying(seeds=40):
         print(columns, *(f"{value:.3f}" for value in np.mean(rows, axis=0)), within, sep=" | ")
 
 
-def heterogeneity(studies=300):
+def heterogeneity():
     """Sites whose two classes shift together, classified by fixed cutoffs. Each study is one biomarker of long data."""
     print("sites | rows | SD of the shift | the mean's coverage | a new site's: sensitivity, specificity")
     rng = np.random.default_rng(FIRST_SEED)
-    for sites, rows in ((8, 100), (8, 1000), (20, 100), (20, 1000), (40, 100)):
+    for sites, rows, studies in ((8, 100, 800), (8, 1000, 800), (20, 100, 400), (20, 1000, 400), (40, 100, 400)):
         for spread in (0.15, 0.3, 0.5):
             shift = rng.normal(0, spread, studies * sites).repeat(rows)
             place, disease = np.arange(len(shift)) // rows, rng.binomial(1, 0.35, len(shift))

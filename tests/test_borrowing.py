@@ -345,6 +345,13 @@ def test_the_bootstrap_allows_for_the_shrinkage_of_sites_with_few_outcomes():
     assert np.mean(covered) >= 0.93
 
 
+def test_the_bootstrap_does_not_depend_on_the_sites_names():
+    def limits(rows):
+        return tc.intervals(tc.cutoffs_percentile(fit(rows).data), n_boot=5).filter(metric="c_L")["lower", "upper"]
+
+    assert_frame_equal(limits(DATA), limits(DATA.with_columns(-pl.col("site"))).reverse())
+
+
 def test_without_all_sites_there_is_no_interval_and_no_account():
     some = zones_of(DATA).filter(pl.col("site") < 8)
     assert tc.intervals(some).filter(metric="c_L")["lower"].null_count() == 8

@@ -199,7 +199,8 @@ class _RandomEffects:
         Resampling a site's rows leaves out how far it may lie from the mean that it is drawn to. With this draw added,
         a resample's departures have the posterior's variance, as in the randomise-then-optimise method.
         """
-        pull = np.sqrt(self._t_weights / self._variance) * rng.standard_normal(self._t_weights.shape)
+        rank = self.departures[:, 0, 0].argsort().argsort()  # so that a site's draw does not depend on its name
+        pull = np.sqrt(self._t_weights / self._variance) * rng.standard_normal(self._t_weights.shape)[rank]
         error: Floats = np.einsum("sij,sj->si", self._covariance, pull)
         return error[:, None]
 
