@@ -78,6 +78,14 @@ def test_a_step_in_either_class_keeps_its_edge_beside_a_slope(label):
     assert abs(below - above) > 0.5
 
 
+def test_a_band_that_mixes_unlike_patients_holds_its_target():
+    rng = np.random.default_rng(0)
+    ill, egfr = rng.binomial(1, 0.35, 100_000), rng.uniform(20, 90, 100_000)
+    rows = pl.DataFrame({"ptau217": rng.normal(np.where(ill, 4, 2.0 * (egfr < 43))), "amyloid": ill, "egfr": egfr})
+    by_band = tc.evaluate(zones_of(rows, "egfr").with_columns(band=pl.col("egfr") // 5), by="band")
+    assert by_band[PROMISES].to_numpy().min() > 0.935
+
+
 def test_the_sample_estimator_gives_narrower_bands_that_hold_in_the_rows():
     data = tc.datasets.registry(1, 700).drop_nulls("egfr")
     population, sample = (zones_of(data, "egfr", estimator=way) for way in ("population", "sample"))

@@ -14,6 +14,7 @@ lazy from scipy.special import log_ndtr
 
 from twocutoff_polars._runtime.arrays import Array, Floats, Integers, thinned
 from twocutoff_polars._stats.empirical_bayes import mackay_variance
+from twocutoff_polars._stats.quantiles import sample_quantile
 from twocutoff_polars._stats.ranked import Ranked
 from twocutoff_polars._stats.sample import CASE, CONTROL, Sample
 from twocutoff_polars._stats.scale import Cells, LogOdds, Scale, choose_scale, detection_limits, sorted_into
@@ -26,7 +27,7 @@ type Quantile = Callable[[Ranked, float], Floats]  # the value with this share o
 _MOST_BANDS = {1: 14, 2: 10, 3: 8}  # of a numeric column, by the number of columns
 _FEW_VALUES = 6  # each of so few gets a band
 _STEADY = 0.3  # in the marker's SD: a band within which the cutoffs move less than this need not be cut
-_CLEAR_STEP = 2.5  # the z of a step in a class, from which it keeps its edge; see benchmarks/designs_sites.py
+_CLEAR_Z = 2.5  # from which a step keeps its edge, and a band follows its own tail; see benchmarks/designs_sites.py
 _EDGE_SHARES = np.concatenate([[0.005, 0.01, 0.02], np.linspace(0.03, 0.97, 48), [0.98, 0.99, 0.995]])
 
 # The fit. These serve `benchmarks/sites_study.py varying`, and the detection limits in tests/test_varying.py.
@@ -274,7 +275,7 @@ def _clear_step(column: Floats, values: Floats, weight: Floats, edges: Sequence[
     size, tilt, score = (sums_by(band, weight * own, len(edges) + 1).cumsum()[:-1] for own in (1, along, residuals))
     variance = (size * (1 - size / weight.sum()) - tilt**2 / squares) * np.average(residuals**2, weights=weight)
     evidence = score**2 / (np.abs(variance) + 1e-9 * (weight @ values**2 or 1))
-    return [edges[evidence.argmax()]] if evidence.max(initial=0) > _CLEAR_STEP**2 else []
+    return [edges[evidence.argmax()]] if evidence.max(initial=0) > _CLEAR_Z**2 else []
 
 
 def _merged(
@@ -322,18 +323,27 @@ def _side(
     quantile: Quantile,
     weight: Floats,
 ) -> Floats:
-    """Each cell's rule-out cutoff. The fit shrinks what few cases show, so a band goes down to its own cases' mean."""
+    """Each cell's rule-out cutoff.
+
+    The fit shrinks what few cases show, so a band goes down to its own cases' mean. One that mixes unlike patients has
+    a longer tail than the others, so it goes further if its cases would still clearly miss the target.
+    """
     cell, is_case = tuple(bands), sample.outcome == CASE
     residuals = (sample.marker - mean[cell]) / spread[cell]
     own, weight = residuals[is_case].clip(-_WILD, _WILD), weight[is_case]
     own -= np.average(own, weights=weight)
-    lowered = np.zeros(mean.shape)
+    lowered, highest = np.zeros(mean.shape), np.full(mean.shape, np.inf)
     for axis, band in enumerate(bands):
         size, total = (np.bincount(band[is_case], part, mean.shape[axis]) for part in (weight, weight * own))
-        shift = total / np.maximum(size, 1e-9)
-        lowered = np.minimum(lowered, np.expand_dims(shift, [other for other in range(mean.ndim) if other != axis]))
+        tails, others = np.full(len(size), np.inf), [other for other in range(mean.ndim) if other != axis]
+        for place in np.flatnonzero(size >= _FEWEST).tolist():
+            least = max(target - _CLEAR_Z * math.sqrt(target * (1 - target) / size[place]), 0)
+            tails[place] = sample_quantile(Ranked.of(residuals[is_case], weight, band[is_case] == place), least).item()
+        lowered = np.minimum(lowered, np.expand_dims(total / np.maximum(size, 1e-9), others))
+        highest = np.minimum(highest, np.expand_dims(tails, others))
     cases = Ranked.of(residuals - lowered[cell], sample.label_weight, is_case, subjects=sample.subject)
-    return mean + spread * (lowered + quantile(cases, target).item())
+    cutoffs: Floats = mean + spread * np.minimum(lowered + quantile(cases, target).item(), highest)
+    return cutoffs
 
 
 def _printable(scaled: Floats, scale: Scale, sd: float) -> Floats:
